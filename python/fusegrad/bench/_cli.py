@@ -1,0 +1,163 @@
+"""The command line."""
+
+import argparse
+import json
+import re
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import torch
+
+from ._measure import PEERS
+from ._report import Report
+from ._runner import run_cases
+from ._selection import OPERATORS, select, sweep_shapes
+from ._table import table
+
+_DTYPES = ("bfloat16", "float16", "float32", "float64")
+
+
+class _UsageError(Exception):
+    """Arguments that parse but cannot be used."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the flags that `run` reads."""
+    parser.add_argument(
+        "--op",
+        nargs="+",
+        action="extend",
+        choices=list(OPERATORS),
+        metavar="NAME",
+        help="operators to time: %(choices)s (default: all)",
+    )
+    parser.add_argument(
+        "--case",
+        nargs="+",
+        action="extend",
+        metavar="TEXT",
+        help="only the cases whose name contains one of these, such as 8192x512 or float32",
+    )
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument(
+        "--shape",
+        nargs="+",
+        action="extend",
+        type=_shape,
+        metavar="ROWSxWIDTH",
+        help="time these shapes instead of the usual cases",
+    )
+    source.add_argument(
+        "--sweep",
+        action="store_true",
+        help="time widths from 16 to 262,144 at a constant number of elements",
+    )
+    source.add_argument(
+        "--load", type=Path, metavar="FILE", help="show or chart a saved --json run; times nothing"
+    )
+    parser.add_argument("--dtype", choices=_DTYPES, help="of --shape or --sweep (default bfloat16)")
+    parser.add_argument(
+        "--device", type=_device, help="cpu, cuda or cuda:N (default: the GPU if there is one)"
+    )
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        action="extend",
+        choices=[*PEERS, "none"],
+        metavar="PEER",
+        help="%(choices)s (default: all, but a CPU run that selects nothing compiles one case)",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="also draw a chart, such as speed.png or .svg"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Returns the exit status: 1 if fusegrad failed or was wrong, 2 for unusable arguments."""
+    try:
+        if arguments.chart:
+            _require_chart(arguments.chart)
+        report = _load(arguments) if arguments.load else _benchmark(arguments)
+        print(json.dumps(report, indent=2) if arguments.json else table(report), flush=True)
+        if arguments.chart:
+            _draw(report, arguments.chart)
+    except _UsageError as error:
+        print(f"fusegrad bench: {error}", file=sys.stderr)
+        return 2
+    return int(any(result["error"] for result in report["results"]))
+
+
+def _shape(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([1-9][0-9]*)x([1-9][0-9]*)", text)):
+        raise argparse.ArgumentTypeError(f"expected positive sizes such as 8192x512, got {text!r}")
+    return int(match[1]), int(match[2])
+
+
+def _device(text: str) -> torch.device:
+    if not (match := re.fullmatch(r"cpu|cuda(?::(0|[1-9][0-9]*))?", text)):
+        raise argparse.ArgumentTypeError(f"expected cpu, cuda or cuda:N, got {text!r}")
+    if text != "cpu" and int(match[1] or 0) >= (count := torch.cuda.device_count()):
+        raise argparse.ArgumentTypeError(f"no {text} here: PyTorch sees {count} GPUs")
+    return torch.device(text)
+
+
+def _benchmark(arguments: argparse.Namespace) -> Report:
+    device = arguments.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    shapes = sweep_shapes(device) if arguments.sweep else arguments.shape or []
+    if arguments.dtype and not shapes:
+        raise _UsageError("--dtype needs --shape or --sweep; --case picks a usual case by dtype")
+    peers = arguments.peers or PEERS
+    if "none" in peers and set(peers) != {"none"}:
+        raise _UsageError("--peers takes either none or a list of peers")
+    operators, dtype = arguments.op or [], getattr(torch, arguments.dtype or "bfloat16")
+    cases = select(device, operators, arguments.case or [], shapes, dtype)
+    if not cases:
+        names = dict.fromkeys(case.name for _, case in select(device, operators, [], shapes, dtype))
+        raise _UsageError(f"--case matches none of: {', '.join(names)}")
+
+    brief = device.type == "cpu" and not (operators or shapes or arguments.case or arguments.peers)
+    if device.index is not None:
+        torch.cuda.set_device(device)
+    # Whatever a peer prints must not end up in the JSON.
+    with redirect_stdout(sys.stderr):
+        return run_cases(cases, device, peers, sweep=arguments.sweep, brief=brief)
+
+
+def _load(arguments: argparse.Namespace) -> Report:
+    for flag in ("op", "case", "dtype", "device", "peers"):
+        if getattr(arguments, flag):
+            raise _UsageError(f"--{flag} does not apply to --load, which shows the whole run")
+    try:
+        report: Report = json.loads(arguments.load.read_bytes())
+        table(report)  # reads nearly every field, so it finds a file of another kind
+    except OSError as error:
+        raise _UsageError(f"cannot read {arguments.load}: {error.strerror}") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _UsageError(f"{arguments.load} is not the output of --json: {error!r}") from error
+    return report
+
+
+def _require_chart(path: Path) -> None:
+    """Fails before the run, not after it."""
+    try:
+        from ._chart import FORMATS
+    except ImportError as error:
+        raise _UsageError(f"--chart needs matplotlib: pip install matplotlib ({error})") from error
+    if path.suffix[1:].lower() not in FORMATS:
+        raise _UsageError(f"--chart {path} must end in one of: {', '.join(FORMATS)}")
+    if not path.parent.is_dir():
+        raise _UsageError(f"--chart {path}: there is no directory {path.parent}")
+
+
+def _draw(report: Report, path: Path) -> None:
+    from ._chart import draw
+
+    if all(result["error"] for result in report["results"]):
+        print("fusegrad bench: no chart, since no case has figures", file=sys.stderr)
+        return
+    try:
+        draw(report, path)
+    except OSError as error:
+        raise _UsageError(f"cannot write {path}: {error.strerror}") from error

@@ -1,0 +1,119 @@
+"""What an operator tells the benchmark: its cases, their targets and how to compute them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Function = Callable[..., Tensor | tuple[Tensor, ...]]
+
+# Dense 16-bit matrix products on an H100, the device that the targets are stated for.
+_FLOPS_PER_SECOND = 790e12
+
+
+@dataclass(frozen=True)
+class Percent:
+    """A target: floor / time, in percent."""
+
+    forward: float | None = None
+    backward: float | None = None
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """A target: `ratio` times as fast as the best of `peers` and the case's recorded figures."""
+
+    ratio: float
+    peers: tuple[str, ...] = ("eager", "compile")
+
+
+@dataclass(frozen=True)
+class Near:
+    """A target: at most `points` percentage points under another case of the same operator."""
+
+    case: str
+    points: float
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row of the table."""
+
+    shape: tuple[int, ...]
+    target: Percent | Speedup | Near | None = None
+    dtype: torch.dtype = torch.bfloat16
+    variant: str = ""
+    # Time forward plus backward on the host's clock even on a GPU, as the CPU always does.
+    wall_time: bool = False
+    # Microseconds on an H100, by peer and phase, of peers that cannot be installed.
+    recorded: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def name(self) -> str:
+        return f"{'x'.join(map(str, self.shape))} {self.dtype_name} {self.variant}".rstrip()
+
+
+class Work(NamedTuple):
+    """The least a pass must do: read each full-size input once and write each output once."""
+
+    bytes: int
+    flops: int = 0
+
+    def floor_us(self, copy_rate: float) -> float:
+        return 1e6 * max(self.bytes / copy_rate, self.flops / _FLOPS_PER_SECOND)
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """How to replay fusegrad's dropout: `kept(seed)` is true where that seed keeps an element."""
+
+    ratio: float
+    kept: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A case's tensors, and the functions that take them positionally, in order.
+
+    `formula` is plain PyTorch: the eager peer, the compiled peer and, on float64 inputs, the
+    definition. With `dropout`, `fusegrad` must also accept `seed=` and `formula` must accept
+    `dropout=`, a function to apply in place of PyTorch's.
+    """
+
+    inputs: Mapping[str, Tensor]
+    # The inputs that, like every output, can be cut along dimension 0 into independent parts.
+    row_inputs: tuple[str, ...]
+    fusegrad: Function
+    formula: Function
+    forward: Work
+    backward: Work
+    liger: Function | None = None
+    dropout: Dropout | None = None
+    # For results that cancel to nearly nothing, where a relative error means nothing.
+    absolute_tolerance: float = 0.0
+
+    @property
+    def leaves(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.inputs.items() if tensor.requires_grad}
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    build: Callable[[Case, torch.device], Problem]
+    gpu_cases: tuple[Case, ...]
+    cpu_cases: tuple[Case, ...]
+
+
+def random_leaf(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
+
+
+def as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return (outputs,) if isinstance(outputs, Tensor) else outputs

@@ -1,0 +1,74 @@
+"""Renders a report as text."""
+
+from itertools import groupby
+
+from ._report import Report, Result, contenders, headline
+
+_OUTCOME = {True: "met", False: "missed", None: "undecided"}
+
+
+def table(report: Report) -> str:
+    results = report["results"]
+    lines = [
+        headline(report),
+        "Median microseconds, and floor / time: the floor moves each tensor once at the copy rate.",
+    ]
+    for operator, group in groupby(results, key=lambda result: result["operator"]):
+        lines += ["", *_operator_table(operator, list(group))]
+
+    notes = []
+    if any("both" in result["floor_us"] for result in results):
+        notes.append(f"both: wall time of forward plus backward, {report['threads']} CPU threads.")
+    recorded = dict.fromkeys(name for result in results for name in result["recorded"])
+    notes += [f"{name}: recorded on an H100, not timed in this run." for name in recorded]
+    if any(verdict["met"] is None for result in results for verdict in result["verdicts"].values()):
+        notes.append("undecided: the target refers to a peer or a case that was not timed.")
+    for result in results:
+        where = f"{result['operator']} {result['case']}"
+        notes += [f"{peer} on {where}: {why}" for peer, why in result["failed_peers"].items()]
+        if result["error"]:
+            notes.append(f"FAILED {where}: {result['error']}")
+    return "\n".join([*lines, "", *notes, *report["notes"]]).rstrip()
+
+
+def progress_line(result: Result) -> str:
+    """fusegrad's figures for one case, which survive a run that is killed later."""
+    figures = [
+        f"{phase} {time:,.1f} us, {result['percent']['fusegrad'][phase]:.1f}%"
+        for phase, time in result["time_us"].get("fusegrad", {}).items()
+    ]
+    return f"{result['operator']} {result['case']}: {result['error'] or '; '.join(figures)}"
+
+
+def _operator_table(operator: str, results: list[Result]) -> list[str]:
+    names = contenders(results)
+    has_targets = any(result["verdicts"] for result in results)
+    rows = [[operator, "pass", *names, *(["measured", "target", ""] if has_targets else [])]]
+    for result in results:
+        if result["error"]:
+            rows.append([result["case"], "", "FAILED"])
+            continue
+        for index, phase in enumerate(result["floor_us"]):
+            row = ["" if index else result["case"], phase]
+            row += [_cell(result, name, phase) for name in names]
+            if verdict := result["verdicts"].get(phase):
+                row += [verdict["measured"], verdict["target"], _OUTCOME[verdict["met"]]]
+            rows.append(row)
+    return _align(rows, right=range(2, 2 + len(names)))
+
+
+def _cell(result: Result, name: str, phase: str) -> str:
+    if name not in result["time_us"]:
+        return "fails" if name in result["failed_peers"] else "-"
+    return f"{result['time_us'][name][phase]:,.1f} {result['percent'][name][phase]:3.0f}%"
+
+
+def _align(rows: list[list[str]], right: range) -> list[str]:
+    widths = [max(len(row[i]) for row in rows if i < len(row)) for i in range(len(rows[0]))]
+    return [
+        "  ".join(
+            cell.rjust(widths[i]) if i in right else cell.ljust(widths[i])
+            for i, cell in enumerate(row)
+        ).rstrip()
+        for row in rows
+    ]

@@ -1,0 +1,231 @@
+"""`python -m fusegrad bench`, on tiny shapes. Nothing here asserts a speed."""
+
+import argparse
+import json
+import sys
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import fusegrad
+from fusegrad import bench
+from fusegrad.bench import _check, _measure, _runner, _selection
+from fusegrad.bench._model import Case, Near, Percent, Speedup, Work
+from fusegrad.bench._targets import judge
+
+CPU = torch.device("cpu")
+COPY_RATE = 1e10
+GATE = _selection.OPERATORS["norm_multiply_dropout"]
+SMALL = ("--op", GATE.name, "--shape", "33x50", "--peers", "eager")
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Runs the command on the CPU; returns its status, stdout and stderr."""
+    monkeypatch.setattr(_runner, "copy_rate", lambda device: COPY_RATE)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+
+    def run(*flags):
+        parser = argparse.ArgumentParser()
+        bench.add_arguments(parser)
+        try:
+            status = bench.run(parser.parse_args([str(flag) for flag in flags]))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_table_goes_to_stdout_and_progress_to_stderr(cli):
+    status, out, err = cli(*SMALL)
+    assert status == 0
+    assert all(text in out for text in ("copy rate 10 GB/s", "33x50 bfloat16", "eager"))
+    assert "0/1" in err
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32", "float64"])
+def test_json(cli, dtype):
+    status, out, _ = cli(*SMALL, "--shape", "5x1", "--dtype", dtype, "--json")
+    report = json.loads(out)
+    assert status == 0
+    assert report["device"]
+    assert report["versions"]["torch"] == torch.__version__
+    assert report["copy_bytes_per_second"] == COPY_RATE
+    first, second = report["results"]
+    assert (first["shape"], second["shape"], first["dtype"]) == ([33, 50], [5, 1], dtype)
+    floor = 1e6 * 8 * 33 * 50 * getattr(torch, dtype).itemsize / COPY_RATE
+    assert first["floor_us"] == {"both": pytest.approx(floor)}
+    assert list(first["time_us"]) == ["fusegrad", "eager"]
+    for name, times in first["time_us"].items():
+        assert first["percent"][name]["both"] == pytest.approx(100 * floor / times["both"])
+
+
+def test_floor_counts_only_the_slice_and_takes_the_longer_of_bytes_and_flops():
+    problem = GATE.build(Case((8, 16), variant="sliced-u"), CPU)
+    assert problem.inputs["u"].is_leaf
+    assert problem.inputs["u"].stride() == (64, 1)
+    assert (problem.forward, problem.backward) == (Work(3 * 256), Work(5 * 256))
+    assert Work(3_000_000, flops=1000).floor_us(3e12) == pytest.approx(1)
+    assert Work(3_000_000, flops=1_580_000_000).floor_us(3e12) == pytest.approx(2)
+
+
+def spoil_last(tensor, value):
+    tensor = tensor.clone()
+    tensor.view(-1)[-1] += value
+    return tensor
+
+
+def spoil_gradient(tensor):
+    tensor = tensor.view_as(tensor)
+    if tensor.requires_grad:
+        tensor.register_hook(lambda gradient: spoil_last(gradient, 1.0))
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda f, x, u, w, b, **k: spoil_last(f(x, u, w, b, **k), torch.nan), "output 0"),
+        (lambda f, x, u, w, b, **k: 1.1 * f(x, u, w, b, **k), "output 0"),
+        (lambda f, x, u, w, b, **k: f(spoil_gradient(x), u, w, b, **k), "gradient of x"),
+        (lambda f, x, u, w, b, **k: f(x, u, w, spoil_gradient(b), **k), "gradient of bias"),
+        (lambda f, x, u, w, b, **k: 0 * f(x, u, w, b, **k), "dropout zeroed"),
+    ],
+)
+def test_wrong_result_fails_its_case_alone(cli, monkeypatch, fault, message):
+    right = fusegrad.norm_multiply_dropout
+
+    def wrong_at_width_50(x, *rest, **options):
+        if x.shape[-1] == 50:
+            return fault(right, x, *rest, **options)
+        return right(x, *rest, **options)
+
+    monkeypatch.setattr(fusegrad, "norm_multiply_dropout", wrong_at_width_50)
+    monkeypatch.setattr(_check, "_CHUNK_ELEMENTS", 500)
+    status, out, _ = cli(*SMALL, "--shape", "33x64", "--dtype", "float32", "--json")
+    wrong, fine = json.loads(out)["results"]
+    assert status == 1
+    assert message in wrong["error"]
+    assert not wrong["time_us"]
+    assert fine["error"] is None
+
+
+def test_failing_peer_is_shown_and_is_not_an_error(cli, monkeypatch):
+    def no_compiler(*arguments, **options):
+        raise RuntimeError("no C++ compiler")
+
+    monkeypatch.setattr(torch.compiler, "reset", lambda: None)
+    monkeypatch.setattr(torch, "compile", no_compiler)
+    status, out, _ = cli(*SMALL, "--peers", "compile")
+    assert status == 0
+    assert "compile on norm_multiply_dropout 33x50 bfloat16: RuntimeError: no C++" in out
+
+
+def test_default_cpu_run_compiles_once_and_stops_in_time(cli, monkeypatch):
+    compiled = []
+
+    def measure_small(operator, case, device, rate, peers, seconds):
+        compiled.append("compile" in peers)
+        return _measure.measure(operator, Case((4, 8)), device, rate)
+
+    monkeypatch.setattr(_runner, "measure", measure_small)
+    monkeypatch.setattr(_runner, "_quick_compiles", nullcontext)
+    assert "--peers eager compile" in cli()[1]
+    assert compiled == [True] + [False] * (len(compiled) - 1)
+    assert len(compiled) > 1
+    monkeypatch.setattr(_runner, "_BRIEF_RUN_SECONDS", -1)
+    assert "were not run; see --op norm_multiply_dropout" in cli()[1]
+
+
+def figures(case="", **times):
+    return {
+        "operator": "op",
+        "case": case,
+        "error": None,
+        "recorded": [name for name in times if name == "meta"],
+        "time_us": {name: {"forward": time} for name, time in times.items()},
+        "percent": {name: {"forward": 900 / time} for name, time in times.items()},
+    }
+
+
+@pytest.mark.parametrize(
+    ("target", "peers", "met"),
+    [
+        (Percent(90, 99), {}, True),
+        (Percent(91, 1), {}, False),
+        (Near("92%", points=3), {}, True),
+        (Near("92%", points=1), {}, False),
+        (Near("not run", points=3), {}, None),
+        (Speedup(2), {"eager": 30, "compile": 20}, True),
+        (Speedup(2), {"eager": 30, "compile": 20, "meta": 19}, False),
+        (Speedup(2), {"eager": 30}, None),
+        (Speedup(2), {"eager": 19}, False),
+        (Speedup(2), {}, None),
+    ],
+)
+def test_targets(target, peers, met):
+    earlier = [figures("92%", fusegrad=900 / 92)]
+    verdicts = judge(Case((1, 1), target), figures(fusegrad=10, **peers), earlier)
+    assert verdicts["forward"]["met"] is met
+
+
+def test_sweep_and_its_chart_from_saved_json(cli, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setitem(_selection._SWEEP_ELEMENTS, "cpu", 192)
+    monkeypatch.setattr(_selection, "_SWEEP_WIDTHS", [16, 24, 64])
+    _, out, _ = cli("--op", GATE.name, "--sweep", "--case", "x16", "x64", "--peers=none", "--json")
+    assert [result["shape"] for result in json.loads(out)["results"]] == [[12, 16], [3, 64]]
+    (tmp_path / "run.json").write_text(out)
+    assert cli("--load", tmp_path / "run.json", "--chart", tmp_path / "sweep.svg")[0] == 0
+    assert "width (bfloat16)" in (tmp_path / "sweep.svg").read_text()
+
+
+def test_bar_chart(cli, tmp_path):
+    pytest.importorskip("matplotlib")
+    assert cli(*SMALL, "--chart", tmp_path / "bars.png")[0] == 0
+    assert (tmp_path / "bars.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_missing_matplotlib_is_reported_before_the_run(cli, monkeypatch, tmp_path):
+    monkeypatch.delitem(sys.modules, "fusegrad.bench._chart", raising=False)
+    monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
+    status, out, err = cli(*SMALL, "--chart", tmp_path / "bars.png")
+    assert (status, out) == (2, "")
+    assert "pip install matplotlib" in err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--op softmax", "invalid choice"),
+        ("--shape 0x8", "positive sizes"),
+        ("--shape 8x8 --sweep", "not allowed with"),
+        ("--dtype float32", "needs --shape or --sweep"),
+        ("--device tpu", "expected cpu, cuda"),
+        ("--device cuda:99", "no cuda:99"),
+        ("--peers none eager", "either none or"),
+        ("--case nothing", "8192x512 bfloat16"),
+        ("--chart speed.txt", "must end in"),
+        ("--chart missing/speed.png", "no directory"),
+        ("--load missing.json", "cannot read"),
+        ("--load other.json", "not the output of --json"),
+        ("--load other.json --peers eager", "does not apply"),
+    ],
+)
+def test_bad_flags(cli, monkeypatch, tmp_path, flags, message):
+    if "--chart" in flags:
+        pytest.importorskip("matplotlib")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "other.json").write_text('{"results": [1]}')
+    status, out, err = cli(*flags.split())
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_gpu_times_each_way():
+    result = _measure.measure(GATE, Case((33, 50)), torch.device("cuda"), COPY_RATE, ["eager"])
+    assert result["error"] is None
+    assert list(result["time_us"]["eager"]) == ["forward", "backward"]
