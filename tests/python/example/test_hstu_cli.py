@@ -1,0 +1,86 @@
+"""The example's command line."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hstu import cli
+
+SMALL = ["--device=cpu", "--steps=3", "--batch=4", "--length=8", "--width=8", "--negatives=4"]
+
+
+def test_the_folder_runs_as_a_program(tmp_path):
+    command = [sys.executable, str(Path(cli.__file__).parent), "--ops=torch", "--ratings=absent"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == 2
+    assert result.stderr.endswith("hstu: error: absent: No such file or directory\n")
+    assert "Traceback" not in result.stderr
+
+
+def test_without_a_file_it_generates_sequences_and_says_so(capsys):
+    assert cli.main(SMALL) == 0
+    printed, progress = capsys.readouterr()
+    for text in ("generated sequences", "HR@10", "NDCG@10", "most popular", " ms", " MiB"):
+        assert text in printed
+    assert "training" in progress
+
+
+def test_both_on_a_file_with_a_json_report(tmp_path, capsys):
+    ratings, output = tmp_path / "u.data", tmp_path / "run.json"
+    rows = [f"{u}\t{u + i}\t4\t{880000000 + i}\n" for u in range(10, 15) for i in range(6)]
+    ratings.write_text("".join(rows) + rows[0])
+    flags = ["--ops=both", "--dropout=0", f"--ratings={ratings}", f"--json={output}"]
+    assert cli.main([*SMALL, *flags]) == 0
+
+    printed, report = capsys.readouterr().out, json.loads(output.read_text())
+    assert "generated" not in printed
+    assert "too few: 1\n" in printed
+    assert "Largest difference" in printed
+    assert report["data"] == {"file": str(ratings), "ratings": 30, "users": 5, "items": 10}
+    assert report["config"]["model"]["width"] == 8
+    assert list(report["results"]) == ["torch", "fusegrad", "most_popular"]
+    plain, fused, _ = report["results"].values()
+    assert len(plain["losses"]) == plain["steps"] == 3
+    assert fused["losses"] == pytest.approx(plain["losses"], rel=1e-4)
+    assert f"{fused['ndcg_at_10']:.4f}" in printed
+
+
+def test_one_step_is_too_few_to_measure(tmp_path):
+    output = tmp_path / "run.json"
+    assert cli.main([*SMALL, "--ops=torch", "--steps=1", f"--json={output}"]) == 0
+    result = json.loads(output.read_text())["results"]["torch"]
+    assert (result["steps"], result["step_ms"], result["peak_mib"]) == (1, None, None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--ratings=absent.csv"], "absent.csv: No such file"),
+        (["--ratings=few.csv"], "few.csv: expected a user who rated 3"),
+        (["--heads=3"], "--width 8 is no multiple of --heads 3"),
+        (["--device=cuda:99"], "--device cuda:99: this machine has cpu"),
+        (["--json=absent/run.json"], "a folder that exists"),
+        (["--ratings=few.csv", "--json=few.csv"], "would overwrite the ratings"),
+    ],
+)
+def test_a_bad_setting_gets_a_message(tmp_path, monkeypatch, capsys, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("few.csv").write_text("1,2,3,880000000\n")
+    assert cli.main([*SMALL, "--ops=torch", *flags]) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flag", ["--steps=0", "--seconds=nan", "--dropout=1", "--batch=many"])
+def test_a_number_out_of_range_is_refused(capsys, flag):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([flag])
+    assert f"{flag.partition('=')[0]}: expected" in capsys.readouterr().err
+
+
+def test_without_fusegrad_it_says_what_to_do(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "fusegrad.nn", None)
+    assert cli.main([*SMALL, "--ops=both"]) == 2
+    assert "pass --ops torch" in capsys.readouterr().err
