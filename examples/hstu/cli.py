@@ -31,7 +31,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"hstu: error: {error}", file=sys.stderr)
         return 2
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        # The CPU allocator has no exception type of its own.
+        if not isinstance(error, torch.OutOfMemoryError) and "CPUAllocator" not in str(error):
+            raise
         print("hstu: error: out of memory; lower --batch, --length or --negatives", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -61,6 +61,7 @@ def test_one_step_is_too_few_to_measure(tmp_path):
         (["--ratings=absent.csv"], "absent.csv: No such file"),
         (["--ratings=few.csv"], "few.csv: expected a user who rated 3"),
         (["--heads=3"], "--width 8 is no multiple of --heads 3"),
+        ([f"--negatives={10**15}"], "out of memory; lower --batch"),
         (["--device=cuda:99"], "--device cuda:99: this machine has cpu"),
         (["--json=absent/run.json"], "a folder that exists"),
         (["--ratings=few.csv", "--json=few.csv"], "would overwrite the ratings"),
