@@ -1,0 +1,163 @@
+#include "call.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <array>
+#include <stdexcept>
+
+#include "core/layout.h"
+
+namespace fusegrad::bindings {
+namespace {
+
+// The Python layer draws seeds from the same range, so both give the same masks.
+constexpr int64_t kSeedLimit = int64_t{1} << 62;
+
+struct DTypeCode {
+  DType dtype;
+  int32_t code;
+};
+
+const auto& dtype_codes() {
+  static const std::array codes{DTypeCode{DType::kBFloat16, aoti_torch_dtype_bfloat16()},
+                                DTypeCode{DType::kFloat32, aoti_torch_dtype_float32()},
+                                DTypeCode{DType::kFloat16, aoti_torch_dtype_float16()},
+                                DTypeCode{DType::kUInt8, aoti_torch_dtype_uint8()},
+                                DTypeCode{DType::kInt64, aoti_torch_dtype_int64()},
+                                DTypeCode{DType::kInt32, aoti_torch_dtype_int32()},
+                                DTypeCode{DType::kFloat64, aoti_torch_dtype_float64()}};
+  return codes;
+}
+
+int32_t code_of(DType dtype) {
+  for (const DTypeCode& entry : dtype_codes()) {
+    if (entry.dtype == dtype) return entry.code;
+  }
+  throw std::logic_error("fusegrad: a dtype has no PyTorch code");
+}
+
+DType dtype_of(const Check& check, const char* name, const Tensor& tensor) {
+  int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  for (const DTypeCode& entry : dtype_codes()) {
+    if (entry.code == code) return entry.dtype;
+  }
+  check.fail(name, " must have a dtype that the operator supports, but is ",
+             torch::headeronly::toString(tensor.scalar_type()));
+}
+
+int32_t device_type_of(const Tensor& tensor) {
+  int32_t type = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
+  return type;
+}
+
+std::string device_name(int32_t type, int32_t index) {
+  if (type == aoti_torch_device_type_cpu()) return "cpu";
+  return type == aoti_torch_device_type_cuda() ? text("cuda:", index) : "another device";
+}
+
+// Looked up when first needed, so that one binary loads under CPU and CUDA builds of PyTorch.
+void* current_stream(int32_t device_index) {
+  using Getter = AOTITorchError (*)(int32_t, void**);
+  static const auto getter = [] {
+    void* library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    void* symbol = dlsym(library ? library : RTLD_DEFAULT, "aoti_torch_get_current_cuda_stream");
+    if (symbol == nullptr) throw std::runtime_error("fusegrad: this PyTorch has no CUDA streams");
+    return reinterpret_cast<Getter>(symbol);
+  }();
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(getter(device_index, &stream));
+  return stream;
+}
+
+}  // namespace
+
+Call::Call(const char* op, const Tensor& first)
+    : check_{op}, device_type_(device_type_of(first)), device_index_(first.get_device_index()) {
+  if (device_type_ == aoti_torch_device_type_cuda()) {
+    guard_.emplace(device_index_);
+    context_.device = Device::kCuda;
+    context_.stream = current_stream(device_index_);
+  } else {
+    check_(first.is_cpu(), "the tensors must be on one device, but are on several");
+  }
+  context_.allocate = [this](size_t bytes) {
+    const auto owner = std::make_shared<Tensor>(empty({DType::kUInt8, {static_cast<int64_t>(bytes)}}));
+    return std::shared_ptr<void>(owner, owner->mutable_data_ptr());
+  };
+  context_.parallel_for = [](int64_t tasks, const TaskRange& run) {
+    torch::stable::parallel_for(0, tasks, 1, run);
+  };
+}
+
+TensorView Call::view(const char* name, const Tensor& tensor) const {
+  const int32_t type = device_type_of(tensor);
+  const int32_t index = tensor.get_device_index();
+  if (type != device_type_ || (context_.device == Device::kCuda && index != device_index_)) {
+    check_.fail(name, " must be on ", device_name(device_type_, device_index_), ", but is on ",
+                device_name(type, index));
+  }
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  return {tensor.const_data_ptr(),
+          {dtype_of(check_, name, tensor), {sizes.begin(), sizes.end()}},
+          {strides.begin(), strides.end()}};
+}
+
+OptionalView Call::view(const char* name, const OptionalTensor& tensor) const {
+  return tensor && tensor->defined() ? OptionalView(view(name, *tensor)) : std::nullopt;
+}
+
+Tensor Call::empty(const TensorSpec& spec) const {
+  AtenTensorHandle handle = nullptr;
+  const Dims strides = contiguous_strides(spec.sizes);
+  if (aoti_torch_empty_strided(std::ssize(spec.sizes), spec.sizes.data(), strides.data(),
+                               code_of(spec.dtype), device_type_, device_index_,
+                               &handle) != AOTI_TORCH_SUCCESS) {
+    // The stable ABI drops the exception. The Python layer knows this wording, which is PyTorch's.
+    throw std::runtime_error(text(context_.device == Device::kCuda ? "CUDA" : "CPU",
+                                  " out of memory. ", check_.op, " tried to allocate ",
+                                  spec.numel() * size_of(spec.dtype), " bytes."));
+  }
+  return Tensor(handle);
+}
+
+Output Call::output(const TensorSpec& spec) const {
+  const Tensor tensor = empty(spec);
+  return {tensor, {tensor.mutable_data_ptr(), spec}};
+}
+
+OptionalResult Call::output_if(bool wanted, const TensorSpec& spec) const {
+  if (!wanted) return {empty({spec.dtype, {0}}), std::nullopt};
+  Output result = output(spec);
+  return {std::move(result.tensor), std::move(result.view)};
+}
+
+OptionalResult Call::parameter_gradient(bool wanted, const OptionalView& parameter, DType like,
+                                        bool own_dtype) const {
+  if (!parameter) return output_if(false, {accumulation_dtype(like), {}});
+  return output_if(wanted,
+                   {own_dtype ? parameter->dtype : accumulation_dtype(like), parameter->sizes});
+}
+
+Seed Call::seed(const OptionalTensor& given, double dropout_ratio) {
+  if (given && given->defined()) {
+    check_(given->numel() == 1, "seed must have one element, but has ", given->numel());
+    check_.dtype("seed", {dtype_of(check_, "seed", *given)}, DType::kInt64, DType::kInt64);
+    if (given->is_cpu()) return {.value = *static_cast<const int64_t*>(given->const_data_ptr())};
+    return {.pointer = static_cast<const int64_t*>(view("seed", *given).data)};
+  }
+  if (dropout_ratio == 0) return {};
+
+  using torch::stable::detail::from;
+  std::array stack{from(empty({DType::kInt64, {1}})), from(int64_t{0}),
+                   from(std::optional(kSeedLimit)), from(std::nullopt)};
+  TORCH_ERROR_CODE_CHECK(
+      torch_call_dispatcher("aten::random_", "from", stack.data(), TORCH_ABI_VERSION));
+  drawn_seed_ = torch::stable::detail::to<Tensor>(stack[0]);
+  return {.pointer = static_cast<const int64_t*>(drawn_seed_->const_data_ptr())};
+}
+
+}  // namespace fusegrad::bindings

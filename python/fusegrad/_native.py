@@ -1,0 +1,57 @@
+"""Loads the compiled library, which registers its kernels with PyTorch's dispatcher."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+_FILE = "libfusegrad_torch.so"
+
+
+def _load() -> ctypes.CDLL:
+    if torch.torch_version.TorchVersion(torch.__version__) < "2.10.0a0":
+        raise ImportError(f"fusegrad needs PyTorch 2.10 or later, but found {torch.__version__}")
+    # An editable install keeps the library in a second folder of the package.
+    from . import __path__ as folders
+
+    for folder in folders:
+        if (path := Path(folder, _FILE)).exists():
+            return ctypes.CDLL(str(path))
+    raise ImportError(f"fusegrad's {_FILE} is not in {folders[0]}; build it with `pip install .`")
+
+
+_library = _load()
+
+
+def _ask(name: str, *arguments: bytes) -> str:
+    function = getattr(_library, name)
+    function.restype = ctypes.c_char_p
+    answer: str = function(*arguments).decode()
+    if answer.startswith("error\t"):
+        raise ValueError(answer.removeprefix("error\t"))
+    return answer
+
+
+def build_info() -> dict[str, str]:
+    return dict(line.split("\t") for line in _ask("fusegrad_build_info").split("\n"))
+
+
+def cuda_obstacle(index: int) -> str:
+    """Why the kernels cannot run on that GPU; empty if they can."""
+    with torch.cuda.device(index):
+        return _ask("fusegrad_cuda_obstacle")
+
+
+@contextlib.contextmanager
+def prefer_plan(words: str) -> Iterator[None]:
+    """Overrides the planners in the whole process, for tests and tuning."""
+    _ask("fusegrad_prefer_plan", words.encode())
+    try:
+        yield
+    finally:
+        _ask("fusegrad_prefer_plan", b"")
+
+
+__version__ = build_info()["version"]

@@ -1,0 +1,1 @@
+"""A module per operator: its function, autograd, fake rule and portable formula."""

@@ -1,0 +1,79 @@
+"""Argument checks for fake tensors and the portable path, worded as the C++ ones are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """PyTorch's operators raise either for a bad argument, so callers catch either."""
+
+
+@dataclass(frozen=True)
+class Check:
+    op: str
+
+    def error(self, message: str) -> ArgumentError:
+        return ArgumentError(f"{self.op}: {message}")
+
+    def floating(self, name: str, tensor: Tensor) -> None:
+        if tensor.dtype not in FLOATS:
+            raise self.error(
+                f"{name} must be float16, bfloat16, float32 or float64, "
+                f"but is {_name(tensor.dtype)}"
+            )
+
+    def shape(self, name: str, tensor: Tensor, expected: Sequence[int]) -> None:
+        if tuple(tensor.shape) != tuple(expected):
+            raise self.error(
+                f"{name} must have shape {list(expected)}, but has {list(tensor.shape)}"
+            )
+
+    def dtype(self, name: str, tensor: Tensor, expected: torch.dtype, or_else: torch.dtype) -> None:
+        if tensor.dtype not in (expected, or_else):
+            other = "" if or_else == expected else f" or {_name(or_else)}"
+            raise self.error(
+                f"{name} must be {_name(expected)}{other}, but is {_name(tensor.dtype)}"
+            )
+
+    def device(self, name: str, tensor: Tensor, like: Tensor) -> None:
+        if tensor.device != like.device:
+            raise self.error(f"{name} must be on {like.device}, but is on {tensor.device}")
+
+    def matches(self, name: str, tensor: Tensor, like: Tensor) -> None:
+        self.device(name, tensor, like)
+        self.shape(name, tensor, like.shape)
+        self.dtype(name, tensor, like.dtype, like.dtype)
+
+    def parameter(self, name: str, parameter: Tensor, like: Tensor) -> None:
+        self.device(name, parameter, like)
+        self.dtype(name, parameter, like.dtype, accumulation_dtype(like.dtype))
+
+    def eps(self, eps: float) -> None:
+        if not eps >= 0:
+            raise self.error(f"eps must not be negative or NaN, but is {eps:g}")
+
+    def dropout_ratio(self, ratio: float) -> None:
+        if not 0 <= ratio <= 1:
+            raise self.error(f"dropout_ratio must be in [0, 1], but is {ratio:g}")
+
+    def seed(self, seed: Tensor | None, like: Tensor) -> None:
+        if seed is None:
+            return
+        if seed.numel() != 1:
+            raise self.error(f"seed must have one element, but has {seed.numel()}")
+        self.dtype("seed", seed, torch.int64, torch.int64)
+        if not seed.is_cpu:
+            self.device("seed", seed, like)

@@ -1,0 +1,94 @@
+"""Seeds and bit masks in ATen calls, bit for bit what the kernels draw."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._torch_private import replay_last_draw_if_recomputed
+from .checks import Check
+from .operator import Operator, composite
+
+_check = Check("dropout_mask")
+_LOW = 0xFFFFFFFF
+
+
+def _draw_seed(like: Tensor) -> Tensor:
+    seed = torch.randint(2**62, (1,), dtype=torch.int64, device=like.device)
+    replay_last_draw_if_recomputed()
+    return seed
+
+
+_draw_seed_later = composite("_draw_seed(Tensor like) -> Tensor", _draw_seed)
+
+
+def seed_or_draw(seed: Tensor | None, ratio: float, like: Tensor) -> Tensor | None:
+    """A traced graph must draw the seed in the open, so that recomputing reuses it."""
+    if seed is not None or not ratio > 0:
+        return seed
+    return _draw_seed_later(like) if torch.compiler.is_dynamo_compiling() else _draw_seed(like)
+
+
+def empty_mask(like: Tensor, rows: int, width: int, ratio: float) -> Tensor:
+    return like.new_empty(rows * ((width + 7) // 8) if ratio > 0 else 1, dtype=torch.uint8)
+
+
+def _fake_mask(seed: Tensor, rows: int, width: int, ratio: float) -> Tensor:
+    _check.seed(seed, seed)
+    _check.dropout_ratio(ratio)
+    return empty_mask(seed, rows, width, ratio)
+
+
+def _philox(words: list[Tensor]) -> list[Tensor]:
+    """Philox4x32-10 with a zero key, on 32-bit words held in int64."""
+    for step in range(10):
+        first, second = words[0] * 0xD2511F53, words[2] * 0xCD9E8D57
+        words = [
+            ((second >> 32) ^ words[1] ^ (step * 0x9E3779B9)) & _LOW,
+            second & _LOW,
+            ((first >> 32) ^ words[3] ^ (step * 0xBB67AE85)) & _LOW,
+            first & _LOW,
+        ]
+    return words
+
+
+def _mask_formula(seed: Tensor, rows: int, width: int, ratio: float) -> Tensor:
+    placeholder = _fake_mask(seed, rows, width, ratio)
+    if ratio == 0:
+        return torch.zeros_like(placeholder)
+    seed = seed.reshape(())
+    row = torch.arange(rows, device=seed.device)[:, None]
+    byte = torch.arange((width + 7) // 8, device=seed.device)
+    counter = [row, byte, (row >> 32) ^ seed, (byte ^ seed) >> 32]
+    words = _philox([word & _LOW for word in counter])
+    threshold = math.floor(ratio * 65536 + 0.5)
+    mask = torch.zeros_like(words[0])
+    for bit in range(8):
+        draw = (words[bit // 2] >> (16 * (bit % 2))) & 0xFFFF
+        mask = mask + ((draw >= threshold) & (8 * byte + bit < width)) * (1 << bit)
+    return mask.to(torch.uint8).flatten()
+
+
+_dropout_mask = Operator(
+    "dropout_mask(Tensor seed, SymInt rows, SymInt width, float dropout_ratio) -> Tensor",
+    fake=_fake_mask,
+    formula=_mask_formula,
+)
+
+
+def draw_mask(like: Tensor, ratio: float, seed: Tensor | None) -> Tensor:
+    """The mask for a tensor whose last dimension is its columns."""
+    seed = seed_or_draw(seed, ratio, like)
+    if seed is None or ratio == 0:
+        return torch.zeros(1, dtype=torch.uint8, device=like.device)
+    return _dropout_mask(seed.to(like.device), math.prod(like.shape[:-1]), like.shape[-1], ratio)
+
+
+def apply_mask(values: Tensor, mask: Tensor, ratio: float) -> Tensor:
+    if ratio == 0:
+        return values
+    *leading, width = values.shape
+    bits = torch.arange(8, dtype=torch.uint8, device=values.device)
+    kept = (mask.reshape(*leading, (width + 7) // 8, 1) >> bits) & 1
+    scale = 0.0 if ratio == 1 else 1 / (1 - ratio)
+    return torch.where(kept.flatten(-2)[..., :width] != 0, values * scale, 0)

@@ -1,0 +1,54 @@
+"""Decides between the kernels and the portable formulas."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from . import _native
+from ._torch_private import transforms_active
+
+_portable_depth = 0
+
+
+@contextlib.contextmanager
+def portable() -> Iterator[None]:
+    """Runs the operators from plain ATen calls, as on a device that has no kernels here.
+
+    It holds for the whole process. Results and dropout masks are those of the kernels.
+    """
+    global _portable_depth
+    _portable_depth += 1
+    try:
+        yield
+    finally:
+        _portable_depth -= 1
+
+
+def portable_requested() -> bool:
+    return _portable_depth > 0
+
+
+@functools.cache
+def _gpu_has_kernels(index: int) -> bool:
+    obstacle = _native.cuda_obstacle(index)
+    if obstacle:
+        warnings.warn(
+            f"fusegrad takes its slow portable path on cuda:{index}: {obstacle}. "
+            "See `python -m fusegrad info`.",
+            stacklevel=2,
+        )
+    return not obstacle
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    if _portable_depth > 0:
+        return False
+    return _gpu_has_kernels(tensor.get_device()) if tensor.is_cuda else tensor.is_cpu
+
+
+def needs_formula(tensor: Tensor) -> bool:
+    """The kernels give values and first reverse-mode derivatives; the formulas give the rest."""
+    return transforms_active() or not has_kernels(tensor)

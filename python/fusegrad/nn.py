@@ -1,0 +1,90 @@
+"""Modules over fusegrad's operators."""
+
+import torch
+from torch import Tensor
+
+from ._ops.checks import Check
+from ._ops.norm_multiply_dropout import norm_multiply_dropout
+
+__all__ = ["NormMultiplyDropout"]
+
+
+class NormMultiplyDropout(torch.nn.Module):
+    """`fusegrad.norm_multiply_dropout` with the parameters and `state_dict` of a `LayerNorm`.
+
+    With `affine_per_group`, `weight` and `bias` have a value per group instead of per column.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        eps: float = 1e-5,
+        dropout_ratio: float = 0.0,
+        *,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        u_activation: str | None = None,
+        groups: int = 1,
+        affine_per_group: bool = False,
+        concat_u: bool = False,
+        concat_u_activation: str | None = None,
+        concat_x: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check = Check("NormMultiplyDropout")
+        check.eps(eps)
+        check.dropout_ratio(dropout_ratio)
+        self.width = width
+        self.eps = eps
+        self.dropout_ratio = dropout_ratio
+        self.u_activation = u_activation
+        self.groups = groups
+        self.concat_u = concat_u
+        self.concat_u_activation = concat_u_activation
+        self.concat_x = concat_x
+
+        def parameter(present: bool) -> torch.nn.Parameter | None:
+            values = torch.empty(groups if affine_per_group else width, device=device, dtype=dtype)
+            return torch.nn.Parameter(values) if present else None
+
+        self.weight: Tensor | None
+        self.bias: Tensor | None
+        self.register_parameter("weight", parameter(elementwise_affine))
+        self.register_parameter("bias", parameter(elementwise_affine and bias))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        if self.weight is not None:
+            torch.nn.init.ones_(self.weight)
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, u: Tensor, seed: Tensor | None = None) -> Tensor:
+        if x.shape[-1:] != (self.width,):
+            raise Check("NormMultiplyDropout").error(
+                f"x must have {self.width} columns, but has shape {list(x.shape)}"
+            )
+        return norm_multiply_dropout(
+            x,
+            u,
+            self.weight,
+            self.bias,
+            self.eps,
+            self.dropout_ratio,
+            training=self.training,
+            seed=seed,
+            u_activation=self.u_activation,
+            groups=self.groups,
+            concat_u=self.concat_u,
+            concat_u_activation=self.concat_u_activation,
+            concat_x=self.concat_x,
+        )
+
+    def extra_repr(self) -> str:
+        options = ("u_activation", "concat_u", "concat_u_activation", "concat_x")
+        chosen = [f"{name}={getattr(self, name)!r}" for name in options if getattr(self, name)]
+        if self.groups != 1:
+            chosen.append(f"groups={self.groups}")
+        return ", ".join([f"{self.width}, eps={self.eps}, dropout_ratio={self.dropout_ratio}", *chosen])

@@ -1,0 +1,76 @@
+// Argument checks whose errors name the operator, the argument, what was expected and what came.
+#pragma once
+
+#include <sstream>
+#include <stdexcept>
+#include <string>
+
+#include "core/floats.h"
+#include "fusegrad/tensor.h"
+
+namespace fusegrad {
+
+template <class T>
+void print(std::ostream& out, const T& value) {
+  if constexpr (std::is_same_v<T, DType>) {
+    out << name_of(value);
+  } else if constexpr (std::is_same_v<T, Dims>) {
+    out << '[';
+    for (size_t i = 0; i < value.size(); ++i) out << (i == 0 ? "" : ", ") << value[i];
+    out << ']';
+  } else {
+    out << value;
+  }
+}
+
+template <class... Parts>
+std::string text(const Parts&... parts) {
+  std::ostringstream out;
+  (print(out, parts), ...);
+  return out.str();
+}
+
+struct Check {
+  const char* op;
+
+  template <class... Parts>
+  [[noreturn]] void fail(const Parts&... message) const {
+    throw std::invalid_argument(text(op, ": ", message...));
+  }
+
+  template <class... Parts>
+  void operator()(bool holds, const Parts&... message) const {
+    if (!holds) [[unlikely]] {
+      fail(message...);
+    }
+  }
+
+  void floating(const char* name, const TensorSpec& tensor) const {
+    (*this)(is_floating(tensor.dtype), name,
+            " must be float16, bfloat16, float32 or float64, but is ", tensor.dtype);
+  }
+
+  void has_data(const char* name, const TensorView& view) const {
+    const auto address = reinterpret_cast<uintptr_t>(view.data);
+    (*this)(view.numel() == 0 || (address != 0 && address % size_of(view.dtype) == 0), name,
+            " must point to aligned ", view.dtype, " elements, but points to ", view.data);
+  }
+
+  void shape(const char* name, const TensorSpec& tensor, const Dims& expected) const {
+    (*this)(tensor.sizes == expected, name, " must have shape ", expected, ", but has ",
+            tensor.sizes);
+  }
+
+  void dtype(const char* name, const TensorSpec& tensor, DType expected, DType or_else) const {
+    if (tensor.dtype == expected || tensor.dtype == or_else) return;
+    fail(name, " must be ", expected, or_else == expected ? "" : text(" or ", or_else), ", but is ",
+         tensor.dtype);
+  }
+
+  void matches(const char* name, const TensorSpec& tensor, const TensorSpec& expected) const {
+    shape(name, tensor, expected.sizes);
+    dtype(name, tensor, expected.dtype, expected.dtype);
+  }
+};
+
+}  // namespace fusegrad

@@ -1,0 +1,91 @@
+#include "core/copy.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/cpu.h"
+#include "core/cuda/runtime.h"
+
+namespace fusegrad {
+namespace {
+
+// Doubles the unit if the inner axis is contiguous and every address stays aligned.
+bool widen_unit(StridedCopy& plan) {
+  StridedCopy::Axis& inner = plan.axes[0];
+  const auto addresses =
+      reinterpret_cast<uintptr_t>(plan.to) | reinterpret_cast<uintptr_t>(plan.from);
+  int64_t steps = inner.size;
+  for (int i = 1; i < plan.rank; ++i) steps |= plan.axes[i].to_stride | plan.axes[i].from_stride;
+  if (plan.unit_bytes == 16 || inner.to_stride != 1 || inner.from_stride != 1 || steps % 2 != 0 ||
+      addresses % (uintptr_t{2} * plan.unit_bytes) != 0) {
+    return false;
+  }
+  plan.unit_bytes *= 2;
+  plan.units /= 2;
+  inner.size /= 2;
+  for (int i = 1; i < plan.rank; ++i) {
+    plan.axes[i].to_stride /= 2;
+    plan.axes[i].from_stride /= 2;
+  }
+  return true;
+}
+
+StridedCopy plan_copy(const OutputView& to, const TensorView& from) {
+  StridedCopy plan{to.mutable_data(), from.data, to.numel(), size_of(to.dtype), 1, {{1, 1, 1}}};
+  for (size_t dim = to.sizes.size(); dim-- > 0;) {
+    const StridedCopy::Axis axis{to.sizes[dim], to.strides[dim], from.strides[dim]};
+    StridedCopy::Axis& last = plan.axes[plan.rank - 1];
+    if (axis.size == 1) continue;
+    if (last.size == 1) {
+      last = axis;
+    } else if (axis.to_stride == last.to_stride * last.size &&
+               axis.from_stride == last.from_stride * last.size) {
+      last.size *= axis.size;
+    } else {
+      plan.axes[plan.rank++] = axis;
+    }
+  }
+  while (widen_unit(plan)) {
+  }
+  return plan;
+}
+
+template <class T>
+void copy_units(const StridedCopy& plan, int64_t begin, int64_t end) {
+  const StridedCopy::Axis inner = plan.axes[0];
+  while (begin < end) {
+    const StridedCopy::Offsets offsets = plan.locate(begin);
+    T* to = static_cast<T*>(plan.to) + offsets.to;
+    const T* from = static_cast<const T*>(plan.from) + offsets.from;
+    const int64_t run = std::min(end - begin, inner.size - begin % inner.size);
+    for (int64_t i = 0; i < run; ++i) to[i * inner.to_stride] = from[i * inner.from_stride];
+    begin += run;
+  }
+}
+
+}  // namespace
+
+void copy(const Context& context, const OutputView& to, const TensorView& from) {
+  if (to.numel() == 0) return;
+  const StridedCopy plan = plan_copy(to, from);
+  if constexpr (kCudaBuilt) {
+    if (context.device == Device::kCuda) return cuda::copy(context, plan);
+  }
+  constexpr int64_t kUnitsPerTask = 16384;
+  for_each_task(context, ceil_div(plan.units, kUnitsPerTask), [&](int64_t task) {
+    const int64_t begin = task * kUnitsPerTask;
+    with_unit_type(plan.unit_bytes, [&](auto unit) {
+      copy_units<decltype(unit)>(plan, begin, std::min(begin + kUnitsPerTask, plan.units));
+    });
+  });
+}
+
+void fill_zero(const Context& context, void* data, int64_t bytes) {
+  if (bytes == 0) return;
+  if constexpr (kCudaBuilt) {
+    if (context.device == Device::kCuda) return cuda::fill_zero(context, data, bytes);
+  }
+  std::memset(data, 0, bytes);
+}
+
+}  // namespace fusegrad

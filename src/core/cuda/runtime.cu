@@ -1,0 +1,135 @@
+#include <cuda_runtime.h>
+
+#include <limits>
+#include <map>
+#include <mutex>
+#include <set>
+#include <stdexcept>
+#include <utility>
+
+#include "core/cuda/runtime.h"
+
+namespace fusegrad::cuda {
+namespace {
+
+constexpr int kDefaultSharedBytes = 48 * 1024;
+constexpr int kPortableClusterSize = 8;
+
+// Stands for all kernels in questions about the device and the code built for it.
+__global__ void probe() {}
+
+void check(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();
+  throw std::runtime_error(std::string("fusegrad: CUDA error: ") + cudaGetErrorString(status));
+}
+
+cudaStream_t stream_of(const Context& context) { return static_cast<cudaStream_t>(context.stream); }
+
+int current_device() {
+  int device = 0;
+  check(cudaGetDevice(&device));
+  return device;
+}
+
+int attribute(cudaDeviceAttr which) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, current_device()));
+  return value;
+}
+
+// Lets a kernel have all the shared memory and the largest clusters that the device offers.
+void lift_limits(Kernel kernel) {
+  static std::mutex mutex;
+  static std::set<std::pair<int, Kernel>> lifted;
+  const std::lock_guard lock(mutex);
+  const std::pair key{current_device(), kernel};
+  if (lifted.contains(key)) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)));
+  if (attribute(cudaDevAttrClusterLaunch) != 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+  }
+  lifted.insert(key);
+}
+
+// The result points to `cluster`.
+cudaLaunchConfig_t configure(const Launch& shape, cudaLaunchAttribute& cluster) {
+  cluster.id = cudaLaunchAttributeClusterDimension;
+  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
+  config.blockDim = dim3(shape.threads_x, shape.threads_y);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.attrs = &cluster;
+  config.numAttrs = shape.cluster_size > 1 ? 1 : 0;
+  return config;
+}
+
+GpuProfile query_profile() {
+  GpuProfile gpu{
+      .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+      .shared_bytes_per_multiprocessor = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+      .shared_bytes_per_block = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+      .l2_bytes = attribute(cudaDevAttrL2CacheSize)};
+  const auto kernel = reinterpret_cast<Kernel>(&probe);
+  cudaFuncAttributes code{};
+  check(cudaFuncGetAttributes(&code, kernel));
+  // Code built for an older chip has no cluster instructions, wherever it runs.
+  if (code.ptxVersion < 90 || attribute(cudaDevAttrClusterLaunch) == 0) return gpu;
+
+  lift_limits(kernel);
+  for (int size = 2; size <= kMaxClusterSize; ++size) {
+    cudaLaunchAttribute cluster{};
+    const cudaLaunchConfig_t config =
+        configure({size, kWarpSize, 1, gpu.shared_bytes_per_block, size}, cluster);
+    if (cudaOccupancyMaxActiveClusters(&gpu.clusters[size], kernel, &config) != cudaSuccess) {
+      cudaGetLastError();
+      gpu.clusters[size] = 0;
+    }
+  }
+  return gpu;
+}
+
+}  // namespace
+
+void launch_with(const Context& context, Kernel kernel, const Launch& shape, void** arguments) {
+  if (shape.blocks == 0) return;
+  if (shape.blocks > std::numeric_limits<int>::max()) check(cudaErrorInvalidConfiguration);
+  if (shape.shared_bytes > kDefaultSharedBytes || shape.cluster_size > kPortableClusterSize) {
+    lift_limits(kernel);
+  }
+  cudaLaunchAttribute cluster{};
+  cudaLaunchConfig_t config = configure(shape, cluster);
+  config.stream = stream_of(context);
+  check(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+const GpuProfile& profile() {
+  static std::mutex mutex;
+  static std::map<int, GpuProfile> profiles;
+  const int device = current_device();
+  const std::lock_guard lock(mutex);
+  const auto known = profiles.find(device);
+  return known != profiles.end() ? known->second
+                                 : profiles.emplace(device, query_profile()).first->second;
+}
+
+std::string obstacle() {
+  cudaFuncAttributes code{};
+  const cudaError_t status = cudaFuncGetAttributes(&code, probe);
+  cudaGetLastError();
+  return status == cudaSuccess ? "" : cudaGetErrorString(status);
+}
+
+std::shared_ptr<void> allocate(const Context& context, size_t bytes) {
+  void* block = nullptr;
+  check(cudaMallocAsync(&block, bytes, stream_of(context)));
+  return {block, [stream = stream_of(context)](void* owned) { cudaFreeAsync(owned, stream); }};
+}
+
+void fill_zero(const Context& context, void* data, int64_t bytes) {
+  check(cudaMemsetAsync(data, 0, bytes, stream_of(context)));
+}
+
+}  // namespace fusegrad::cuda

@@ -1,0 +1,41 @@
+// The library's whole use of the CUDA runtime. The tests' emulator implements it too.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "core/gpu_profile.h"
+#include "fusegrad/context.h"
+
+namespace fusegrad::cuda {
+
+// What `handle_of` in simt.h gives.
+using Kernel = const void*;
+
+struct Launch {
+  int64_t blocks = 1;
+  int threads_x = 1;
+  int threads_y = 1;
+  int shared_bytes = 0;
+  int cluster_size = 1;
+};
+
+void launch_with(const Context& context, Kernel kernel, const Launch& shape, void** arguments);
+
+// The arguments must have exactly the types of the kernel's parameters.
+template <class... Arguments>
+void launch(const Context& context, Kernel kernel, const Launch& shape,
+            const Arguments&... arguments) {
+  void* pointers[] = {const_cast<Arguments*>(&arguments)...};
+  launch_with(context, kernel, shape, pointers);
+}
+
+// Of the current device.
+const GpuProfile& profile();
+std::string obstacle();
+
+std::shared_ptr<void> allocate(const Context& context, size_t bytes);
+void fill_zero(const Context& context, void* data, int64_t bytes);
+
+}  // namespace fusegrad::cuda

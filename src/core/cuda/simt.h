@@ -1,0 +1,189 @@
+// Everything that kernels ask of the GPU beyond plain C++. The tests supply the same names on
+// host fibers, and so run the kernels' own source without a GPU.
+#pragma once
+
+#ifdef FUSEGRAD_EMULATE_CUDA
+#include "emulator/simt.h"
+#else
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+
+#include "core/cuda/runtime.h"
+#include "core/floats.h"
+
+#define FUSEGRAD_DEVICE __device__ __forceinline__
+// The bound caps registers, so that `threads` threads fit one multiprocessor.
+#define FUSEGRAD_KERNEL(threads) __global__ __launch_bounds__(threads, 1) void
+// A kernel parameter that can be passed on by reference without a copy in local memory.
+#define FUSEGRAD_CONSTANT const __grid_constant__
+#define FUSEGRAD_UNROLL _Pragma("unroll")
+#define FUSEGRAD_NO_UNROLL _Pragma("unroll 1")
+
+namespace fusegrad::cuda {
+
+template <auto kKernel>
+Kernel handle_of() {
+  return reinterpret_cast<Kernel>(kKernel);
+}
+
+FUSEGRAD_DEVICE int thread_x() { return static_cast<int>(threadIdx.x); }
+FUSEGRAD_DEVICE int thread_y() { return static_cast<int>(threadIdx.y); }
+FUSEGRAD_DEVICE int threads_x() { return static_cast<int>(blockDim.x); }
+FUSEGRAD_DEVICE int threads_y() { return static_cast<int>(blockDim.y); }
+FUSEGRAD_DEVICE uint32_t block_index() { return blockIdx.x; }
+
+FUSEGRAD_DEVICE unsigned char* shared_memory() {
+  extern __shared__ __align__(16) unsigned char bytes[];
+  return bytes;
+}
+
+FUSEGRAD_DEVICE void sync_warp() { __syncwarp(); }
+FUSEGRAD_DEVICE void sync_block() { __syncthreads(); }
+
+// All lanes of the warp take part.
+template <class T>
+FUSEGRAD_DEVICE T shuffle_xor(T value, int lane_mask) {
+  return __shfl_xor_sync(0xFFFFFFFFU, value, lane_mask);
+}
+
+// A global pointer moved by some bytes. It may be null, or leave its array, if it is then not
+// used. The compiler cannot fold the sum into later ones, and so repeat it at every access.
+template <class T>
+FUSEGRAD_INLINE T* advance(T* pointer, int64_t bytes) {
+  auto* moved = reinterpret_cast<T*>(reinterpret_cast<int64_t>(pointer) + bytes);
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(moved));
+  __builtin_assume(__isGlobal(moved));
+#endif
+  return moved;
+}
+
+FUSEGRAD_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Hides a word's history from the compiler, which then cannot hold on to what it had derived
+// from it. Two 16-bit values stay in one register instead of becoming two floats.
+FUSEGRAD_DEVICE void forget(uint32_t& word) { asm volatile("" : "+r"(word)); }
+
+// Within a unit in the last place; subnormal numbers count as zero.
+FUSEGRAD_DEVICE float reciprocal(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// Its error grows with |value|, but stays far below a 16-bit float's.
+FUSEGRAD_DEVICE float quick_exp(float value) {
+  value *= 1.44269504F;
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+FUSEGRAD_DEVICE double reciprocal(double value) { return 1.0 / value; }
+FUSEGRAD_DEVICE float reciprocal_sqrt(float value) { return rsqrtf(value); }
+FUSEGRAD_DEVICE double reciprocal_sqrt(double value) { return rsqrt(value); }
+
+// The low or the high 16-bit float of a word.
+template <class T>
+FUSEGRAD_DEVICE float unpack_half(uint32_t word, int half) {
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    return __uint_as_float(half == 0 ? word << 16 : word & 0xFFFF0000U);
+  } else {
+    return __half2float(__ushort_as_half(static_cast<uint16_t>(word >> (16 * half))));
+  }
+}
+
+template <class T>
+FUSEGRAD_DEVICE uint32_t pack_halves(float low, float high) {
+  uint32_t word = 0;
+  if constexpr (std::is_same_v<T, BFloat16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+// Counts the bytes that the blocks of a cluster send into one block's shared memory. Unlike a
+// cluster barrier, it does not wait for the senders' stores to global memory. Before sm_90 no
+// plan has clusters, and these calls do nothing.
+class Mailbox {
+ public:
+  // One thread opens each mailbox; then the whole cluster passes `sync_cluster`.
+  FUSEGRAD_DEVICE void open() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(local(this)) : "memory");
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+  }
+
+  // One thread a round tells how much to wait for.
+  FUSEGRAD_DEVICE void expect([[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(local(this)),
+                 "r"(bytes)
+                 : "memory");
+#endif
+  }
+
+  // Writes to the twin of `slot` in the cluster's block `rank`, and tells this mailbox's twin.
+  template <class T>
+  FUSEGRAD_DEVICE void send([[maybe_unused]] int rank, [[maybe_unused]] T* slot,
+                            [[maybe_unused]] T value) {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (sizeof(T) == 4) {
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
+                   :
+                   : "r"(remote(slot, rank)), "f"(value), "r"(remote(this, rank))
+                   : "memory");
+    } else {
+      asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];"
+                   :
+                   : "r"(remote(slot, rank)), "d"(value), "r"(remote(this, rank))
+                   : "memory");
+    }
+#endif
+  }
+
+  // Waits for this mailbox's `round`th delivery, counting from 0.
+  FUSEGRAD_DEVICE void wait([[maybe_unused]] int round) {
+#if __CUDA_ARCH__ >= 900
+    uint32_t done = 0;
+    while (done == 0) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+          " selp.b32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(local(this)), "r"(round & 1)
+          : "memory");
+    }
+#endif
+  }
+
+ private:
+  static FUSEGRAD_DEVICE uint32_t local(const void* pointer) {
+    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+  }
+
+  static FUSEGRAD_DEVICE uint32_t remote(const void* pointer, int rank) {
+    uint32_t address = 0;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(local(pointer)), "r"(rank));
+    return address;
+  }
+
+  uint64_t state_;
+};
+
+// Publishes nothing but the opening of mailboxes.
+FUSEGRAD_DEVICE void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace fusegrad::cuda
+
+#endif

@@ -1,0 +1,22 @@
+// What planners may know about a GPU. It is plain data, so they are tested without one.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+namespace fusegrad {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kMaxClusterSize = 16;
+
+struct GpuProfile {
+  int multiprocessors = 0;
+  int shared_bytes_per_multiprocessor = 0;
+  int shared_bytes_per_block = 0;
+  int64_t l2_bytes = 0;
+  // How many clusters of each size run at once when a block fills a multiprocessor. A cluster
+  // cannot span two of the chip's partitions, so this is not a plain quotient. Zero: unsupported.
+  std::array<int, kMaxClusterSize + 1> clusters{};
+};
+
+}  // namespace fusegrad

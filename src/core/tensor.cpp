@@ -1,0 +1,54 @@
+#include "fusegrad/tensor.h"
+
+#include <utility>
+
+#include "core/check.h"
+#include "core/layout.h"
+
+namespace fusegrad {
+
+int size_of(DType dtype) {
+  switch (dtype) {
+    case DType::kUInt8: return 1;
+    case DType::kFloat16:
+    case DType::kBFloat16: return 2;
+    case DType::kInt32:
+    case DType::kFloat32: return 4;
+    case DType::kInt64:
+    case DType::kFloat64: return 8;
+  }
+  return 0;
+}
+
+const char* name_of(DType dtype) {
+  switch (dtype) {
+    case DType::kUInt8: return "uint8";
+    case DType::kInt32: return "int32";
+    case DType::kInt64: return "int64";
+    case DType::kFloat16: return "float16";
+    case DType::kBFloat16: return "bfloat16";
+    case DType::kFloat32: return "float32";
+    case DType::kFloat64: return "float64";
+  }
+  return "unknown";
+}
+
+int64_t TensorSpec::numel() const { return product(sizes); }
+
+TensorView::TensorView(const void* data, TensorSpec spec)
+    : TensorView(data, spec, contiguous_strides(spec.sizes)) {}
+
+TensorView::TensorView(const void* data, TensorSpec spec, Dims strides)
+    : TensorSpec(std::move(spec)), data(data), strides(std::move(strides)) {
+  const Check check{"TensorView"};
+  check(this->strides.size() == sizes.size(), "sizes ", sizes, " need as many strides, but got ",
+        this->strides);
+  for (const int64_t size : sizes) check(size >= 0, "sizes must not be negative, but are ", sizes);
+}
+
+OutputView::OutputView(void* data, TensorSpec spec) : TensorView(data, std::move(spec)) {}
+
+OutputView::OutputView(void* data, TensorSpec spec, Dims strides)
+    : TensorView(data, std::move(spec), std::move(strides)) {}
+
+}  // namespace fusegrad

@@ -1,0 +1,237 @@
+#include "row/call.h"
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "core/copy.h"
+#include "core/layout.h"
+#include "row/dropout.h"
+#include "row/math.h"
+
+namespace fusegrad::row {
+namespace {
+
+constexpr int kWidestAccessBytes = 16;
+
+bool debugging_plans() {
+  static const char* const value = std::getenv("FUSEGRAD_DEBUG_PLAN");
+  return value != nullptr && *value != '\0' && *value != '0';
+}
+
+}  // namespace
+
+Call::Call(Check check, const Context& context, const TensorSpec& like, size_t row_dims, double eps,
+           int64_t groups)
+    : check_(check), context_(context), staging_(check, context), row_dims_(row_dims) {
+  const std::span sizes(like.sizes);
+  norm_.rows = product(sizes.first(row_dims));
+  norm_.groups = groups;
+  norm_.width = product(sizes.subspan(row_dims)) / groups;
+  norm_.inverse_width = 1 / static_cast<double>(norm_.width);
+  norm_.eps = eps;
+  problem_ = {like.dtype, norm_.rows, groups, norm_.width, kPackSize};
+  while (norm_.width % problem_.widest_access != 0) problem_.widest_access /= 2;
+}
+
+int64_t Call::columns_of(const TensorView& view) const {
+  return product(std::span(view.sizes).subspan(row_dims_));
+}
+
+std::optional<int64_t> Call::row_stride(const TensorView& view) const {
+  const std::span sizes(view.sizes);
+  const std::span strides(view.strides);
+  if (view.numel() == 0) return 0;
+  if (flat_stride(sizes.subspan(row_dims_), strides.subspan(row_dims_), 1) != 1) {
+    return std::nullopt;
+  }
+  return flat_stride(sizes.first(row_dims_), strides.first(row_dims_), 0);
+}
+
+WideRows Call::narrow_access_to_fit(const void* data, int64_t stride, DType dtype) {
+  const auto bits = reinterpret_cast<int64_t>(data) | stride * size_of(dtype);
+  int& access = problem_.widest_access;
+  while (bits % std::min(access * size_of(dtype), kWidestAccessBytes) != 0) access /= 2;
+  return {const_cast<void*>(data), stride};
+}
+
+WideRows Call::read_rows(const char* name, const TensorView& view) {
+  if (const auto stride = row_stride(view)) {
+    return narrow_access_to_fit(staging_.read(name, view, true, Staging::Use::kReadInStep), *stride,
+                              view.dtype);
+  }
+  // The gradient of a sum has every stride zero, and one row of it serves for all.
+  const bool rows_alike =
+      flat_stride(std::span(view.sizes).first(row_dims_), std::span(view.strides), 0) == 0;
+  TensorView distinct = view;
+  if (rows_alike) std::fill_n(distinct.sizes.begin(), row_dims_, 1);
+  return narrow_access_to_fit(staging_.gather(name, distinct), rows_alike ? 0 : columns_of(view),
+                            view.dtype);
+}
+
+WideRows Call::write_rows(const char* name, const OutputView& view) {
+  const auto stride = row_stride(view);
+  const void* data = staging_.write(name, view, stride.has_value());
+  return narrow_access_to_fit(data, stride && data == view.data ? *stride : columns_of(view),
+                            view.dtype);
+}
+
+Parameter Call::read_parameter(const char* name, const TensorView& view) {
+  const void* data = nullptr;
+  if (view.numel() == norm_.columns()) {
+    // Copying a misaligned parameter is cheaper than narrowing every access to the rows.
+    const bool aligned = reinterpret_cast<uintptr_t>(view.data) % kWidestAccessBytes == 0;
+    data = staging_.read(name, view, aligned && is_contiguous(view));
+  } else {
+    data = staging_.gather(
+        name, {view.data, {view.dtype, {norm_.groups, norm_.width}}, {view.strides[0], 0}});
+  }
+  return {const_cast<void*>(data), size_of(view.dtype)};
+}
+
+void Call::read_parameters(const OptionalView& weight, const OptionalView& bias,
+                           double weight_offset) {
+  if (weight) norm_.weight = read_parameter("weight", *weight);
+  if (weight) norm_.weight_offset = weight_offset;
+  if (bias) norm_.bias = read_parameter("bias", *bias);
+}
+
+void Call::read_statistics(const TensorView* mean, const TensorView& var) {
+  if (mean != nullptr) norm_.mean = const_cast<void*>(staging_.read_contiguous("mean", *mean));
+  norm_.variance = const_cast<void*>(staging_.read_contiguous("var", var));
+}
+
+void Call::read_mask(const TensorView& mask, double ratio, int parts) {
+  void* data = const_cast<void*>(staging_.read_contiguous("mask", mask));
+  norm_.dropout = make_dropout(ratio, {}, ratio == 0 ? nullptr : data, norm_.columns(), parts);
+  problem_.dropout = norm_.dropout.mask != nullptr;
+}
+
+void Call::write_statistics(const OutputView* mean, const OutputView& var) {
+  if (mean != nullptr) norm_.mean = staging_.write_contiguous("mean", *mean);
+  norm_.variance = staging_.write_contiguous("var", var);
+}
+
+void Call::write_mask(const OutputView& mask, double ratio, Seed seed, int parts) {
+  void* data = staging_.write_contiguous("mask", mask);
+  norm_.dropout = make_dropout(ratio, seed, data, norm_.columns(), parts);
+  problem_.dropout = norm_.dropout.mask != nullptr;
+}
+
+void Call::write_parameter_gradients(const ParameterGradients& gradients) {
+  if (const auto& view = gradients.d_weight) {
+    d_weight_ = {staging_.write_contiguous("d_weight", *view), &*view};
+  }
+  if (const auto& view = gradients.d_bias) {
+    d_bias_ = {staging_.write_contiguous("d_bias", *view), &*view};
+  }
+}
+
+Rows Call::part(Rows rows, int index) const {
+  if (norm_.rows == 0) return rows;
+  return {static_cast<char*>(rows.data) + index * norm_.columns() * size_of(problem_.dtype),
+          rows.stride, true};
+}
+
+template <class Plan>
+void Call::report(const Plan& plan) const {
+  if (!debugging_plans()) return;
+  const std::string line =
+      text("fusegrad: ", check_.op, problem_.backward ? " backward " : " forward ", problem_.dtype,
+           ' ', Dims{norm_.rows, norm_.groups, norm_.width}, ": ", describe(plan), staging_.notes(),
+           '\n');
+  std::fputs(line.c_str(), stderr);
+}
+
+void Call::run_on_cpu(const void* program, cpu::Kernel (*kernel)(Isa, DType)) {
+  CpuPlan plan = plan_for_cpu(problem_, best_isa(), preferences());
+  report(plan);
+  allocate_partials(plan.grid, plan.storage == Storage::kSplit, sizeof(double));
+  cpu::run(context_, kernel(plan.isa, problem_.dtype), program, norm_, plan, problem_.backward);
+  finish(plan.grid);
+}
+
+void Call::run_on_gpu([[maybe_unused]] const void* program,
+                      [[maybe_unused]] std::span<const GpuKernel> kernels) {
+  if constexpr (kCudaBuilt) {
+    GpuPlan plan = plan_for_gpu(problem_, kernels, cuda::profile(), preferences());
+    report(plan);
+    allocate_partials(plan.grid, plan.storage == Storage::kSplit,
+                      size_of(accumulation_dtype(problem_.dtype)));
+    gpu::run(context_, program, norm_, plan);
+    finish(plan.grid);
+  }
+}
+
+void Call::allocate_partials(Grid& grid, bool split, int sum_bytes) {
+  if (split) {
+    constexpr int64_t kMostSums = sizeof(Moments<float>) / sizeof(float);
+    grid.tile_sums = staging_.allocate(norm_.rows * norm_.groups * grid.tiles * kMostSums * sum_bytes);
+  }
+  const int64_t bytes = round_up<int64_t>(
+      grid.row_blocks * norm_.columns() * size_of(accumulation_dtype(problem_.dtype)),
+      kWidestAccessBytes);
+  const int64_t weight_bytes = d_weight_.view != nullptr ? bytes : 0;
+  const int64_t bias_bytes = d_bias_.view != nullptr ? bytes : 0;
+  auto* partials = static_cast<char*>(staging_.allocate(weight_bytes + bias_bytes));
+  if (weight_bytes > 0) grid.weight_partials = partials;
+  if (bias_bytes > 0) grid.bias_partials = partials + weight_bytes;
+}
+
+void Call::finish(const Grid& grid) {
+  const int64_t columns = norm_.columns();
+  const DType wide = accumulation_dtype(problem_.dtype);
+  std::vector<StridedSum> over_rows;
+  std::vector<StridedSum> over_groups;
+  for (const auto& [gradient, partials] :
+       {std::pair{d_weight_, grid.weight_partials}, std::pair{d_bias_, grid.bias_partials}}) {
+    if (gradient.view == nullptr) continue;
+    StridedSum per_column{partials, gradient.data,   gradient.view->dtype, columns,
+                          1,        grid.row_blocks, columns};
+    if (gradient.view->numel() != columns) {
+      per_column.out = staging_.allocate(columns * size_of(wide));
+      per_column.dtype = wide;
+      over_groups.push_back({per_column.out, gradient.data, gradient.view->dtype, norm_.groups,
+                             norm_.width, norm_.width, 1});
+    }
+    over_rows.push_back(per_column);
+  }
+  sum(over_rows);
+  sum(over_groups);
+  if (norm_.rows == 0 && norm_.dropout.placeholder != nullptr) {
+    fill_zero(context_, norm_.dropout.placeholder, 1);
+  }
+  staging_.deliver();
+}
+
+void Call::sum(std::span<const StridedSum> sums) const {
+  if (sums.empty()) return;
+  if constexpr (kCudaBuilt) {
+    if (context_.device == Device::kCuda) return gpu::sum(context_, sums);
+  }
+  cpu::sum(context_, sums);
+}
+
+void check_eps(const Check& check, double eps) {
+  check(eps >= 0, "eps must not be negative or NaN, but is ", eps);
+}
+
+void check_parameter_dtypes(const Check& check, DType dtype, const OptionalView& weight,
+                            const OptionalView& bias) {
+  if (weight) check.dtype("weight", *weight, dtype, accumulation_dtype(dtype));
+  if (bias) check.dtype("bias", *bias, dtype, accumulation_dtype(dtype));
+}
+
+void check_parameter_gradients(const Check& check, const OptionalView& weight,
+                               const OptionalView& bias, const ParameterGradients& gradients) {
+  const auto check_one = [&](const char* name, const OptionalOutput& gradient,
+                             const OptionalView& parameter) {
+    if (!gradient) return;
+    if (!parameter) check.fail(name, " is asked for, but its parameter is absent");
+    check.shape(name, *gradient, parameter->sizes);
+    check.dtype(name, *gradient, parameter->dtype, accumulation_dtype(parameter->dtype));
+  };
+  check_one("d_weight", gradients.d_weight, weight);
+  check_one("d_bias", gradients.d_bias, bias);
+}
+
+}  // namespace fusegrad::row

@@ -1,0 +1,109 @@
+// One call of a row program: stages the operands, plans, runs, and delivers the outputs.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/check.h"
+#include "core/staging.h"
+#include "fusegrad/norm.h"
+#include "row/engine.h"
+#include "row/norm.h"
+
+namespace fusegrad::row {
+
+// Inputs must be given before outputs, and every view must outlive this object.
+class Call {
+ public:
+  // `like` gives the dtype and the shape; its first `row_dims` dimensions count the rows.
+  Call(Check check, const Context& context, const TensorSpec& like, size_t row_dims, double eps,
+       int64_t groups = 1);
+
+  // The call's mean is fixed at zero, as in RMS norm.
+  void do_not_center() { norm_.centered = false; }
+
+  template <class Operand = Rows>
+  Operand read(const char* name, const TensorView& view) {
+    const WideRows rows = read_rows(name, view);
+    return {rows.data, rows.stride, true};
+  }
+
+  // Each has a value per column or per group.
+  void read_parameters(const OptionalView& weight, const OptionalView& bias,
+                       double weight_offset = 0);
+  // `mean` is null unless the norm is centered.
+  void read_statistics(const TensorView* mean, const TensorView& var);
+  void read_mask(const TensorView& mask, double ratio, int parts = 1);
+
+  template <class Operand = Rows>
+  Operand write(const char* name, const OutputView& view) {
+    const WideRows rows = write_rows(name, view);
+    return {rows.data, rows.stride, true};
+  }
+
+  template <class Operand = Rows>
+  Operand write_if_wanted(const char* name, const OptionalOutput& view) {
+    return view ? write<Operand>(name, *view) : Operand{};
+  }
+
+  void write_statistics(const OutputView* mean, const OutputView& var);
+  void write_mask(const OutputView& mask, double ratio, Seed seed, int parts = 1);
+  void write_parameter_gradients(const ParameterGradients& gradients);
+
+  // The `index`th of the parts that lie side by side in `rows`.
+  [[nodiscard]] Rows part(Rows rows, int index) const;
+
+  template <class Program>
+  void run(const Program& program) {
+    problem_.backward = Program::kBackward;
+    if constexpr (kCudaBuilt) {
+      if (context_.device == Device::kCuda) {
+        return run_on_gpu(&program, gpu::kernels<Program>(problem_.dtype));
+      }
+    }
+    run_on_cpu(&program, [](Isa isa, DType dtype) {
+      return with_isa(isa, [&](auto which) { return cpu::kernel<Program, which>(dtype); });
+    });
+  }
+
+ private:
+  struct ParameterGradient {
+    void* data = nullptr;
+    const OutputView* view = nullptr;
+  };
+
+  // The stride between rows, if the view is a matrix with adjacent columns.
+  [[nodiscard]] std::optional<int64_t> row_stride(const TensorView& view) const;
+  [[nodiscard]] int64_t columns_of(const TensorView& view) const;
+  WideRows read_rows(const char* name, const TensorView& view);
+  WideRows write_rows(const char* name, const OutputView& view);
+  WideRows narrow_access_to_fit(const void* data, int64_t stride, DType dtype);
+  Parameter read_parameter(const char* name, const TensorView& view);
+
+  void run_on_cpu(const void* program, cpu::Kernel (*kernel)(Isa, DType));
+  void run_on_gpu(const void* program, std::span<const GpuKernel> kernels);
+  void allocate_partials(Grid& grid, bool split, int sum_bytes);
+  void finish(const Grid& grid);
+  void sum(std::span<const StridedSum> sums) const;
+  template <class Plan>
+  void report(const Plan& plan) const;
+
+  Check check_;
+  const Context& context_;
+  Staging staging_;
+  size_t row_dims_;
+  Norm norm_;
+  Problem problem_;
+  ParameterGradient d_weight_;
+  ParameterGradient d_bias_;
+};
+
+// The checks that every norm makes of its parameters and their gradients.
+void check_eps(const Check& check, double eps);
+void check_parameter_dtypes(const Check& check, DType dtype, const OptionalView& weight,
+                            const OptionalView& bias);
+void check_parameter_gradients(const Check& check, const OptionalView& weight,
+                               const OptionalView& bias, const ParameterGradients& gradients);
+
+}  // namespace fusegrad::row

@@ -1,0 +1,105 @@
+// The backward kernel. A block keeps one tile of columns through many rows, so the parameter
+// gradients stay in registers until it writes them once.
+#pragma once
+
+#include <cstdint>
+
+#include "row/cuda/cursor.h"
+#include "row/cuda/forward.h"
+#include "row/cuda/team.h"
+#include "row/math.h"
+
+namespace fusegrad::row::gpu {
+
+// Adds up the block's teams, in order, into its row of `partials`.
+template <int kAccess, class Real, int kPacks>
+FUSEGRAD_DEVICE void write_partials(void* partials, const Pack<Real> (&sums)[kPacks],
+                                    const Norm& norm, const GpuGrid& grid, const Tile& tile) {
+  if (partials == nullptr) return;
+  Real* out = static_cast<Real*>(partials) + (tile.row_block * norm.columns() + tile.first_column);
+  auto* shared = reinterpret_cast<Real*>(cuda::shared_memory() + grid.scratch_offset);
+  const int lanes = cuda::threads_x();
+  const int span = lanes * kPackSize;
+  FUSEGRAD_UNROLL
+  for (int pack = 0; pack < kPacks; ++pack) {
+    const auto stored = Stored<Real, kAccess>::narrow(sums[pack]);
+    for (int run = 0; run < kPackSize / kAccess; ++run) {
+      stored.store_run(
+          run, shared + (cuda::thread_y() * span + (run * lanes + cuda::thread_x()) * kAccess));
+    }
+    cuda::sync_block();
+    const int live = lesser(span, tile.width - pack * span);
+    FUSEGRAD_NO_UNROLL
+    for (int column = cuda::thread_y() * lanes + cuda::thread_x(); column < live;
+         column += lanes * cuda::threads_y()) {
+      Real total = 0;
+      for (int team = 0; team < cuda::threads_y(); ++team) total += shared[team * span + column];
+      out[pack * span + column] = total;
+    }
+    cuda::sync_block();
+  }
+}
+
+template <class Program, class T, int kAccess, int kPacks, int kThreads>
+FUSEGRAD_KERNEL(kThreads)
+backward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
+                  FUSEGRAD_CONSTANT GpuGrid grid) {
+  using At = Cursor<T, kAccess, false>;
+  using Real = Wide<T>;
+  using Value = typename At::Value;
+  const Tile tile(norm, grid);
+  Team<Real> team(grid, tile.index);
+  auto* tile_sums = static_cast<GradientSums<Real>*>(grid.tile_sums);
+  Value d_weight[kPacks];
+  Value d_bias[kPacks];
+
+  // Teams past the last row still join their warp's shuffles and their block's barriers.
+  for (int64_t first_row = tile.first_row(); first_row < norm.rows;
+       first_row += grid.row_blocks * cuda::threads_y()) {
+    const Lane<T, kAccess> lane(norm, tile, first_row + cuda::thread_y());
+    const auto each_pack = [&](auto visit) { for_each_pack<kPacks, false>(norm, lane, visit); };
+    const Program moved = lane.seek(program);
+
+    LoadedBy<Program, At> loaded[kPacks];
+    each_pack([&](int pack, const At& at) { loaded[pack] = moved.load(at); });
+    const bool live = lane.row < norm.rows;
+    const int64_t index = lane.row * norm.groups + tile.group;
+    const Real mean = live && norm.centered ? static_cast<const Real*>(norm.mean)[index] : 0;
+    const Real variance = live ? static_cast<const Real*>(norm.variance)[index] : 1;
+    prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows);
+
+    GradientSums<Real> sums;
+    if (grid.phase == Phase::kFinish) {
+      FUSEGRAD_NO_UNROLL
+      for (int i = cuda::thread_x(); live && i < grid.tiles; i += cuda::threads_x()) {
+        sums += tile_sums[index * grid.tiles + i];
+      }
+    } else {
+      each_pack([&](int pack, const At& at) {
+        const Value d = at.live(moved.source(at, loaded[pack]) - mean);
+        const Value g = moved.upstream(at, loaded[pack]) * weight_at(at);
+        g.add_to(sums.g);
+        g.add_products_to(sums.g_times_d, d);
+        d.add_to(sums.d);
+        forget_derived(loaded[pack]);
+      });
+    }
+    team.sum(sums.g, sums.g_times_d, sums.d);
+    if (grid.phase == Phase::kTileSums) {
+      if (live && cuda::thread_x() == 0) tile_sums[index * grid.tiles + tile.index] = sums;
+      continue;
+    }
+
+    const auto scaling = GradientScaling<Real>::from(
+        norm, mean, cuda::reciprocal_sqrt(variance + norm.eps.as<Real>()), sums);
+    each_pack([&](int pack, const At& at) {
+      finish_backward(moved, at, loaded[pack], scaling, d_weight[pack], d_bias[pack]);
+    });
+  }
+
+  if (grid.phase == Phase::kTileSums) return;
+  write_partials<kAccess>(grid.weight_partials, d_weight, norm, grid, tile);
+  write_partials<kAccess>(grid.bias_partials, d_bias, norm, grid, tile);
+}
+
+}  // namespace fusegrad::row::gpu

@@ -1,0 +1,217 @@
+// The forward kernels: one for rows that registers hold, one that loops along longer rows.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "row/cuda/cursor.h"
+#include "row/cuda/team.h"
+#include "row/math.h"
+
+namespace fusegrad::row::gpu {
+
+template <class Program, class At>
+using LoadedBy = decltype(std::declval<Program>().load(std::declval<At>()));
+
+template <class Program, class At>
+using KeptBy = decltype(std::declval<Program>().prepare(std::declval<At>(),
+                                                        std::declval<LoadedBy<Program, At>>()));
+
+// Draws every mask byte that the tile touches. Where two tiles share a byte, both write it whole.
+template <class T, int kAccess>
+FUSEGRAD_DEVICE void draw_tile_mask(const Norm& norm, const GpuGrid& grid, const Tile& tile,
+                                    const Lane<T, kAccess>& lane) {
+  if (kAccess == 8 || grid.mask != MaskAccess::kDrawFirst) return;
+  const Dropout& dropout = norm.dropout;
+  FUSEGRAD_NO_UNROLL
+  for (int part = 0; part < dropout.parts && lane.row < norm.rows && tile.width > 0; ++part) {
+    const int64_t first_bit = part * norm.columns() + tile.first_column;
+    const int bytes = (static_cast<int>(first_bit & 7) + tile.width + 7) >> 3;
+    FUSEGRAD_NO_UNROLL
+    for (int i = cuda::thread_x(); i < bytes; i += cuda::threads_x()) {
+      const int64_t byte = (first_bit >> 3) + i;
+      lane.mask_row[byte] =
+          draw_live_byte(dropout, lane.seed, dropout.parts * norm.columns(), lane.row, byte);
+    }
+  }
+  Team<Wide<T>>::sync();
+}
+
+template <class Real>
+FUSEGRAD_DEVICE Scaling<Real> conclude(const Norm& norm, const Tile& tile, int64_t row,
+                                       const Moments<Real>& moments) {
+  const Real variance = moments.squares * norm.inverse_width.as<Real>();
+  if (cuda::thread_x() == 0 && tile.index == 0 && row < norm.rows) {
+    // A row of no columns has the variance NaN, and its mean follows.
+    const Real mean = norm.width == 0 ? variance : moments.pivot + moments.offset;
+    save_statistics(norm, row * norm.groups + tile.group, mean, variance);
+  }
+  return {moments.pivot, moments.offset, cuda::reciprocal_sqrt(variance + norm.eps.as<Real>())};
+}
+
+template <class Program, class T, int kAccess, int kPacks, int kThreads>
+FUSEGRAD_KERNEL(kThreads)
+forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
+                 FUSEGRAD_CONSTANT GpuGrid grid) {
+  using At = Cursor<T, kAccess, true>;
+  using Real = Wide<T>;
+  const Tile tile(norm, grid);
+  // A team past the last row still joins its warp's shuffles and its block's barriers.
+  const Lane<T, kAccess> lane(norm, tile, tile.first_row() + cuda::thread_y(),
+                              norm.dropout.read_seed());
+  const auto each_pack = [&](auto visit) { for_each_pack<kPacks, true>(norm, lane, visit); };
+  const Program moved = lane.seek(program);
+
+  LoadedBy<Program, At> loaded[kPacks];
+  each_pack([&](int pack, const At& at) { loaded[pack] = moved.load(at); });
+  prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows);
+  draw_tile_mask(norm, grid, tile, lane);
+
+  KeptBy<Program, At> kept[kPacks];
+  each_pack([&](int pack, const At& at) { kept[pack] = moved.prepare(at, loaded[pack]); });
+  typename At::Value values[kPacks];
+  Real pivot = 0;
+  each_pack([&](int pack, const At& at) {
+    values[pack] = moved.source(at, kept[pack]);
+    values[pack].add_to(pivot);
+  });
+  Team<Real> team(grid, tile.index);
+  const auto inverse_width = norm.inverse_width.as<Real>();
+  if (norm.centered) team.sum(pivot);
+  pivot = norm.centered ? pivot * inverse_width : 0;
+
+  Real distances = 0;
+  Real squares = 0;
+  each_pack([&](int pack, const At& at) {
+    values[pack] = at.live(values[pack] - pivot);
+    values[pack].add_to(distances);
+    values[pack].add_products_to(squares, values[pack]);
+  });
+  team.sum(distances, squares);
+
+  const auto scaling = conclude(
+      norm, tile, lane.row,
+      Moments<Real>::around(pivot, 0, inverse_width, distances, squares, norm.centered));
+  each_pack(
+      [&](int pack, const At& at) { finish_forward(moved, at, kept[pack], values[pack], scaling); });
+}
+
+// Walks a tile that is too long for registers, `kPacks` packs at a time.
+template <class Program, class T, int kAccess, int kPacks>
+struct Walk {
+  using At = Cursor<T, kAccess, true>;
+  using Real = Wide<T>;
+  using Kept = KeptBy<Program, At>;
+
+  const Program moved;
+  const Norm& norm;
+  const GpuGrid& grid;
+  const Lane<T, kAccess>& lane;
+
+  template <class Visit>
+  FUSEGRAD_DEVICE void each_pack(int first, Visit visit) const {
+    for_each_pack<kPacks, true>(norm, lane, visit, first);
+  }
+
+  FUSEGRAD_DEVICE void fetch(int first, Kept (&kept)[kPacks]) const {
+    LoadedBy<Program, At> loaded[kPacks];
+    each_pack(first, [&](int i, const At& at) { loaded[i] = moved.load(at); });
+    each_pack(first, [&](int i, const At& at) { kept[i] = moved.prepare(at, loaded[i]); });
+  }
+
+  // A thread reads back only what it wrote, so no barrier guards these. Lanes are a word apart,
+  // which keeps them in different banks.
+  [[nodiscard]] FUSEGRAD_DEVICE uint32_t& shared_word(int pack, int word) const {
+    auto* words = reinterpret_cast<uint32_t*>(cuda::shared_memory() + grid.scratch_offset);
+    return words[(pack * Words<Kept>::kCount + word) * cuda::threads_x() + cuda::thread_x()];
+  }
+
+  // Welford's update, a few packs at a time.
+  template <bool kKeepsRow>
+  [[nodiscard]] FUSEGRAD_DEVICE Moments<Real> moments() const {
+    Moments<Real> moments;
+    for (int first = 0; lane.offset_of(first) < lane.room; first += kPacks) {
+      Kept kept[kPacks];
+      fetch(first, kept);
+      Real count = 0;
+      Real total = 0;
+      each_pack(first, [&](int i, const At& at) {
+        for (int run = 0; run < At::kRuns; ++run) count += at.is_live(run) ? kAccess : 0;
+        moved.source(at, kept[i]).add_to(total);
+        if constexpr (kKeepsRow) {
+          const auto raw = bit_cast<Words<Kept>>(kept[i]);
+          for (int word = 0; word < Words<Kept>::kCount; ++word) {
+            shared_word(first + i, word) = raw.words[word];
+          }
+        }
+      });
+      const Real inverse_count = cuda::reciprocal(count);
+      const Real pivot = norm.centered ? total * inverse_count : 0;
+      Real distances = 0;
+      Real squares = 0;
+      each_pack(first, [&](int i, const At& at) {
+        const auto distance = at.live(moved.source(at, kept[i]) - pivot);
+        distance.add_to(distances);
+        distance.add_products_to(squares, distance);
+      });
+      moments.merge(
+          Moments<Real>::around(pivot, count, inverse_count, distances, squares, norm.centered));
+    }
+    return moments;
+  }
+
+  FUSEGRAD_DEVICE void finish(const Scaling<Real>& scaling) const {
+    // Backwards, because the end of the tile is the likeliest to be in cache still.
+    const int rounds = ceil_div(static_cast<int>(grid.tile_width), lane.offset_of(kPacks));
+    for (int first = (rounds - 1) * kPacks; first >= 0; first -= kPacks) {
+      Kept kept[kPacks];
+      if (grid.keeps_row) {
+        each_pack(first, [&](int i, const At& /*at*/) {
+          Words<Kept> raw;
+          for (int word = 0; word < Words<Kept>::kCount; ++word) {
+            raw.words[word] = shared_word(first + i, word);
+          }
+          kept[i] = bit_cast<Kept>(raw);
+        });
+      } else {
+        fetch(first, kept);
+      }
+      each_pack(first, [&](int i, const At& at) {
+        finish_forward(moved, at, kept[i], moved.source(at, kept[i]) - scaling.pivot, scaling);
+      });
+    }
+  }
+};
+
+// A block is one team.
+template <class Program, class T, int kAccess, int kPacks, int kThreads>
+FUSEGRAD_KERNEL(kThreads)
+forward_looping(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
+                FUSEGRAD_CONSTANT GpuGrid grid) {
+  using Real = Wide<T>;
+  const Tile tile(norm, grid);
+  const Lane<T, kAccess> lane(norm, tile, tile.row_block, norm.dropout.read_seed());
+  const Walk<Program, T, kAccess, kPacks> walk{lane.seek(program), norm, grid, lane};
+  const int64_t first_tile = (lane.row * norm.groups + tile.group) * grid.tiles;
+  auto* tile_moments = static_cast<Moments<Real>*>(grid.tile_sums);
+
+  Moments<Real> moments;
+  if (grid.phase == Phase::kFinish) {
+    FUSEGRAD_NO_UNROLL
+    for (int i = cuda::thread_x(); i < grid.tiles; i += cuda::threads_x()) {
+      moments.merge(tile_moments[first_tile + i]);
+    }
+  } else {
+    draw_tile_mask(norm, grid, tile, lane);
+    moments = grid.keeps_row ? walk.template moments<true>() : walk.template moments<false>();
+  }
+  moments = Team<Real>(grid, tile.index).merge(moments, norm.centered);
+
+  if (grid.phase != Phase::kTileSums) {
+    walk.finish(conclude(norm, tile, lane.row, moments));
+  } else if (cuda::thread_x() == 0) {
+    tile_moments[first_tile + tile.index] = moments;
+  }
+}
+
+}  // namespace fusegrad::row::gpu

@@ -1,0 +1,33 @@
+// From a dropout ratio to what the kernels need.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "core/check.h"
+#include "row/norm.h"
+
+namespace fusegrad::row {
+
+inline void check_dropout_ratio(const Check& check, double ratio) {
+  check(ratio >= 0 && ratio <= 1, "dropout_ratio must be in [0, 1], but is ", ratio);
+}
+
+// `mask` has the shape that dropout_mask_spec gives for these columns.
+inline Dropout make_dropout(double ratio, Seed seed, void* mask, int64_t columns, int parts = 1) {
+  Dropout dropout;
+  if (ratio == 0) {
+    dropout.placeholder = static_cast<uint8_t*>(mask);
+    return dropout;
+  }
+  dropout.mask = static_cast<uint8_t*>(mask);
+  dropout.row_bytes = ceil_div<int64_t>(columns * parts, 8);
+  dropout.parts = parts;
+  // A draw has 16 bits, so the ratio is met to within 2^-17.
+  dropout.threshold = static_cast<uint32_t>(std::floor(ratio * 65536 + 0.5));
+  dropout.scale = ratio == 1 ? 0 : 1 / (1 - ratio);
+  dropout.seed = seed;
+  return dropout;
+}
+
+}  // namespace fusegrad::row

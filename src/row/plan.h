@@ -1,0 +1,134 @@
+// The row planners: pure functions from a problem and a device profile to a plan.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "core/cpu.h"
+#include "core/cuda/runtime.h"
+#include "core/gpu_profile.h"
+#include "fusegrad/tensor.h"
+#include "row/norm.h"
+
+namespace fusegrad::row {
+
+struct Problem {
+  DType dtype = DType::kFloat32;
+  int64_t rows = 0;
+  int64_t groups = 1;
+  int64_t width = 0;
+  // The most adjacent columns that every operand's alignment lets one access cover.
+  int widest_access = 1;
+  bool backward = false;
+  bool dropout = false;
+};
+
+// Where a row waits while its sums are taken.
+enum class Storage : uint8_t {
+  // In the registers of a few lanes, a warp or a block.
+  kRegisters,
+  // In the registers of a cluster's blocks.
+  kCluster,
+  // In a block's shared memory. Forward only.
+  kShared,
+  // In the shared memory of a cluster's blocks. Forward only.
+  kSharedCluster,
+  // Nowhere: one block or CPU thread reads it twice. On the GPU, forward only.
+  kStreamed,
+  // Nowhere: one launch sums its tiles, and a second reads them again.
+  kSplit,
+};
+
+// Choices that tests and tuning take away from the planners. Zero leaves a number to them, and
+// they pass over a choice that cannot hold the problem.
+struct Preferences {
+  std::optional<Storage> storage;
+  std::optional<Isa> isa;
+  int access = 0;
+  int packs = 0;
+  int threads = 0;
+  int tiles = 0;
+  int row_blocks = 0;
+  int waves = 0;
+  std::optional<int> prefetch;
+};
+
+// Reads words such as "storage=split tiles=3".
+Preferences parse_preferences(std::string_view words);
+
+// They hold for the whole process, because autograd runs backward on threads of its own.
+void set_preferences(const Preferences& preferences);
+Preferences preferences();
+
+struct CpuPlan {
+  Storage storage = Storage::kStreamed;
+  Isa isa = Isa::kBaseline;
+  Grid grid;
+  int64_t rows_per_block = 1;
+};
+
+// The thread count plays no part, so results are the same at any.
+CpuPlan plan_for_cpu(const Problem& problem, Isa best, const Preferences& preferences = {});
+
+// A GPU thread works on eight columns at a time: a pack.
+inline constexpr int kPackSize = 8;
+
+// One compiled variant of a program.
+struct GpuKernel {
+  // Adjacent columns in one access, and packs that a thread has in flight.
+  int access = 1;
+  int packs = 1;
+  // Whether a thread loops along the row, rather than holding its share in registers.
+  bool loops = false;
+  // How many threads the register budget lets a multiprocessor hold; also the largest block.
+  int resident_threads = 0;
+  // What a pack takes in shared memory.
+  int kept_bytes = 0;
+  cuda::Kernel handle = nullptr;
+};
+
+enum class MaskAccess : uint8_t {
+  kNone,
+  kRead,
+  // A thread that holds eight adjacent columns draws their byte and keeps it.
+  kDrawInPlace,
+  // Narrower accesses share bytes, so a team draws its bytes first and then reads them back.
+  kDrawFirst,
+};
+
+// The CUDA kernels' share of a plan.
+struct GpuGrid : Grid {
+  MaskAccess mask = MaskAccess::kNone;
+  // Whether a row's tiles are one cluster.
+  bool clustered = false;
+  // Whether a looping kernel keeps the row in shared memory.
+  bool keeps_row = false;
+  // Shared memory starts with the reductions' slots; the rest starts here.
+  int scratch_offset = 0;
+  // How many rows ahead to ask the L2 cache for; zero for none.
+  int64_t prefetch_rows = 0;
+};
+
+struct GpuPlan {
+  Storage storage = Storage::kRegisters;
+  GpuKernel kernel;
+  // A team of `threads_x` lanes shares a row, and a block has `threads_y` teams.
+  cuda::Launch launch;
+  GpuGrid grid;
+  const char* reason = "";
+};
+
+// A reduction sends up to this many sums at once, and alternates between two sets of slots.
+inline constexpr int kMaxSums = 3;
+inline constexpr int kMailboxBytes = 16;
+
+GpuPlan plan_for_gpu(const Problem& problem, std::span<const GpuKernel> kernels,
+                     const GpuProfile& gpu, const Preferences& preferences = {});
+
+std::string describe(const CpuPlan& plan);
+std::string describe(const GpuPlan& plan);
+
+}  // namespace fusegrad::row

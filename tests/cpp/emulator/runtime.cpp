@@ -1,0 +1,236 @@
+// Runs a launch one cluster at a time, with a fiber for each thread.
+#include "core/cuda/runtime.h"
+
+#include <ucontext.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <stdexcept>
+#include <vector>
+
+#include "emulator/simt.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/common_interface_defs.h>
+#endif
+
+namespace fusegrad::emulator {
+namespace {
+
+constexpr size_t kStackBytes = size_t{64} * 1024;
+
+struct Barrier {
+  int members = 0;
+  int arrived = 0;
+  int generation = 0;
+
+  void pass() {
+    const int mine = generation;
+    if (++arrived == members) {
+      arrived = 0;
+      ++generation;
+    }
+    wait_until([&] { return generation != mine; });
+  }
+};
+
+struct Warp {
+  Barrier barrier{kWarpSize};
+  // Two sets, so that a lane can offer its next value before the others have read its last.
+  std::array<std::array<uint64_t, kWarpSize>, 2> offered{};
+};
+
+struct Block {
+  uint32_t index = 0;
+  Barrier barrier;
+  std::vector<unsigned char> shared;
+  std::vector<Warp> warps;
+};
+
+struct Place {
+  ucontext_t context{};
+  const void* stack = nullptr;
+  size_t stack_bytes = 0;
+};
+
+struct Thread {
+  Place place;
+  Block* block = nullptr;
+  int index = 0;
+  const std::function<bool()>* ready = nullptr;
+  bool done = false;
+};
+
+struct Running {
+  cuda::Launch shape;
+  void (*entry)(void**) = nullptr;
+  void** arguments = nullptr;
+  std::vector<Block> blocks;
+  Barrier cluster_barrier;
+  Place scheduler;
+  Thread* thread = nullptr;
+} running;
+
+// AddressSanitizer must be told of each change of stack.
+void arrive([[maybe_unused]] void* fake_stack) {
+#ifdef __SANITIZE_ADDRESS__
+  const void* left = nullptr;
+  size_t left_bytes = 0;
+  __sanitizer_finish_switch_fiber(fake_stack, &left, &left_bytes);
+  if (left != running.thread->place.stack) {
+    running.scheduler.stack = left;
+    running.scheduler.stack_bytes = left_bytes;
+  }
+#endif
+}
+
+void switch_to(Place& from, Place& to) {
+  void* fake_stack = nullptr;
+#ifdef __SANITIZE_ADDRESS__
+  __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
+#endif
+  swapcontext(&from.context, &to.context);
+  arrive(fake_stack);
+}
+
+void run_thread() {
+  arrive(nullptr);
+  running.entry(running.arguments);
+  running.thread->done = true;
+  switch_to(running.thread->place, running.scheduler);
+}
+
+void prepare(Thread& thread, size_t slot) {
+  static std::vector<std::vector<char>> stacks;
+  while (stacks.size() <= slot) stacks.emplace_back(kStackBytes);
+  Place& place = thread.place;
+  place.stack = stacks[slot].data();
+  place.stack_bytes = kStackBytes;
+  getcontext(&place.context);
+  place.context.uc_stack.ss_sp = stacks[slot].data();
+  place.context.uc_stack.ss_size = kStackBytes;
+  makecontext(&place.context, run_thread, 0);
+}
+
+// Returns whether any of them could run.
+bool run_until_blocked(Thread* warp) {
+  bool ran = false;
+  for (bool progress = true; progress; ran |= progress) {
+    progress = false;
+    for (Thread* thread = warp; thread < warp + kWarpSize; ++thread) {
+      if (thread->done || (thread->ready != nullptr && !(*thread->ready)())) continue;
+      running.thread = thread;
+      switch_to(running.scheduler, thread->place);
+      progress = true;
+    }
+  }
+  return ran;
+}
+
+void run_cluster(int64_t first_block) {
+  const cuda::Launch& shape = running.shape;
+  const int block_threads = shape.threads_x * shape.threads_y;
+  std::vector<Thread> threads(static_cast<size_t>(block_threads) * shape.cluster_size);
+  running.cluster_barrier = {static_cast<int>(threads.size())};
+  running.blocks.clear();
+  for (int rank = 0; rank < shape.cluster_size; ++rank) {
+    running.blocks.push_back({static_cast<uint32_t>(first_block + rank),
+                              {block_threads},
+                              std::vector<unsigned char>(shape.shared_bytes, 0xFF),
+                              std::vector<Warp>(block_threads / kWarpSize)});
+  }
+  for (size_t slot = 0; slot < threads.size(); ++slot) {
+    const size_t number = settings().reversed ? threads.size() - 1 - slot : slot;
+    threads[slot].block = &running.blocks[number / block_threads];
+    threads[slot].index = static_cast<int>(number % block_threads);
+    prepare(threads[slot], slot);
+  }
+  for (bool progress = true; progress;) {
+    progress = false;
+    for (size_t slot = 0; slot < threads.size(); slot += kWarpSize) {
+      progress |= run_until_blocked(&threads[slot]);
+    }
+  }
+  if (!std::all_of(threads.begin(), threads.end(), [](const Thread& each) { return each.done; })) {
+    throw std::runtime_error("emulator: threads wait at a barrier that others never reach");
+  }
+}
+
+Warp& this_warp() { return running.thread->block->warps[running.thread->index / kWarpSize]; }
+
+}  // namespace
+
+Settings& settings() {
+  static Settings instance;
+  return instance;
+}
+
+void wait_until(const std::function<bool()>& ready) {
+  Thread& thread = *running.thread;
+  thread.ready = &ready;
+  switch_to(thread.place, running.scheduler);
+  thread.ready = nullptr;
+}
+
+uint64_t shuffle_xor(uint64_t bits, int lane_mask) {
+  Warp& warp = this_warp();
+  const int lane = running.thread->index % kWarpSize;
+  auto& offered = warp.offered[warp.barrier.generation % 2];
+  offered[lane] = bits;
+  warp.barrier.pass();
+  return offered[lane ^ lane_mask];
+}
+
+void* twin_in(int rank, void* shared) {
+  return &running.blocks.at(rank).shared.at(static_cast<unsigned char*>(shared) -
+                                            cuda::shared_memory());
+}
+
+}  // namespace fusegrad::emulator
+
+namespace fusegrad::cuda {
+
+using emulator::running;
+
+int thread_x() { return running.thread->index % threads_x(); }
+int thread_y() { return running.thread->index / threads_x(); }
+int threads_x() { return running.shape.threads_x; }
+int threads_y() { return running.shape.threads_y; }
+uint32_t block_index() { return running.thread->block->index; }
+unsigned char* shared_memory() { return running.thread->block->shared.data(); }
+void sync_warp() { emulator::this_warp().barrier.pass(); }
+void sync_block() { running.thread->block->barrier.pass(); }
+void sync_cluster() { running.cluster_barrier.pass(); }
+
+void launch_with(const Context& /*context*/, Kernel kernel, const Launch& shape, void** arguments) {
+  if (shape.blocks == 0) return;
+  const int threads = shape.threads_x * shape.threads_y;
+  if (threads % kWarpSize != 0 || threads > 1024 || shape.blocks % shape.cluster_size != 0 ||
+      shape.shared_bytes > profile().shared_bytes_per_block) {
+    throw std::runtime_error("emulator: invalid launch shape");
+  }
+  ++emulator::settings().launches;
+  running.shape = shape;
+  running.entry = reinterpret_cast<void (*)(void**)>(const_cast<void*>(kernel));
+  running.arguments = arguments;
+  const int64_t clusters = shape.blocks / shape.cluster_size;
+  for (int64_t i = 0; i < clusters; ++i) {
+    emulator::run_cluster((emulator::settings().reversed ? clusters - 1 - i : i) *
+                          shape.cluster_size);
+  }
+}
+
+const GpuProfile& profile() { return emulator::settings().gpu; }
+std::string obstacle() { return ""; }
+
+std::shared_ptr<void> allocate(const Context& /*context*/, size_t bytes) {
+  const auto owner = std::make_shared<std::vector<unsigned char>>(bytes, 0xFF);
+  return {owner, owner->data()};
+}
+
+void fill_zero(const Context& /*context*/, void* data, int64_t bytes) {
+  std::memset(data, 0, bytes);
+}
+
+}  // namespace fusegrad::cuda

@@ -1,0 +1,143 @@
+// The names of core/cuda/simt.h on host fibers.
+//
+// Each warp runs as far ahead as barriers let it, first to last or last to first, so that a
+// missing barrier changes the result. Shared memory starts as NaN and has its exact size.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <functional>
+#include <utility>
+
+#include "core/cuda/runtime.h"
+#include "core/floats.h"
+
+#define FUSEGRAD_DEVICE inline
+#define FUSEGRAD_KERNEL(threads) void
+#define FUSEGRAD_CONSTANT const
+#define FUSEGRAD_UNROLL
+#define FUSEGRAD_NO_UNROLL
+
+namespace fusegrad::emulator {
+
+struct Settings {
+  bool reversed = false;
+  // Few multiprocessors, so that a small test makes blocks take several rows.
+  GpuProfile gpu{2, 228 * 1024, 227 * 1024, int64_t{50} << 20, {0, 0, 1, 1, 1}};
+  int64_t launches = 0;
+};
+
+Settings& settings();
+
+// Runs other threads until `ready` holds.
+void wait_until(const std::function<bool()>& ready);
+uint64_t shuffle_xor(uint64_t bits, int lane_mask);
+// The same place in the shared memory of the cluster's block `rank`.
+void* twin_in(int rank, void* shared);
+
+template <auto kKernel, class... Parameters>
+void call_with(void (* /*kernel*/)(Parameters...), void** arguments) {
+  [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+    kKernel(*static_cast<Parameters*>(arguments[kIndex])...);
+  }
+  (std::index_sequence_for<Parameters...>{});
+}
+
+template <auto kKernel>
+void enter(void** arguments) {
+  call_with<kKernel>(kKernel, arguments);
+}
+
+}  // namespace fusegrad::emulator
+
+namespace fusegrad::cuda {
+
+template <auto kKernel>
+Kernel handle_of() {
+  return reinterpret_cast<Kernel>(&emulator::enter<kKernel>);
+}
+
+int thread_x();
+int thread_y();
+int threads_x();
+int threads_y();
+uint32_t block_index();
+unsigned char* shared_memory();
+void sync_warp();
+void sync_block();
+void sync_cluster();
+
+template <class T>
+T shuffle_xor(T value, int lane_mask) {
+  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
+  return bit_cast<T>(static_cast<Bits>(emulator::shuffle_xor(bit_cast<Bits>(value), lane_mask)));
+}
+
+template <class T>
+T* advance(T* pointer, int64_t bytes) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave its array.
+  return reinterpret_cast<T*>(reinterpret_cast<int64_t>(pointer) + bytes);
+}
+
+// Reads the byte, so that AddressSanitizer checks the address.
+inline void prefetch_to_l2(const void* address) {
+  [[maybe_unused]] const char byte = *static_cast<const volatile char*>(address);
+}
+
+inline void forget(uint32_t& /*word*/) {}
+
+template <class T>
+T reciprocal(T value) {
+  return 1 / value;
+}
+
+template <class T>
+T reciprocal_sqrt(T value) {
+  return 1 / std::sqrt(value);
+}
+
+inline float quick_exp(float value) { return std::exp(value); }
+
+template <class T>
+float unpack_half(uint32_t word, int half) {
+  return widen(T{static_cast<uint16_t>(word >> (16 * half))});
+}
+
+template <class T>
+uint32_t pack_halves(float low, float high) {
+  return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
+}
+
+class Mailbox {
+ public:
+  void open() { *this = {}; }
+
+  void expect(int bytes) {
+    expecting_ = true;
+    receive(-bytes);
+  }
+
+  template <class T>
+  void send(int rank, T* slot, T value) {
+    *static_cast<T*>(emulator::twin_in(rank, slot)) = value;
+    static_cast<Mailbox*>(emulator::twin_in(rank, this))->receive(sizeof(T));
+  }
+
+  void wait(int round) {
+    emulator::wait_until([&] { return (deliveries_ & 1) != (round & 1); });
+  }
+
+ private:
+  void receive(int bytes) {
+    balance_ += bytes;
+    if (!expecting_ || balance_ != 0) return;
+    expecting_ = false;
+    ++deliveries_;
+  }
+
+  int32_t balance_ = 0;
+  uint16_t deliveries_ = 0;
+  bool expecting_ = false;
+};
+
+}  // namespace fusegrad::cuda

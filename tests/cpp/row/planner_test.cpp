@@ -1,0 +1,104 @@
+#include <gtest/gtest.h>
+
+#include "core/check.h"
+#include "ops/norm_multiply_dropout/program.h"
+#include "row/engine.h"
+#include "row/plan.h"
+
+namespace fusegrad::row {
+namespace {
+
+constexpr GpuProfile kA100{108, 164 * 1024, 163 * 1024, int64_t{40} << 20};
+constexpr GpuProfile kH100{132,
+                           228 * 1024,
+                           227 * 1024,
+                           int64_t{50} << 20,
+                           {0, 0, 66, 39, 32, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7}};
+
+Problem problem(int64_t rows, int64_t width, bool backward = false, bool dropout = false) {
+  const int access = width % 8 == 0 ? 8 : width % 2 == 0 ? 2 : 1;
+  return {DType::kBFloat16, rows, 1, width, access, backward, dropout};
+}
+
+GpuPlan plan(const Problem& problem, const GpuProfile& gpu = kH100, const char* preferences = "") {
+  return plan_for_gpu(problem,
+                      problem.backward ? gpu::kernels<gate::Backward<false>>(problem.dtype)
+                                       : gpu::kernels<gate::Forward<false>>(problem.dtype),
+                      gpu, parse_preferences(preferences));
+}
+
+void expect_valid(const Problem& problem, const GpuProfile& gpu, const char* preferences) {
+  const GpuPlan chosen = plan(problem, gpu, preferences);
+  SCOPED_TRACE(text(problem.rows, " x ", problem.width, ": ", describe(chosen)));
+  const cuda::Launch& launch = chosen.launch;
+  const int threads = launch.threads_x * launch.threads_y;
+  EXPECT_EQ(threads % kWarpSize, 0);
+  EXPECT_LE(threads, chosen.kernel.resident_threads);
+  EXPECT_LE(launch.shared_bytes, gpu.shared_bytes_per_block);
+  EXPECT_TRUE(launch.cluster_size == 1 || gpu.clusters[launch.cluster_size] > 0);
+  EXPECT_LE(chosen.kernel.access, problem.widest_access);
+  EXPECT_GE(chosen.grid.tiles * chosen.grid.tile_width, problem.width);
+  EXPECT_TRUE(chosen.kernel.loops ||
+              int64_t{launch.threads_x} * chosen.kernel.packs * kPackSize >= chosen.grid.tile_width);
+  const int64_t rows_at_once = chosen.grid.row_blocks * launch.threads_y;
+  EXPECT_GE(rows_at_once * (problem.backward ? 1024 : 1), problem.rows);
+  EXPECT_LT(rows_at_once, problem.rows + launch.threads_y);
+}
+
+TEST(GpuPlanner, EveryPlanCoversItsProblemWithinTheBudgets) {
+  for (const GpuProfile& gpu : {kA100, kH100}) {
+    for (int64_t width = 0; width < int64_t{1} << 33; width += width / 3 + 1) {
+      for (const int64_t rows : {0, 1, 100, 1 << 22}) {
+        for (const char* preferences : {"", "storage=cluster", "storage=shared", "storage=split"}) {
+          for (const bool backward : {false, true}) {
+            expect_valid(problem(rows, width, backward), gpu, preferences);
+            expect_valid(problem(rows, width / 8 * 8, backward), gpu, preferences);
+          }
+        }
+      }
+    }
+  }
+}
+
+TEST(GpuPlanner, StorageFollowsTheWidthAndTheChip) {
+  EXPECT_EQ(plan(problem(4096, 4096)).storage, Storage::kRegisters);
+  EXPECT_EQ(plan(problem(4096, 65536)).storage, Storage::kCluster);
+  EXPECT_EQ(plan(problem(4096, 1 << 22), kA100).storage, Storage::kStreamed);
+  EXPECT_EQ(plan(problem(2, 1 << 22)).storage, Storage::kSplit);
+  EXPECT_EQ(plan(problem(4096, 65536, true), kA100).storage, Storage::kSplit);
+}
+
+TEST(GpuPlanner, NarrowRowsShareAWarp) {
+  const GpuPlan narrow = plan(problem(1 << 20, 64));
+  EXPECT_LT(narrow.launch.threads_x, kWarpSize);
+  EXPECT_GT(narrow.launch.threads_y, 1);
+}
+
+TEST(GpuPlanner, TouchesAMaskOnlyWithDropout) {
+  EXPECT_EQ(plan(problem(64, 512)).grid.mask, MaskAccess::kNone);
+  EXPECT_EQ(plan(problem(64, 512, false, true)).grid.mask, MaskAccess::kDrawInPlace);
+  EXPECT_EQ(plan(problem(64, 50, false, true)).grid.mask, MaskAccess::kDrawFirst);
+  EXPECT_EQ(plan(problem(64, 50, true, true)).grid.mask, MaskAccess::kRead);
+}
+
+TEST(CpuPlanner, SharesRowsAndSplitsOnlyAFewHugeOnes) {
+  const CpuPlan many = plan_for_cpu(problem(8192, 512, true), Isa::kAvx2);
+  EXPECT_EQ(many.storage, Storage::kStreamed);
+  EXPECT_GE(many.grid.row_blocks, 64);
+  EXPECT_GE(many.grid.row_blocks * many.rows_per_block, 8192);
+  EXPECT_EQ(plan_for_cpu(problem(8, 64), Isa::kAvx2).grid.row_blocks, 1);
+  const CpuPlan few = plan_for_cpu(problem(2, 1000001), Isa::kAvx2);
+  EXPECT_EQ(few.storage, Storage::kSplit);
+  EXPECT_GE(few.grid.tiles * few.grid.tile_width, 1000001);
+}
+
+TEST(CpuPlanner, NeverExceedsTheMachinesInstructionSet) {
+  EXPECT_EQ(plan_for_cpu(problem(1, 1), Isa::kAvx2, {.isa = Isa::kAvx512}).isa, Isa::kAvx2);
+}
+
+TEST(Preferences, RefuseAnUnknownChoice) {
+  EXPECT_THROW(parse_preferences("storage=tape"), std::invalid_argument);
+}
+
+}  // namespace
+}  // namespace fusegrad::row

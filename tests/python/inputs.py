@@ -1,0 +1,73 @@
+"""Awkward tensors, and the Hypothesis strategies that choose among them."""
+
+import torch
+from hypothesis import strategies as st
+from oracle import FLOATS
+
+
+def _offset(tensor):
+    return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def _column_slice(tensor):
+    width = tensor.shape[-1]
+    whole = tensor.new_full((*tensor.shape[:-1], 4 * width), float("nan"))
+    return whole[..., width : 2 * width].copy_(tensor)
+
+
+def _every_other(tensor):
+    return tensor.new_full((*tensor.shape, 2), float("nan"))[..., 0].copy_(tensor)
+
+
+def _reversed_dims(tensor):
+    order = tuple(reversed(range(tensor.dim())))
+    return tensor.permute(order).contiguous().permute(order)
+
+
+LAYOUTS = {
+    "contiguous": lambda tensor: tensor,
+    "offset": _offset,
+    "column slice": _column_slice,
+    "every other": _every_other,
+    "reversed dims": _reversed_dims,
+    "one row": lambda tensor: tensor[:1].expand(tensor.shape),
+}
+
+_STORAGES = ["registers", "cluster", "shared", "shared-cluster", "streamed", "split"]
+PLANS = {
+    "cpu": [
+        f"isa={isa} storage={storage}"
+        for isa in ("baseline", "avx2", "avx512")
+        for storage in ("streamed", "split tiles=3")
+    ],
+    "cuda": [
+        f"storage={storage} tiles=3 {variant}"
+        for storage in _STORAGES
+        for variant in ("packs=1", "packs=2 row_blocks=2", "packs=4 prefetch=1", "access=1")
+    ],
+}
+
+dtypes = st.sampled_from(FLOATS)
+leading_dims = st.lists(st.sampled_from([1, 2, 3, 7]), max_size=3)
+widths = st.integers(1, 70) | st.sampled_from([8, 64, 96, 256, 512, 520, 1030, 2051, 4096, 9000])
+ratios = st.sampled_from([0.0, 0.1, 0.5, 1.0])
+# Mostly contiguous, since one misaligned operand sends a call down the narrow path.
+layouts = st.sampled_from(["contiguous"] * 6 + list(LAYOUTS))
+
+
+def plans(device):
+    return st.just("") | st.sampled_from(PLANS[device])
+
+
+def random(shape, dtype=torch.float32, device="cpu", layout="contiguous", requires_grad=True):
+    values = torch.randn(shape, dtype=torch.float64).to(device, dtype)
+    return LAYOUTS[layout](values).detach().requires_grad_(requires_grad)
+
+
+def draw_tensor(data, shape, dtype, device):
+    needs_gradient = data.draw(st.sampled_from([True, True, True, False]))
+    return random(shape, dtype, device, data.draw(layouts), needs_gradient)
+
+
+def seed_on(device, value=1234):
+    return torch.tensor([value], device=device)

@@ -1,0 +1,100 @@
+"""The operators' definitions in float64 primitives, and what it means to match them."""
+
+import torch
+
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+ACTIVATIONS = {None: lambda u: u, "sigmoid": torch.sigmoid, "silu": lambda u: u * torch.sigmoid(u)}
+
+
+def wide(dtype):
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def exact(tensor):
+    """A float64 leaf with the same values."""
+    if tensor is None:
+        return None
+    return tensor.detach().double().requires_grad_(tensor.requires_grad)
+
+
+def normalize(x, eps, dims=(-1,), centered=True):
+    if centered:
+        x = x - x.mean(dims, keepdim=True)
+    return x / ((x * x).mean(dims, keepdim=True) + eps).sqrt()
+
+
+def unpack_mask(mask, shape):
+    columns = torch.arange(shape[-1], device=mask.device)
+    rows = mask.reshape(*shape[:-1], (shape[-1] + 7) // 8).long()
+    return (rows[..., columns // 8] >> (columns % 8) & 1).bool()
+
+
+def dropout(values, ratio, seed):
+    if ratio == 0:
+        return values
+    rows = values.shape[:-1].numel()
+    mask = torch.ops.fusegrad.dropout_mask(seed.cpu(), rows, values.shape[-1], ratio)
+    return values * unpack_mask(mask.to(values.device), values.shape) / (1 - ratio or 1)
+
+
+def norm_multiply_dropout(
+    x, u, weight=None, bias=None, eps=1e-5, dropout_ratio=0.0, *, seed=None, groups=1, **options
+):
+    width = x.shape[-1]
+    normed = normalize(x.reshape(*x.shape[:-1], groups, width // groups), eps).reshape(x.shape)
+    if weight is not None:
+        normed = normed * weight.repeat_interleave(width // len(weight))
+    if bias is not None:
+        normed = normed + bias.repeat_interleave(width // len(bias))
+    parts = [ACTIVATIONS[options.get("concat_u_activation")](u)] if options.get("concat_u") else []
+    parts += [x] if options.get("concat_x") else []
+    parts += [ACTIVATIONS[options.get("u_activation")](u) * normed]
+    return dropout(torch.cat(parts, -1), dropout_ratio, seed)
+
+
+def assert_rounded(actual, expected, name="", scale=1.0):
+    """Within one rounding to its dtype, plus a few of the sums' own, taken at the largest value.
+
+    `scale` is a floor for that largest value: the size of terms that may have cancelled.
+    """
+    assert actual.shape == expected.shape, name
+    if expected.numel() == 0:
+        return
+    expected = expected.detach()
+    largest = max(expected.abs().max().item(), scale)
+    info = torch.finfo(actual.dtype)
+    torch.testing.assert_close(
+        actual.detach().double(),
+        expected,
+        rtol=info.eps / 2,
+        atol=16 * torch.finfo(wide(actual.dtype)).eps * largest + info.tiny * info.eps,
+        msg=lambda message: f"{name}: {message}",
+    )
+
+
+def as_tuple(outputs):
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def assert_matches(function, formula, tensors, *, scale=1.0, lay_out=lambda t: t, **options):
+    """Compares outputs and gradients, and checks that no input or incoming gradient changed."""
+    twins = [exact(tensor) for tensor in tensors]
+    outputs = as_tuple(function(*tensors, **options))
+    expected = as_tuple(formula(*twins, **options))
+    for index, (output, truth) in enumerate(zip(outputs, expected, strict=True)):
+        assert_rounded(output, truth, f"output {index}", scale)
+
+    wanted = [i for i, tensor in enumerate(tensors) if tensor is not None and tensor.requires_grad]
+    pairs = [pair for pair in zip(outputs, expected, strict=True) if pair[1].requires_grad]
+    if wanted:
+        incoming = [lay_out(torch.randn_like(output.detach())) for output, _ in pairs]
+        incoming_twins = [exact(each).clone() for each in incoming]
+        gradients = torch.autograd.grad([p[0] for p in pairs], [tensors[i] for i in wanted], incoming)
+        truths = torch.autograd.grad([p[1] for p in pairs], [twins[i] for i in wanted], incoming_twins)
+        for index, gradient, truth in zip(wanted, gradients, truths, strict=True):
+            assert gradient.dtype == tensors[index].dtype
+            terms = max(tensors[0].numel() / max(gradient.numel(), 1), 1)
+            assert_rounded(gradient, truth, f"gradient {index}", scale * terms**0.5)
+        tensors, twins = [*tensors, *incoming], [*twins, *incoming_twins]
+    for tensor, twin in zip(tensors, twins, strict=True):
+        assert tensor is None or torch.equal(tensor.double(), twin)

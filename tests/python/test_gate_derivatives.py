@@ -1,0 +1,102 @@
+"""Higher orders, forward mode and torch.func."""
+
+import functools
+
+import oracle
+import pytest
+import torch
+from inputs import random, seed_on
+from torch.autograd import gradcheck, gradgradcheck
+
+import fusegrad
+
+OPTIONS = [
+    {},
+    {"dropout_ratio": 0.4, "u_activation": "silu", "groups": 2},
+    {"dropout_ratio": 0.4, "concat_u": True, "concat_u_activation": "sigmoid", "concat_x": True},
+]
+
+
+def doubles(device, *shapes):
+    return [shape and random(shape, torch.float64, device) for shape in shapes]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("parameters", [((6,), (6,)), (None, (6,)), ((6,), None)], ids=str)
+def test_first_and_second_order_in_both_modes(device, options, parameters):
+    gate = functools.partial(fusegrad.norm_multiply_dropout, seed=seed_on(device), **options)
+    tensors = doubles(device, (2, 6), (2, 6), *parameters)
+    assert gradcheck(gate, tensors, check_forward_ad=True, check_batched_grad=True)
+    assert gradgradcheck(gate, tensors, check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_four_orders_match_the_formula(device, options):
+    tensors = doubles(device, (3, 6), (3, 6), (6,), (6,))
+
+    def orders(gate):
+        values = [gate(*tensors, eps=0.5, seed=seed_on(device), **options)]
+        for _ in range(4):
+            total = sum(value.sin().mean() for value in values)
+            values = torch.autograd.grad(total, tensors, create_graph=True)
+            yield values
+
+    ours, truth = orders(fusegrad.norm_multiply_dropout), orders(oracle.norm_multiply_dropout)
+    for actual, expected in zip(ours, truth, strict=True):
+        torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
+
+
+def test_known_derivatives(device):
+    t = torch.ones((), dtype=torch.float64, device=device, requires_grad=True)
+    x = torch.stack([t, -t])
+    value = fusegrad.norm_multiply_dropout(x, torch.ones_like(x), eps=1.0)[0]
+    for expected in (0.353553, -0.530330, 0.795495):
+        (value,) = torch.autograd.grad(value, t, create_graph=True)
+        assert value.item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("transform", ["per-sample grad", "jacfwd", "jacrev", "hessian", "weights"])
+def test_function_transforms(device, transform):
+    x, u, weights = (each.detach() for each in doubles(device, (4, 3, 6), (4, 3, 6), (4, 6)))
+    seed = seed_on("cpu")
+
+    def apply(gate):
+        def loss(weight, x, u):
+            return gate(x, u, weight, dropout_ratio=0.3, seed=seed).sin().sum()
+
+        if transform == "per-sample grad":
+            return torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(weights[0], x, u)
+        if transform == "weights":
+            return torch.func.vmap(loss, (0, None, None))(weights, x, u)
+        return getattr(torch.func, transform)(loss, argnums=1)(weights[0], x[0], u[0])
+
+    torch.testing.assert_close(
+        apply(fusegrad.norm_multiply_dropout), apply(oracle.norm_multiply_dropout)
+    )
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_vmap_obeys_its_randomness(device, randomness):
+    x = torch.randn(3, 8, 32, device=device)
+    gate = functools.partial(fusegrad.norm_multiply_dropout, dropout_ratio=0.5)
+    dropped = torch.func.vmap(gate, randomness=randomness)(x, x) == 0
+    assert dropped.any()
+    assert torch.equal(dropped[0], dropped[1]) == (randomness == "same")
+
+
+def test_raw_operator_under_vmap(device):
+    x, u = torch.randn(2, 3, 4, 8, device=device)
+    forward = torch.ops.fusegrad.norm_multiply_dropout_forward
+    batched = torch.func.vmap(lambda x, u: forward(x, u, None, None)[:3])(x, u)
+    torch.testing.assert_close(batched, forward(x, u, None, None)[:3])
+
+
+def test_unneeded_gradients_are_not_allocated(device):
+    x, u, weight, bias = (each.detach() for each in doubles(device, (5, 8), (5, 8), (8,), (8,)))
+    y, *saved = torch.ops.fusegrad.norm_multiply_dropout_forward(x, u, weight, bias)
+    backward = torch.ops.fusegrad.norm_multiply_dropout_backward
+    everything = backward(y, x, u, weight, bias, *saved)
+    for index in range(4):
+        gradients = backward(y, x, u, weight, bias, *saved, wanted=1 << index)
+        assert torch.equal(gradients[index], everything[index])
+        assert sum(each.numel() for each in gradients) == everything[index].numel()

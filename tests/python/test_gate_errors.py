@@ -1,0 +1,77 @@
+"""Bad arguments get the same message from the kernels, the formula and the fake rule."""
+
+import contextlib
+import re
+
+import pytest
+import torch
+
+import fusegrad
+
+NAN = float("nan")
+BAD_ARGUMENTS = [
+    ({"u": torch.ones(3, 4)}, "u must have shape [3, 8], but has [3, 4]"),
+    ({"u": torch.ones(8)}, "u must have shape [3, 8], but has [8]"),
+    ({"u": torch.ones(3, 8).half()}, "u must be float32, but is float16"),
+    ({"x": torch.ones(3, 8).long()}, "x must be float16, bfloat16, float32 or float64, but is int64"),
+    ({"x": torch.ones(()), "u": torch.ones(())}, "x must have at least one dimension"),
+    ({"weight": torch.ones(7)}, "weight must have shape [8], a value per column, or [1]"),
+    ({"bias": torch.ones(1, 8)}, "bias must have shape [8], a value per column, or [1]"),
+    ({"weight": torch.ones(8).double()}, "weight must be float32, but is float64"),
+    ({"eps": -1.0}, "eps must not be negative or NaN, but is -1"),
+    ({"eps": NAN}, "eps must not be negative or NaN, but is nan"),
+    ({"dropout_ratio": -0.1}, "dropout_ratio must be in [0, 1], but is -0.1"),
+    ({"dropout_ratio": 1.5}, "dropout_ratio must be in [0, 1], but is 1.5"),
+    ({"dropout_ratio": NAN}, "dropout_ratio must be in [0, 1], but is nan"),
+    ({"dropout_ratio": 1.5, "training": False}, "dropout_ratio must be in [0, 1], but is 1.5"),
+    ({"seed": torch.tensor([1, 2])}, "seed must have one element, but has 2"),
+    ({"seed": torch.ones(1)}, "seed must be int64, but is float32"),
+    ({"groups": 3}, "groups must be a positive divisor of the width 8, but is 3"),
+    ({"groups": 0}, "groups must be a positive divisor of the width 8, but is 0"),
+    ({"u_activation": "relu"}, "u_activation must be None, 'silu' or 'sigmoid', but is 'relu'"),
+]
+
+
+@pytest.mark.parametrize(("changes", "message"), BAD_ARGUMENTS, ids=[m for _, m in BAD_ARGUMENTS])
+@pytest.mark.parametrize("path", ["kernels", "portable", "meta"])
+def test_bad_argument_is_named(device, path, changes, message):
+    arguments = {"x": torch.ones(3, 8), "u": torch.ones(3, 8), **changes}
+    target = "meta" if path == "meta" else device
+    arguments = {k: v.to(target) if torch.is_tensor(v) else v for k, v in arguments.items()}
+    route = fusegrad.portable() if path == "portable" else contextlib.nullcontext()
+    with route, pytest.raises(ValueError, match=re.escape(f"norm_multiply_dropout: {message}")):
+        fusegrad.norm_multiply_dropout(**arguments)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.complex64, torch.int16])
+def test_unsupported_dtype(dtype):
+    x = torch.ones(3, 8, dtype=dtype)
+    with pytest.raises(ValueError, match="norm_multiply_dropout: x must"):
+        fusegrad.norm_multiply_dropout(x, x)
+
+
+@pytest.mark.parametrize("name", ["x", "u"])
+def test_argument_that_is_no_tensor(name):
+    arguments = {"x": torch.ones(8), "u": torch.ones(8), name: [1.0] * 8}
+    with pytest.raises(RuntimeError, match=f"norm_multiply_dropout.*'{name}'.*list"):
+        fusegrad.norm_multiply_dropout(**arguments)
+
+
+@pytest.mark.parametrize("name", ["d_out", "mean", "var", "mask"])
+def test_backward_checks_what_forward_saved(device, name):
+    x = torch.randn(3, 16, device=device)
+    outputs = torch.ops.fusegrad.norm_multiply_dropout_forward(x, x, None, None, 1e-5, 0.5)
+    saved = dict(zip(["d_out", "mean", "var", "mask"], outputs, strict=True))
+    saved[name] = saved[name][:-1]
+    with pytest.raises(ValueError, match=f"{name} must have shape"):
+        torch.ops.fusegrad.norm_multiply_dropout_backward(
+            x=x, u=x, weight=None, bias=None, dropout_ratio=0.5, **saved
+        )
+
+
+@pytest.mark.parametrize("name", ["x", "u", "weight"])
+def test_tensors_on_two_devices(gpu, name):
+    arguments = {each: torch.ones(8, device=gpu) for each in ("x", "u", "weight")}
+    arguments[name] = arguments[name].cpu()
+    with pytest.raises(ValueError, match=r"must be on \S+, but is on"):
+        fusegrad.norm_multiply_dropout(**arguments)
