@@ -31,6 +31,6 @@ def replay_last_draw_if_recomputed() -> None:
     mode = get_proxy_mode()
     if mode is None or config.activation_memory_budget >= 1:
         return
-    draws = mode.tracer.graph.find_nodes(op="call_function", target=torch.ops.aten.randint.default)
+    draws = mode.tracer.graph.find_nodes(op="call_function", target=torch.ops.aten.randint.low)
     if draws:
         draws[-1].meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)

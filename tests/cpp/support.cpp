@@ -1,6 +1,7 @@
 #include "support.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <random>
 
@@ -90,6 +91,15 @@ std::vector<Backend> all_backends() {
     for (const bool reversed : {false, true}) backends.push_back({Device::kCuda, plan, reversed});
   }
   return backends;
+}
+
+std::string name_of_backend(const ::testing::TestParamInfo<Backend>& info) {
+  const Backend& backend = info.param;
+  std::string name = backend.device == Device::kCpu ? "cpu_" + text(backend).substr(4)
+                                                    : "emulated_" + text(backend);
+  std::replace_if(
+      name.begin(), name.end(), [](char each) { return std::isalnum(each) == 0; }, '_');
+  return name;
 }
 
 void BackendTest::SetUp() {

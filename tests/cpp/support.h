@@ -55,6 +55,8 @@ struct Backend {
 // Every instruction set and plan on the CPU; every storage and kernel variant on the emulator.
 std::vector<Backend> all_backends();
 
+std::string name_of_backend(const ::testing::TestParamInfo<Backend>& info);
+
 class BackendTest : public ::testing::TestWithParam<Backend> {
  protected:
   void SetUp() override;
@@ -64,3 +66,6 @@ class BackendTest : public ::testing::TestWithParam<Backend> {
 };
 
 }  // namespace fusegrad::testing
+
+#define FUSEGRAD_RUN_ON_ALL_BACKENDS(suite) \
+  INSTANTIATE_TEST_SUITE_P(Backends, suite, ::testing::ValuesIn(all_backends()), name_of_backend)

@@ -14,7 +14,7 @@ _LOW = 0xFFFFFFFF
 
 
 def _draw_seed(like: Tensor) -> Tensor:
-    seed = torch.randint(2**62, (1,), dtype=torch.int64, device=like.device)
+    seed = torch.randint(0, 2**62, (1,), dtype=torch.int64, device=like.device)
     replay_last_draw_if_recomputed()
     return seed
 

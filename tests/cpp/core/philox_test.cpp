@@ -43,7 +43,7 @@ TEST_P(Mask, IsTheScalarDrawBitForBit) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Backends, Mask, ::testing::ValuesIn(all_backends()));
+FUSEGRAD_RUN_ON_ALL_BACKENDS(Mask);
 
 }  // namespace
 }  // namespace fusegrad::testing

@@ -177,7 +177,7 @@ TEST_P(Gate, NoRowsGiveZeroParameterGradients) {
   EXPECT_EQ(d_weight.values(), Values(24, 0));
 }
 
-INSTANTIATE_TEST_SUITE_P(Backends, Gate, ::testing::ValuesIn(all_backends()));
+FUSEGRAD_RUN_ON_ALL_BACKENDS(Gate);
 
 TEST(GateSpec, InfersEveryOutput) {
   const TensorView x(nullptr, {DType::kBFloat16, {2, 5, 12}});

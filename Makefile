@@ -1,0 +1,56 @@
+# `make demo` and `make test` set up a fresh machine. Everything they install goes into .venv,
+# apart from the Debian packages that `make test` needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# A MovieLens ratings file for the demo; without one it generates sequences.
+RATINGS ?=
+
+export PATH := $(BIN):$(PATH)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+
+.PHONY: demo install test test-cpp test-python lint format
+
+demo: install
+	python -m fusegrad info
+	python examples/hstu --ops both --seconds 60 $(if $(RATINGS),--ratings "$(RATINGS)")
+
+test: test-cpp test-python
+
+$(VENV)/ready: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+	UV_NATIVE_TLS=1 $(BIN)/uv pip install --quiet --python $(BIN)/python \
+	  --requirements pyproject.toml --all-extras scikit-build-core cmake ninja
+	touch $@
+
+# Without build isolation the build folder can be reused, so a second run is quick.
+install: $(VENV)/ready
+	$(BIN)/pip install --no-build-isolation --no-deps -Cbuild-dir=build/wheel \
+	  -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON .
+
+test-python: install
+	python -m pytest --quiet --numprocesses $(JOBS)
+
+test-cpp: $(VENV)/ready
+	test -e /usr/include/gtest/gtest.h || tools/apt-install libgtest-dev
+	for preset in test sanitize; do \
+	  cmake --preset $$preset && cmake --build --preset $$preset \
+	    && ctest --preset $$preset --parallel $(JOBS) || exit; \
+	done
+
+CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cu')
+
+# clang-tidy reads the compile commands that `make test` leaves.
+lint: $(VENV)/ready
+	clang-format --dry-run --Werror $(CXX_FILES)
+	ruff check
+	ruff format --check
+	mypy
+	tools/tidy $(JOBS)
+
+format: $(VENV)/ready
+	clang-format -i $(CXX_FILES)
+	ruff format
+	ruff check --fix
