@@ -7,8 +7,13 @@ set(host_sources
   core/staging.cpp
   core/tensor.cpp
   core/workspace.cpp
+  ops/add_norm/op.cpp
   ops/dropout_mask/op.cpp
+  ops/layer_norm/op.cpp
   ops/norm_multiply_dropout/op.cpp
+  ops/var_mean/arrangement.cpp
+  ops/var_mean/columns.cpp
+  ops/var_mean/op.cpp
   row/call.cpp
   row/cpu/driver.cpp
   row/cpu/planner.cpp
@@ -16,13 +21,20 @@ set(host_sources
   row/plan_text.cpp)
 # Compiled once per instruction set.
 set(simd_sources
+  ops/add_norm/kernels.cpp
+  ops/layer_norm/kernels.cpp
   ops/norm_multiply_dropout/kernels.cpp
+  ops/var_mean/kernels.cpp
   row/cpu/mask.cpp)
 # Compiled by nvcc or, for the tests, as C++ on the emulator.
 set(kernel_sources
   core/cuda/copy.cu
+  ops/add_norm/kernels.cu
+  ops/layer_norm/kernels.cu
   ops/norm_multiply_dropout/concat_kernels.cu
   ops/norm_multiply_dropout/kernels.cu
+  ops/var_mean/columns.cu
+  ops/var_mean/kernels.cu
   row/cuda/driver.cu)
 
 # What everything that sees the private headers is compiled with.

@@ -6,10 +6,13 @@ execute_process(
   OUTPUT_VARIABLE torch_root OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 add_library(fusegrad_torch MODULE
+  add_norm.cpp
   call.cpp
   dropout_mask.cpp
   exports.cpp
-  norm_multiply_dropout.cpp)
+  layer_norm.cpp
+  norm_multiply_dropout.cpp
+  var_mean.cpp)
 target_include_directories(fusegrad_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(fusegrad_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 # PyTorch loads its libraries privately, so this one must name the one whose functions it calls.

@@ -129,6 +129,13 @@ Output Call::output(const TensorSpec& spec) const {
   return {tensor, {tensor.mutable_data_ptr(), spec}};
 }
 
+Output Call::output_into(const char* name, const Tensor& tensor) const {
+  // Asking for a mutable pointer may move copy-on-write memory, so it comes first.
+  void* data = tensor.mutable_data_ptr();
+  const TensorView layout = view(name, tensor);
+  return {tensor, {data, layout, layout.strides}};
+}
+
 OptionalResult Call::output_if(bool wanted, const TensorSpec& spec) const {
   if (!wanted) return {empty({spec.dtype, {0}}), std::nullopt};
   Output result = output(spec);

@@ -43,6 +43,8 @@ class Call {
   [[nodiscard]] OptionalView view(const char* name, const OptionalTensor& tensor) const;
 
   [[nodiscard]] Output output(const TensorSpec& spec) const;
+  // For a tensor that the operator changes in place, or that the caller allocated.
+  [[nodiscard]] Output output_into(const char* name, const Tensor& tensor) const;
   [[nodiscard]] OptionalResult output_if(bool wanted, const TensorSpec& spec) const;
   // Of the accumulation type for `like`, or with `own_dtype` of the parameter's.
   [[nodiscard]] OptionalResult parameter_gradient(bool wanted, const OptionalView& parameter,

@@ -2,7 +2,10 @@
 
 from . import nn
 from ._native import __version__
+from ._ops.add_norm import add_norm
+from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
+from ._ops.var_mean import var_mean
 from ._routing import portable
 
-__all__ = ["__version__", "nn", "norm_multiply_dropout", "portable"]
+__all__ = ["__version__", "add_norm", "layer_norm", "nn", "norm_multiply_dropout", "portable", "rms_norm", "var_mean"]

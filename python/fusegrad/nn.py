@@ -4,9 +4,24 @@ import torch
 from torch import Tensor
 
 from ._ops.checks import Check
+from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
 
-__all__ = ["NormMultiplyDropout"]
+__all__ = ["LayerNorm", "NormMultiplyDropout", "RMSNorm"]
+
+
+class LayerNorm(torch.nn.LayerNorm):
+    """`torch.nn.LayerNorm` on fusegrad's kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(torch.nn.RMSNorm):
+    """`torch.nn.RMSNorm` on fusegrad's kernels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 class NormMultiplyDropout(torch.nn.Module):

@@ -21,13 +21,14 @@ bool debugging_plans() {
 }  // namespace
 
 Call::Call(Check check, const Context& context, const TensorSpec& like, size_t row_dims, double eps,
-           int64_t groups)
+           NormKind kind, int64_t groups)
     : check_(check), context_(context), staging_(check, context), row_dims_(row_dims) {
   const std::span sizes(like.sizes);
   norm_.rows = product(sizes.first(row_dims));
   norm_.groups = groups;
   norm_.width = product(sizes.subspan(row_dims)) / groups;
   norm_.inverse_width = 1 / static_cast<double>(norm_.width);
+  norm_.centered = kind == NormKind::kLayer;
   norm_.eps = eps;
   problem_ = {like.dtype, norm_.rows, groups, norm_.width, kPackSize};
   while (norm_.width % problem_.widest_access != 0) problem_.widest_access /= 2;
@@ -95,8 +96,8 @@ void Call::read_parameters(const OptionalView& weight, const OptionalView& bias,
   if (bias) norm_.bias = read_parameter("bias", *bias);
 }
 
-void Call::read_statistics(const TensorView* mean, const TensorView& var) {
-  if (mean != nullptr) norm_.mean = const_cast<void*>(staging_.read_contiguous("mean", *mean));
+void Call::read_statistics(const TensorView& mean, const TensorView& var) {
+  if (norm_.centered) norm_.mean = const_cast<void*>(staging_.read_contiguous("mean", mean));
   norm_.variance = const_cast<void*>(staging_.read_contiguous("var", var));
 }
 
@@ -106,8 +107,8 @@ void Call::read_mask(const TensorView& mask, double ratio, int parts) {
   problem_.dropout = norm_.dropout.mask != nullptr;
 }
 
-void Call::write_statistics(const OutputView* mean, const OutputView& var) {
-  if (mean != nullptr) norm_.mean = staging_.write_contiguous("mean", *mean);
+void Call::write_statistics(const OutputView& mean, const OutputView& var) {
+  if (norm_.centered) norm_.mean = staging_.write_contiguous("mean", mean);
   norm_.variance = staging_.write_contiguous("var", var);
 }
 
@@ -211,6 +212,12 @@ void Call::sum(std::span<const StridedSum> sums) const {
   cpu::sum(context_, sums);
 }
 
+Statistics<TensorSpec> statistics_spec(const TensorSpec& like, size_t row_dims, NormKind kind) {
+  TensorSpec var{accumulation_dtype(like.dtype), like.sizes};
+  var.sizes.resize(row_dims);
+  return {kind == NormKind::kLayer ? var : TensorSpec{var.dtype, {0}}, var};
+}
+
 void check_eps(const Check& check, double eps) {
   check(eps >= 0, "eps must not be negative or NaN, but is ", eps);
 }
@@ -226,7 +233,7 @@ void check_parameter_gradients(const Check& check, const OptionalView& weight,
   const auto check_one = [&](const char* name, const OptionalOutput& gradient,
                              const OptionalView& parameter) {
     if (!gradient) return;
-    if (!parameter) check.fail(name, " is asked for, but its parameter is absent");
+    if (!parameter) check.fail(name, " must be left out when its parameter is");
     check.shape(name, *gradient, parameter->sizes);
     check.dtype(name, *gradient, parameter->dtype, accumulation_dtype(parameter->dtype));
   };

@@ -18,10 +18,7 @@ class Call {
  public:
   // `like` gives the dtype and the shape; its first `row_dims` dimensions count the rows.
   Call(Check check, const Context& context, const TensorSpec& like, size_t row_dims, double eps,
-       int64_t groups = 1);
-
-  // The call's mean is fixed at zero, as in RMS norm.
-  void do_not_center() { norm_.centered = false; }
+       NormKind kind = NormKind::kLayer, int64_t groups = 1);
 
   template <class Operand = Rows>
   Operand read(const char* name, const TensorView& view) {
@@ -32,8 +29,7 @@ class Call {
   // Each has a value per column or per group.
   void read_parameters(const OptionalView& weight, const OptionalView& bias,
                        double weight_offset = 0);
-  // `mean` is null unless the norm is centered.
-  void read_statistics(const TensorView* mean, const TensorView& var);
+  void read_statistics(const TensorView& mean, const TensorView& var);
   void read_mask(const TensorView& mask, double ratio, int parts = 1);
 
   template <class Operand = Rows>
@@ -47,7 +43,7 @@ class Call {
     return view ? write<Operand>(name, *view) : Operand{};
   }
 
-  void write_statistics(const OutputView* mean, const OutputView& var);
+  void write_statistics(const OutputView& mean, const OutputView& var);
   void write_mask(const OutputView& mask, double ratio, Seed seed, int parts = 1);
   void write_parameter_gradients(const ParameterGradients& gradients);
 
@@ -57,6 +53,7 @@ class Call {
   template <class Program>
   void run(const Program& program) {
     problem_.backward = Program::kBackward;
+    problem_.reads_once = Program::kOnlyMoments;
     if constexpr (kCudaBuilt) {
       if (context_.device == Device::kCuda) {
         return run_on_gpu(&program, gpu::kernels<Program>(problem_.dtype));
@@ -98,6 +95,15 @@ class Call {
   ParameterGradient d_weight_;
   ParameterGradient d_bias_;
 };
+
+Statistics<TensorSpec> statistics_spec(const TensorSpec& like, size_t row_dims, NormKind kind);
+
+template <class View>
+void check_statistics(const Check& check, const Statistics<View>& given,
+                      const Statistics<TensorSpec>& expected) {
+  check.matches("mean", given.mean, expected.mean);
+  check.matches("var", given.var, expected.var);
+}
 
 // The checks that every norm makes of its parameters and their gradients.
 void check_eps(const Check& check, double eps);

@@ -27,6 +27,13 @@ struct Moments {
     return {count, pivot, offset, spread < 0 ? 0 : spread};
   }
 
+  template <class Other>
+  [[nodiscard]] FUSEGRAD_INLINE Moments<Other> as() const {
+    const auto new_pivot = static_cast<Other>(pivot + offset);
+    return {static_cast<Other>(count), new_pivot, static_cast<Other>((pivot - new_pivot) + offset),
+            static_cast<Other>(squares)};
+  }
+
   // Chan, Golub and LeVeque's pairwise update.
   FUSEGRAD_INLINE void merge(const Moments& other) {
     if (other.count == 0) return;
@@ -86,7 +93,9 @@ template <class Program, class At, class Kept, class Value>
 FUSEGRAD_INLINE void finish_forward(const Program& program, const At& at, const Kept& kept,
                                     const Value& distance,
                                     const Scaling<typename At::Real>& scaling) {
-  program.finish(at, kept, fma(scaling.normalize(distance), weight_at(at), bias_at(at)));
+  if constexpr (!Program::kOnlyMoments) {
+    program.finish(at, kept, fma(scaling.normalize(distance), weight_at(at), bias_at(at)));
+  }
 }
 
 // With d = source - saved mean and g = upstream * weight: the sums of g, g * d and d. The last

@@ -6,21 +6,20 @@
 //   At::Value                   the columns' values in the accumulation type, with + - * and fma
 //   at.load(rows)               the columns as stored, which costs the fewest registers to keep
 //   at.widen(stored)            as a Value
-//   at.store(rows, value)       rounds once and writes
+//   at.store(rows, value)       rounds once and writes; it also takes what `rounded` gave
 //   at.rounded(rows, value)     what `store` would write
 //   at.keep(part)               the columns' dropout bits in one of the mask's concatenated parts
 //   at.drop(value, keep, part)  zeroes the dropped columns and scales the others
 //   at.sigmoid(value)
 //
-// Every program has `for_each_operand(visit)`, which visits its matrices. A forward program has
-// `kBackward = false` and
+// Every program has `for_each_operand(visit)`, which visits its matrices. A ForwardProgram has
 //
 //   load(at) -> loaded          issues the loads and nothing else
 //   prepare(at, loaded) -> kept what must survive the reduction
 //   source(at, kept) -> Value   what is normalised
 //   finish(at, kept, normed)    takes the norm, with weight and bias applied, and stores
 //
-// A backward program has `kBackward = true`, `load`, `source` and
+// A BackwardProgram has `load`, `source` and
 //
 //   upstream(at, loaded) -> Value        the gradient of `normed`
 //   finish(at, loaded, normed, d_source)
@@ -59,6 +58,32 @@ struct Matrix {
 
 using Rows = Matrix<false>;
 using WideRows = Matrix<true>;
+
+struct AnyProgram {
+  // Whether it is compiled for the 16-bit dtypes alone.
+  static constexpr bool kOnlyHalves = false;
+  // Such a forward program has no `finish`: each row's moments go to its `sink`.
+  static constexpr bool kOnlyMoments = false;
+};
+
+// Its defaults suit a program that normalises what it loads.
+struct ForwardProgram : AnyProgram {
+  static constexpr bool kBackward = false;
+
+  template <class At, class In>
+  [[nodiscard]] FUSEGRAD_INLINE In prepare(const At& /*at*/, const In& in) const {
+    return in;
+  }
+
+  template <class At, class In>
+  [[nodiscard]] FUSEGRAD_INLINE auto source(const At& at, const In& in) const {
+    return at.widen(in);
+  }
+};
+
+struct BackwardProgram : AnyProgram {
+  static constexpr bool kBackward = true;
+};
 
 // A constant in both precisions, which spares each GPU thread a conversion.
 class Scalar {

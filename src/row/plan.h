@@ -24,6 +24,8 @@ struct Problem {
   int widest_access = 1;
   bool backward = false;
   bool dropout = false;
+  // Whether only the moments are wanted, so that nothing need be kept.
+  bool reads_once = false;
 };
 
 // Where a row waits while its sums are taken.

@@ -2,7 +2,7 @@
 
 import torch
 from hypothesis import strategies as st
-from oracle import FLOATS
+from oracle import FLOATS, wide
 
 
 def _offset(tensor):
@@ -47,6 +47,9 @@ PLANS = {
     ],
 }
 
+# Around 2^16 rows, and a width for each kind of storage.
+LARGE_SHAPES = [(65535, 8), (65536, 8), (65537, 8), (3000, 512), (200, 16384), (40, 70001), (3, 1100000)]
+
 dtypes = st.sampled_from(FLOATS)
 leading_dims = st.lists(st.sampled_from([1, 2, 3, 7]), max_size=3)
 widths = st.integers(1, 70) | st.sampled_from([8, 64, 96, 256, 512, 520, 1030, 2051, 4096, 9000])
@@ -71,3 +74,8 @@ def draw_tensor(data, shape, dtype, device):
 
 def seed_on(device, value=1234):
     return torch.tensor([value], device=device)
+
+
+def draw_parameter(data, shape, dtype, device):
+    choice = data.draw(st.sampled_from([dtype, wide(dtype), None]))
+    return choice and draw_tensor(data, shape, choice, device)

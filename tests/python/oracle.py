@@ -52,6 +52,30 @@ def norm_multiply_dropout(
     return dropout(torch.cat(parts, -1), dropout_ratio, seed)
 
 
+def layer_norm(x, shape, weight=None, bias=None, eps=1e-5, centered=True):
+    normed = normalize(x, eps, tuple(range(-len(shape), 0)), centered)
+    return normed * (1 if weight is None else weight) + (0 if bias is None else bias)
+
+
+def rms_norm(x, shape, weight=None, eps=None, weight_offset=0):
+    scale = None if weight is None else weight + weight_offset
+    return layer_norm(x, shape, scale, None, eps, centered=False)
+
+
+def add_norm(
+    x, residual, weight=None, bias=None, eps=1e-5, dropout_ratio=0.0, *, seed=None, kind="layer", stored=None
+):
+    total = dropout(x, dropout_ratio, seed) + residual
+    source = total if stored is None else total + (stored - total).detach()
+    return layer_norm(source, x.shape[-1:], weight, bias, eps, kind == "layer"), total
+
+
+def var_mean(x, dim=None, correction=1, keepdim=False):
+    mean = x.mean(dim, keepdim=True)
+    squares = ((x - mean) ** 2).sum(dim, keepdim=keepdim)
+    return squares / (x.numel() // mean.numel() - correction), mean.reshape(squares.shape)
+
+
 def assert_rounded(actual, expected, name="", scale=1.0):
     """Within one rounding to its dtype, plus a few of the sums' own, taken at the largest value.
 

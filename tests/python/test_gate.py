@@ -68,11 +68,7 @@ def test_every_plan_with_every_option(device, dtype):
             assert_gate(gate_tensors((9, width), dtype, device), seed=seed_on(device), **option)
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [(65535, 8), (65536, 8), (65537, 8), (3000, 512), (300, 16384), (40, 70001), (3, 1100000)],
-    ids=str,
-)
+@pytest.mark.parametrize("shape", inputs.LARGE_SHAPES, ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_many_rows_and_wide_rows(device, shape, dtype):
     assert_gate(gate_tensors(shape, dtype, device), dropout_ratio=0.1, seed=seed_on(device))

@@ -1,5 +1,6 @@
 """Argument checks for fake tensors and the portable path, worded as the C++ ones are."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -57,9 +58,43 @@ class Check:
         self.shape(name, tensor, like.shape)
         self.dtype(name, tensor, like.dtype, like.dtype)
 
+    def all_match(self, tensors: dict[str, Tensor], expected: Sequence[Tensor]) -> None:
+        for (name, tensor), like in zip(tensors.items(), expected, strict=True):
+            self.matches(name, tensor, like)
+
+    def distinct_elements(self, name: str, tensor: Tensor) -> None:
+        """`copy_` notices a zero stride, but not rows that overlap."""
+        if torch.compiler.is_compiling() or tensor.is_contiguous():
+            return
+        axes = sorted(zip(tensor.stride(), tensor.shape, strict=True))
+        reaches = itertools.accumulate((stride * (size - 1) for stride, size in axes), initial=0)
+        if all(size == 1 or stride > reach for (stride, size), reach in zip(axes, reaches, strict=False)):
+            return
+        offsets = torch.zeros((), dtype=torch.int64, device="cpu")
+        for stride, size in axes:
+            offsets = offsets[..., None] + stride * torch.arange(size, device="cpu")
+        if len(offsets.unique()) < tensor.numel():
+            raise self.error(
+                f"{name} must not overlap itself, but has shape {list(tensor.shape)} "
+                f"and strides {list(tensor.stride())}"
+            )
+
     def parameter(self, name: str, parameter: Tensor, like: Tensor) -> None:
         self.device(name, parameter, like)
         self.dtype(name, parameter, like.dtype, accumulation_dtype(like.dtype))
+
+    def parameters(
+        self, weight: Tensor | None, bias: Tensor | None, like: Tensor, shape: Sequence[int]
+    ) -> None:
+        for name, parameter in (("weight", weight), ("bias", bias)):
+            if parameter is not None:
+                self.shape(name, parameter, shape)
+                self.parameter(name, parameter, like)
+
+    def has_columns(self, name: str, tensor: Tensor) -> None:
+        self.floating(name, tensor)
+        if tensor.dim() == 0:
+            raise self.error(f"{name} must have at least one dimension, but has shape []")
 
     def eps(self, eps: float) -> None:
         if not eps >= 0:

@@ -1,6 +1,7 @@
 """Seeds and bit masks in ATen calls, bit for bit what the kernels draw."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +28,12 @@ def seed_or_draw(seed: Tensor | None, ratio: float, like: Tensor) -> Tensor | No
     if seed is not None or not ratio > 0:
         return seed
     return _draw_seed_later(like) if torch.compiler.is_dynamo_compiling() else _draw_seed(like)
+
+
+def with_seed(*arguments: Any) -> tuple[Any, ...]:
+    """For an operator whose sixth and seventh arguments are its ratio and its seed."""
+    x, *_, ratio, seed = arguments[:7]
+    return *arguments[:6], seed_or_draw(seed, ratio, x), *arguments[7:]
 
 
 def empty_mask(like: Tensor, rows: int, width: int, ratio: float) -> Tensor:

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from .._torch_private import any_autocast_enabled
-from .checks import FLOATS, Check, accumulation_dtype
-from .dropout import apply_mask, draw_mask, empty_mask, seed_or_draw
+from .checks import FLOATS, Check
+from .dropout import apply_mask, draw_mask, empty_mask, with_seed
 from .normalize import (
     affine,
+    beside,
     empty_gradient,
     empty_parameter_gradient,
+    empty_statistics,
     normalize,
     normalize_backward,
     shaped_as,
@@ -61,9 +63,7 @@ class _Gate(NamedTuple):
                 raise _check.error(
                     f"{name}_activation must be None, 'silu' or 'sigmoid', but is {value!r}"
                 )
-        _check.floating("x", self.x)
-        if self.x.dim() == 0:
-            raise _check.error("x must have at least one dimension, but has shape []")
+        _check.has_columns("x", self.x)
         _check.matches("u", self.u, self.x)
         width, groups = self.x.shape[-1], self.groups
         if groups < 1 or width % groups != 0:
@@ -87,11 +87,9 @@ class _Gate(NamedTuple):
         *leading, width = self.x.shape
         columns = width * (1 + self.concat_u + self.concat_x)
         statistic = [*leading, self.groups] if self.groups > 1 else leading
-        wide = accumulation_dtype(self.x.dtype)
         return (
             self.x.new_empty([*leading, columns]),
-            self.x.new_empty(statistic, dtype=wide),
-            self.x.new_empty(statistic, dtype=wide),
+            *empty_statistics(self.x, statistic, rms=False),
             empty_mask(self.x, math.prod(leading), columns, self.ratio),
         )
 
@@ -131,9 +129,7 @@ def _forward_formula(*arguments: Any) -> tuple[Tensor, ...]:
 def _fake_backward(d_out: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     x, u, weight, bias, mean, var, mask, *options, wanted, own_dtypes = arguments
     saved = {"d_out": d_out, "mean": mean, "var": var, "mask": mask}
-    expected = _Gate(x, u, weight, bias, *options).empty_outputs()
-    for (name, tensor), like in zip(saved.items(), expected, strict=True):
-        _check.matches(name, tensor, like)
+    _check.all_match(saved, _Gate(x, u, weight, bias, *options).empty_outputs())
     return (
         empty_gradient(x, wanted & 1),
         empty_gradient(u, wanted & 2),
@@ -193,11 +189,6 @@ class NormMultiplyDropout(torch.autograd.Function):
         return *only_wanted(gradients, wanted), None
 
 
-def _with_seed(*arguments: Any) -> tuple[Any, ...]:
-    x, *_, ratio, seed = arguments[:7]
-    return *arguments[:6], seed_or_draw(seed, ratio, x), *arguments[7:]
-
-
 _forward = Operator(
     "norm_multiply_dropout_forward(Tensor x, Tensor u, Tensor? weight, Tensor? bias, "
     f"float eps=1e-05, float dropout_ratio=0., Tensor? seed=None, {_OPTIONS}) "
@@ -205,7 +196,7 @@ _forward = Operator(
     fake=_fake_forward,
     formula=_forward_formula,
     differentiate=lambda *arguments: NormMultiplyDropout.apply(*arguments[:4], arguments[4:]),
-    trace=_with_seed,
+    trace=with_seed,
 )
 _backward = Operator(
     "norm_multiply_dropout_backward(Tensor d_out, Tensor x, Tensor u, Tensor? weight, "
@@ -215,14 +206,6 @@ _backward = Operator(
     fake=_fake_backward,
     formula=_backward_formula,
 )
-
-
-def _promote(x: Tensor, u: Tensor, *parameters: Tensor | None) -> list[Any]:
-    """Autocast mixes dtypes freely; the result has that of `x * u`."""
-    dtype = torch.promote_types(x.dtype, u.dtype)
-    wide = accumulation_dtype(dtype)
-    kept = (each if each is None or each.dtype == dtype else each.to(wide) for each in parameters)
-    return [x.to(dtype), u.to(dtype), *kept]
 
 
 def norm_multiply_dropout(
@@ -251,6 +234,7 @@ def norm_multiply_dropout(
         _check.dropout_ratio(dropout_ratio)
         dropout_ratio = 0.0
     if any_autocast_enabled() and x.dtype in FLOATS and u.dtype in FLOATS:
-        x, u, weight, bias = _promote(x, u, weight, bias)
+        dtype = torch.promote_types(x.dtype, u.dtype)
+        x, u, weight, bias = x.to(dtype), u.to(dtype), beside(weight, dtype), beside(bias, dtype)
     options = (u_activation, groups, concat_u, concat_u_activation, concat_x)
     return _forward(x, u, weight, bias, eps, dropout_ratio, seed, *options)[0]

@@ -1,6 +1,7 @@
 """The norm and its gradient in differentiable ATen calls, shared by the portable formulas."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,13 @@ class Normalized(NamedTuple):
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(accumulation_dtype(tensor.dtype))
+
+
+def beside(tensor: Tensor | None, dtype: torch.dtype) -> Any:
+    """Autocast mixes dtypes freely. This is `tensor` in one that may go with input of `dtype`."""
+    if tensor is None or tensor.dtype == dtype or not tensor.is_floating_point():
+        return tensor
+    return tensor.to(accumulation_dtype(dtype))
 
 
 def normalize(source: Tensor, eps: float, centered: bool = True) -> Normalized:
@@ -46,6 +54,27 @@ def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor
     if weight is not None:
         values = values * widen(weight)
     return values if bias is None else values + widen(bias)
+
+
+def empty_statistics(like: Tensor, shape: Sequence[int], rms: bool) -> tuple[Tensor, Tensor]:
+    wide = accumulation_dtype(like.dtype)
+    return like.new_empty([0] if rms else shape, dtype=wide), like.new_empty(shape, dtype=wide)
+
+
+def statistics_as(norm: Normalized, mean: Tensor, var: Tensor, rms: bool) -> tuple[Tensor, Tensor]:
+    return mean if rms else shaped_as(norm.mean, mean), shaped_as(norm.var, var)
+
+
+def parameter_gradients(
+    d_normed: Tensor, norm: Normalized, d_weight: Tensor, d_bias: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Fills in those of the two that are not empty; each has a value per column."""
+    columns = d_normed.shape[-1:]
+    if d_weight.numel() > 0:
+        d_weight = shaped_as((d_normed * norm.values).sum_to_size(columns), d_weight)
+    if d_bias.numel() > 0:
+        d_bias = shaped_as(d_normed.sum_to_size(columns), d_bias)
+    return d_weight, d_bias
 
 
 def empty_gradient(like: Tensor, wanted: int) -> Tensor:

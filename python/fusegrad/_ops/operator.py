@@ -1,5 +1,6 @@
 """Defines a dispatcher operator, and routes each call to its kernel or its formula."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .._routing import needs_formula, portable_requested
-from .._torch_private import below_autograd
+from .._torch_private import below_autograd, defaults_and_written
 from .checks import ArgumentError
 
 _library = torch.library.Library("fusegrad", "DEF")
+_ARGUMENT_ERROR = re.compile(r"\w+: [\w ]+ must ")
 
 
-def _records_gradients(arguments: Sequence[Any]) -> bool:
+def records_gradients(arguments: Sequence[Any]) -> bool:
     if torch.is_grad_enabled():
         for argument in arguments:
             if isinstance(argument, Tensor) and argument.requires_grad:
@@ -42,9 +44,8 @@ class Operator:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.fusegrad, name).default
         self.formula = formula
-        self._error_prefix = name.removesuffix("_forward").removesuffix("_backward")
         self._differentiate = differentiate or formula
-        defaults = tuple(argument.default_value for argument in self.overload._schema.arguments)
+        defaults, self._written = defaults_and_written(self.overload)
 
         def complete(function: Callable[..., Any]) -> Callable[..., Any]:
             # The dispatcher leaves out trailing arguments that equal their defaults.
@@ -66,11 +67,13 @@ class Operator:
     def _route(self, arguments: Sequence[Any]) -> Any:
         if needs_formula(arguments[0]):
             return self.formula(*arguments)
-        if _records_gradients(arguments):
+        if records_gradients(arguments):
             return self._differentiate(*arguments)
         return self.kernel(*arguments)
 
     def kernel(self, *arguments: Any) -> Any:
+        for index in self._written:
+            torch.autograd.graph.increment_version(arguments[index])
         try:
             with below_autograd():
                 return self.overload(*arguments)
@@ -79,7 +82,7 @@ class Operator:
             message = str(error)
             if message.startswith("CUDA out of memory"):
                 raise torch.OutOfMemoryError(message) from None
-            if message.startswith(self._error_prefix):
+            if _ARGUMENT_ERROR.match(message):
                 raise ArgumentError(message) from None
             raise
 

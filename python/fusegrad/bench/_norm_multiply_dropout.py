@@ -24,8 +24,10 @@ def _formula(
     weight: Tensor,
     bias: Tensor,
     dropout: Callable[[Tensor], Tensor] = _dropout,
+    concat: bool = False,
 ) -> Tensor:
-    return dropout(u * functional.layer_norm(x, x.shape[-1:], weight, bias))
+    y = u * functional.layer_norm(x, x.shape[-1:], weight, bias)
+    return dropout(torch.cat([u, x, y], -1) if concat else y)
 
 
 def _build(case: Case, device: torch.device) -> Problem:
@@ -37,7 +39,11 @@ def _build(case: Case, device: torch.device) -> Problem:
         u = leaf((rows, 4 * width))[:, :width].detach().requires_grad_()
     else:
         u = leaf(case.shape)
-    fused = partial(fusegrad.norm_multiply_dropout, dropout_ratio=_RATIO)
+    concat = case.variant == "concat"
+    y_bytes = (3 if concat else 1) * x.nbytes
+    fused = partial(
+        fusegrad.norm_multiply_dropout, dropout_ratio=_RATIO, concat_u=concat, concat_x=concat
+    )
 
     def kept(seed: Tensor) -> Tensor:
         # A constant row normalises to its bias, so only dropout can make a zero.
@@ -48,9 +54,9 @@ def _build(case: Case, device: torch.device) -> Problem:
         inputs={"x": x, "u": u, "weight": leaf((width,)), "bias": leaf((width,))},
         row_inputs=("x", "u"),
         fusegrad=fused,
-        formula=_formula,
-        forward=Work(3 * x.nbytes),  # x, u; y
-        backward=Work(5 * x.nbytes),  # d_y, x, u; d_x, d_u
+        formula=partial(_formula, concat=concat),
+        forward=Work(2 * x.nbytes + y_bytes),  # x, u; y
+        backward=Work(y_bytes + 4 * x.nbytes),  # d_y, x, u; d_x, d_u
         dropout=Dropout(_RATIO, kept),
         absolute_tolerance=1e-3 if width < 4 else 0.0,
     )
@@ -72,6 +78,7 @@ NORM_MULTIPLY_DROPOUT = Operator(
         Case((1_048_576, 50), Percent(70, 75)),
         Case((262_144, 512), Percent(98, 92), torch.float32),
         Case((262_144, 512), Near(_HEADLINE.name, points=3), variant="sliced-u"),
+        Case((262_144, 512), Percent(88, 88), variant="concat"),
         Case((8192, 512), Speedup(1.3), recorded=_META),
         Case((64, 512), Speedup(1 / 1.15, peers=("eager",)), variant="wall", wall_time=True),
     ),

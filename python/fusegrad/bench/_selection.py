@@ -6,8 +6,9 @@ import torch
 
 from ._model import Case, Operator
 from ._norm_multiply_dropout import NORM_MULTIPLY_DROPOUT
+from ._norms import NORMS
 
-OPERATORS = {operator.name: operator for operator in (NORM_MULTIPLY_DROPOUT,)}
+OPERATORS = {operator.name: operator for operator in (NORM_MULTIPLY_DROPOUT, *NORMS)}
 
 _SWEEP_WIDTHS = sorted(
     [2**power for power in range(4, 19)]

@@ -23,7 +23,7 @@ void check_parameter_shape(const char* name, const OptionalView& parameter, int6
 }
 
 row::Call start_call(const Context& context, const NormMultiplyDropout& op) {
-  return {kCheck, context, op.x, op.x.sizes.size() - 1, op.eps, op.groups};
+  return {kCheck, context, op.x, op.x.sizes.size() - 1, op.eps, NormKind::kLayer, op.groups};
 }
 
 gate::Operands read_inputs(row::Call& call, const NormMultiplyDropout& op) {
@@ -82,7 +82,7 @@ void forward(const Context& context, const NormMultiplyDropout& op, Seed seed,
   row::Call call = start_call(context, op);
   gate::Operands operands = read_inputs(call, op);
   divide_into_parts(operands, call, op, call.write("y", outputs.y));
-  call.write_statistics(&outputs.mean, outputs.var);
+  call.write_statistics(outputs.mean, outputs.var);
   call.write_mask(outputs.mask, op.dropout_ratio, seed, count_parts(op));
   if (count_parts(op) > 1) {
     call.run(gate::Forward<true>{operands});
@@ -106,15 +106,15 @@ void backward(const Context& context, const NormMultiplyDropout& op, const Tenso
   row::Call call = start_call(context, op);
   gate::Operands operands = read_inputs(call, op);
   divide_into_parts(operands, call, op, call.read("d_out", d_out));
-  call.read_statistics(&mean, var);
+  call.read_statistics(mean, var);
   call.read_mask(mask, op.dropout_ratio, count_parts(op));
   const row::Rows d_x = call.write_if_wanted("d_x", gradients.d_x);
   const row::Rows d_u = call.write_if_wanted("d_u", gradients.d_u);
   call.write_parameter_gradients(gradients.parameters);
   if (count_parts(op) > 1) {
-    call.run(gate::Backward<true>{operands, d_x, d_u});
+    call.run(gate::Backward<true>{operands, {}, d_x, d_u});
   } else {
-    call.run(gate::Backward<false>{operands, d_x, d_u});
+    call.run(gate::Backward<false>{operands, {}, d_x, d_u});
   }
 }
 

@@ -56,9 +56,7 @@ struct Operands {
 };
 
 template <bool kConcat>
-struct Forward : Operands {
-  static constexpr bool kBackward = false;
-
+struct Forward : Operands, row::ForwardProgram {
   template <class Stored>
   struct Loaded {
     Stored x;
@@ -109,9 +107,7 @@ struct Forward : Operands {
 
 // Its parts are those of y's gradient.
 template <bool kConcat>
-struct Backward : Operands {
-  static constexpr bool kBackward = true;
-
+struct Backward : Operands, row::BackwardProgram {
   // Absent if not wanted.
   row::Rows d_x;
   row::Rows d_u;

@@ -43,7 +43,12 @@ struct Cursor {
 
   template <class Operand>
   FUSEGRAD_INLINE void store(const Operand& rows, Value value) const {
-    rounded(rows, value).store(rows.template at<T>(row, column), count());
+    store(rows, rounded(rows, value));
+  }
+
+  template <class Operand, class Element>
+  FUSEGRAD_INLINE void store(const Operand& rows, const Stored<Element>& stored) const {
+    stored.store(rows.template at<T>(row, column), count());
   }
 
   // The engine has drawn the mask before a forward program runs.

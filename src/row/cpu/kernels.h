@@ -77,6 +77,10 @@ __attribute__((flatten)) void forward(const void* erased, const Norm& shared_nor
         tile_moments[index * grid.tiles + task.tile] = moments;
         continue;
       }
+      if constexpr (Program::kOnlyMoments) {
+        if (task.tile == 0) program.sink.template record<T>(index, moments);
+        continue;
+      }
 
       const double mean = norm.width == 0 ? __builtin_nan("") : moments.pivot + moments.offset;
       const double variance = moments.squares * norm.inverse_width.as<double>();
@@ -167,7 +171,9 @@ __attribute__((flatten)) void backward(const void* erased, const Norm& shared_no
 template <class Program, Isa kIsa>
 Kernel kernel(DType dtype) {
   return with_float_type(dtype, [](auto zero) -> Kernel {
-    if constexpr (Program::kBackward) {
+    if constexpr (Program::kOnlyHalves && sizeof(zero) > 2) {
+      return nullptr;
+    } else if constexpr (Program::kBackward) {
       return &FUSEGRAD_ISA_NAMESPACE::backward<Program, decltype(zero)>;
     } else {
       return &FUSEGRAD_ISA_NAMESPACE::forward<Program, decltype(zero)>;

@@ -114,7 +114,11 @@ struct Cursor {
 
   template <class Operand>
   FUSEGRAD_DEVICE void store(const Operand& rows, const Value& value) const {
-    const auto stored = rounded(rows, value);
+    store(rows, rounded(rows, value));
+  }
+
+  template <class Operand, class Element>
+  FUSEGRAD_DEVICE void store(const Operand& rows, const Stored<Element, kAccess>& stored) const {
     for (int run = 0; run < kRuns; ++run) {
       if (is_live(run)) stored.store_run(run, address(rows, run));
     }

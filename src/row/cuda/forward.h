@@ -37,14 +37,18 @@ FUSEGRAD_DEVICE void draw_tile_mask(const Norm& norm, const GpuGrid& grid, const
   Team<Wide<T>>::sync();
 }
 
-template <class Real>
-FUSEGRAD_DEVICE Scaling<Real> conclude(const Norm& norm, const Tile& tile, int64_t row,
-                                       const Moments<Real>& moments) {
+template <class T, class Program, class Real>
+FUSEGRAD_DEVICE Scaling<Real> conclude(const Program& program, const Norm& norm, const Tile& tile,
+                                       int64_t row, const Moments<Real>& moments) {
   const Real variance = moments.squares * norm.inverse_width.as<Real>();
   if (cuda::thread_x() == 0 && tile.index == 0 && row < norm.rows) {
-    // A row of no columns has the variance NaN, and its mean follows.
-    const Real mean = norm.width == 0 ? variance : moments.pivot + moments.offset;
-    save_statistics(norm, row * norm.groups + tile.group, mean, variance);
+    if constexpr (Program::kOnlyMoments) {
+      program.sink.template record<T>(row, moments);
+    } else {
+      // A row of no columns has the variance NaN, and its mean follows.
+      const Real mean = norm.width == 0 ? variance : moments.pivot + moments.offset;
+      save_statistics(norm, row * norm.groups + tile.group, mean, variance);
+    }
   }
   return {moments.pivot, moments.offset, cuda::reciprocal_sqrt(variance + norm.eps.as<Real>())};
 }
@@ -89,9 +93,9 @@ forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
   });
   team.sum(distances, squares);
 
-  const auto scaling = conclude(
-      norm, tile, lane.row,
-      Moments<Real>::around(pivot, 0, inverse_width, distances, squares, norm.centered));
+  const auto scaling = conclude<T>(
+      program, norm, tile, lane.row,
+      Moments<Real>::around(pivot, static_cast<Real>(norm.width), inverse_width, distances, squares, norm.centered));
   each_pack(
       [&](int pack, const At& at) { finish_forward(moved, at, kept[pack], values[pack], scaling); });
 }
@@ -197,18 +201,21 @@ forward_looping(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
 
   Moments<Real> moments;
   if (grid.phase == Phase::kFinish) {
+    if (Program::kOnlyMoments && tile.index > 0) return;
     FUSEGRAD_NO_UNROLL
     for (int i = cuda::thread_x(); i < grid.tiles; i += cuda::threads_x()) {
       moments.merge(tile_moments[first_tile + i]);
     }
   } else {
     draw_tile_mask(norm, grid, tile, lane);
-    moments = grid.keeps_row ? walk.template moments<true>() : walk.template moments<false>();
+    const bool keeps_row = !Program::kOnlyMoments && grid.keeps_row;
+    moments = keeps_row ? walk.template moments<true>() : walk.template moments<false>();
   }
   moments = Team<Real>(grid, tile.index).merge(moments, norm.centered);
 
   if (grid.phase != Phase::kTileSums) {
-    walk.finish(conclude(norm, tile, lane.row, moments));
+    const auto scaling = conclude<T>(program, norm, tile, lane.row, moments);
+    if constexpr (!Program::kOnlyMoments) walk.finish(scaling);
   } else if (cuda::thread_x() == 0) {
     tile_moments[first_tile + tile.index] = moments;
   }

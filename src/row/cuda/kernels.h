@@ -43,13 +43,15 @@ GpuKernel variant() {
 template <class Program, class T>
 std::vector<GpuKernel> variants() {
   constexpr int kWidest = 16 / sizeof(T);
+  // Enough to have 64 bytes in flight.
+  constexpr int kLoopPacks = sizeof(LoadedBy<Program, Cursor<T, kWidest, true>>) > 16 ? 2 : 4;
   std::vector<GpuKernel> all{variant<Program, T, 1, 1>()};
   if constexpr (!Program::kBackward) all.push_back(variant<Program, T, 1, 1, true>());
   // float64 is for checking, and has only the plain variants.
   if constexpr (sizeof(T) < 8) {
     all.insert(all.end(), {variant<Program, T, 1, 2>(), variant<Program, T, kWidest, 1>(),
                            variant<Program, T, kWidest, 2>()});
-    if constexpr (!Program::kBackward) all.push_back(variant<Program, T, kWidest, 2, true>());
+    if constexpr (!Program::kBackward) all.push_back(variant<Program, T, kWidest, kLoopPacks, true>());
   }
   if constexpr (sizeof(T) == 2) {
     all.insert(all.end(), {variant<Program, T, 2, 1>(), variant<Program, T, 2, 2>(),
@@ -61,8 +63,13 @@ std::vector<GpuKernel> variants() {
 template <class Program>
 std::span<const GpuKernel> kernels(DType dtype) {
   return with_float_type(dtype, [](auto zero) {
-    static const std::vector<GpuKernel> all = variants<Program, decltype(zero)>();
-    return std::span(all);
+    using T = decltype(zero);
+    if constexpr (Program::kOnlyHalves && sizeof(T) > 2) {
+      return std::span<const GpuKernel>();
+    } else {
+      static const std::vector<GpuKernel> all = variants<Program, T>();
+      return std::span(all);
+    }
   });
 }
 

@@ -33,7 +33,7 @@ class Planner {
       return finish(*plan, "the row fits a block's registers");
     }
     const bool few_rows = problem_.rows * problem_.groups * kMaxClusterSize < gpu_.multiprocessors;
-    if (!few_rows) {
+    if (!few_rows && !problem_.reads_once) {
       if (auto plan = with_storage(Storage::kCluster)) {
         return finish(*plan, "the row fits a cluster's registers");
       }

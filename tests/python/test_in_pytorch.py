@@ -1,6 +1,7 @@
-"""The gate among PyTorch's other parts: compile, autocast, modules, streams and memory."""
+"""The operators among PyTorch's other parts: compile, autocast, modules, streams and memory."""
 
 import copy
+import functools
 import pickle
 
 import oracle
@@ -31,6 +32,59 @@ def test_opcheck(device, ratio, options):
     detached = [each if each is None else each.detach() for each in tensors]
     torch.library.opcheck(BACKWARD, (y, *detached, *saved, 1e-5, ratio), options)
     torch.library.opcheck(torch.ops.fusegrad.dropout_mask.default, (seed_on(device), 3, 12, ratio))
+
+
+@pytest.mark.parametrize("rms", [False, True])
+def test_opcheck_of_the_norms(device, rms):
+    ops = torch.ops.fusegrad
+    x = random((3, 2, 12), torch.bfloat16, device, "reversed dims")
+    residual, weight = random((3, 2, 12), device=device), random((12,), device=device)
+    dropout = (1e-5, 0.3, seed_on(device), rms)
+    torch.library.opcheck(ops.layer_norm_forward, (x, weight, None, [12], 1e-5, rms))
+    torch.library.opcheck(ops.add_norm_forward, (x, residual, weight, None, *dropout))
+    torch.library.opcheck(ops.var_mean_forward, (x, [0], 1.0, rms))
+
+    x, residual, weight = x.detach(), residual.detach(), weight.detach()
+    torch.library.opcheck(ops.add_norm_inplace, (x, residual, weight, None, *dropout))
+    y, *saved = ops.layer_norm_forward(x, weight, None, [12], 1e-5, rms)
+    torch.library.opcheck(ops.layer_norm_backward, (y, x, weight, None, *saved, [12], 1e-5, rms))
+    y, total, *saved = ops.add_norm_forward(x, residual, weight, None, *dropout)
+    arguments = (y, residual, total, weight, None, *saved, 1e-5, 0.3, rms)
+    torch.library.opcheck(ops.add_norm_backward, arguments)
+    torch.library.opcheck(ops.var_mean_backward, (x, x[0], None, [0]))
+
+
+def test_norms_compile_once_for_all_row_counts(device):
+    def block(module, x, residual, weight, seed):
+        y, total = module.add_norm(x, residual, weight, dropout_ratio=0.2, seed=seed)
+        y = module.rms_norm(module.layer_norm(y, x.shape[-1:], weight), [24], eps=0.1)
+        return y, total, *module.var_mean(y, 0)
+
+    torch.compiler.reset()
+    compiled = torch.compile(functools.partial(block, fusegrad), fullgraph=True, dynamic=True)
+    for rows, stance in [(5, "default"), (9, "fail_on_recompile"), (300, "fail_on_recompile")]:
+        tensors = [random(shape, torch.float64, device) for shape in [(rows, 24)] * 2 + [(24,)]]
+        with torch.compiler.set_stance(stance):
+            formula = functools.partial(block, oracle)
+            oracle.assert_matches(compiled, formula, tensors, scale=16, seed=seed_on(device))
+
+
+def test_compiled_norm_is_of_the_value_that_is_returned(device):
+    def block(module, choice, a, b, weights, bias):
+        pre = torch.where(choice, torch.addmm(bias, a, weights[0]), torch.addmm(bias, b, weights[1]))
+        var, mean = module.var_mean(pre, -1, correction=0, keepdim=True)
+        normed = (pre - mean) * torch.rsqrt(var + 1e-5)
+        return pre, normed, torch.addmm(bias, pre, weights[2]), pre + normed.sum(-1, keepdim=True)
+
+    shapes = [(200, 32), (200, 32), (3, 32, 32), (32,)]
+    tensors = [torch.randn(shape, device=device).mul(0.4).half() for shape in shapes]
+    choice = torch.rand(200, 1, device=device) < 0.5
+    actual = torch.compile(block, fullgraph=True)(fusegrad, choice, *tensors)
+    expected = block(oracle, choice, *(each.double() for each in tensors))
+    for value, truth in zip(actual, expected, strict=True):
+        torch.testing.assert_close(value.double(), truth, rtol=2e-3, atol=2e-2)
+    truth = oracle.normalize(actual[0].double(), 1e-5)
+    torch.testing.assert_close(actual[1].double(), truth, rtol=2e-3, atol=1e-3)
 
 
 def test_compiles_once_for_all_row_counts(device):

@@ -75,3 +75,36 @@ def test_tensors_on_two_devices(gpu, name):
     arguments[name] = arguments[name].cpu()
     with pytest.raises(ValueError, match=r"must be on \S+, but is on"):
         fusegrad.norm_multiply_dropout(**arguments)
+
+
+X = torch.ones(3, 8)
+BAD_CALLS = [
+    ("layer_norm", (X, [4]), {}, "normalized_shape must be one or more trailing sizes of input [3, 8]"),
+    ("layer_norm", (X, []), {}, "normalized_shape must be one or more trailing sizes"),
+    ("layer_norm", (X, [1, 3, 8]), {}, "normalized_shape must be one or more trailing sizes"),
+    ("layer_norm", (X, [8], torch.ones(1)), {}, "weight must have shape [8], but has [1]"),
+    ("layer_norm", (X, [8], None, X[0].half()), {}, "bias must be float32, but is float16"),
+    ("layer_norm", (X, [8]), {"eps": NAN}, "eps must not be negative or NaN, but is nan"),
+    ("rms_norm", (X.long(), [8]), {}, "input must be float16, bfloat16, float32 or float64"),
+    ("rms_norm", (X, [8]), {"eps": -1.0}, "eps must not be negative or NaN, but is -1"),
+    ("add_norm", (X, X[0]), {}, "residual must have shape [3, 8], but has [8]"),
+    ("add_norm", (X.half(), X.double()), {}, "residual must be float16 or float32, but is float64"),
+    ("add_norm", (X, X, X), {}, "weight must have shape [8], but has [3, 8]"),
+    ("add_norm", (X[0, 0], X[0, 0]), {}, "x must have at least one dimension"),
+    ("add_norm", (X, X), {"dropout_ratio": 2.0}, "dropout_ratio must be in [0, 1], but is 2"),
+    ("add_norm", (X, X), {"kind": "batch"}, "kind must be 'layer' or 'rms', but is 'batch'"),
+    ("var_mean", (X, 2), {}, "dim must be in [-2, 1], but is 2"),
+    ("var_mean", (X, (1, -1)), {}, "dim must name each dimension once, but is [1, -1]"),
+    ("var_mean", (X.long(),), {}, "input must be float16, bfloat16, float32 or float64"),
+]
+
+
+@pytest.mark.parametrize("call", BAD_CALLS, ids=[f"{each[0]}: {each[3]}" for each in BAD_CALLS])
+@pytest.mark.parametrize("path", ["kernels", "portable", "meta"])
+def test_bad_argument_of_a_norm_is_named(device, path, call):
+    name, arguments, options, message = call
+    target = "meta" if path == "meta" else device
+    arguments = [each.to(target) if torch.is_tensor(each) else each for each in arguments]
+    route = fusegrad.portable() if path == "portable" else contextlib.nullcontext()
+    with route, pytest.raises(ValueError, match=re.escape(f"{name}: {message}")):
+        getattr(fusegrad, name)(*arguments, **options)

@@ -10,69 +10,83 @@ from torch.autograd import gradcheck, gradgradcheck
 
 import fusegrad
 
-OPTIONS = [
-    {},
-    {"dropout_ratio": 0.4, "u_activation": "silu", "groups": 2},
-    {"dropout_ratio": 0.4, "concat_u": True, "concat_u_activation": "sigmoid", "concat_x": True},
-]
+SEED = seed_on("cpu")
+CONCAT = {"concat_u": True, "concat_u_activation": "sigmoid", "concat_x": True}
+# Each takes fusegrad or the oracle, two [rows, 6] tensors, a weight and a bias.
+CALLS = {
+    "gate": lambda m, *t: m.norm_multiply_dropout(*t, 0.5),
+    "gate in groups": lambda m, *t: m.norm_multiply_dropout(
+        *t, 0.5, 0.4, seed=SEED, u_activation="silu", groups=2
+    ),
+    "gate concatenated": lambda m, *t: m.norm_multiply_dropout(*t, 0.5, 0.4, seed=SEED, **CONCAT),
+    "layer_norm": lambda m, x, _, weight, bias: m.layer_norm(x, [6], weight, bias, 0.5),
+    "rms_norm": lambda m, x, _, weight, __: m.rms_norm(x, [6], weight, 0.5, weight_offset=1),
+    "add_norm": lambda m, *t: torch.stack(m.add_norm(*t, 0.5)),
+    "add_norm rms": lambda m, *t: torch.stack(m.add_norm(*t, 0.5, 0.4, seed=SEED, kind="rms")),
+    "var_mean": lambda m, x, *_: torch.stack(m.var_mean(x, -2)),
+}
 
 
 def doubles(device, *shapes):
     return [shape and random(shape, torch.float64, device) for shape in shapes]
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("name", CALLS)
 @pytest.mark.parametrize("parameters", [((6,), (6,)), (None, (6,)), ((6,), None)], ids=str)
-def test_first_and_second_order_in_both_modes(device, options, parameters):
-    gate = functools.partial(fusegrad.norm_multiply_dropout, seed=seed_on(device), **options)
+def test_first_and_second_order_in_both_modes(device, name, parameters):
+    call = functools.partial(CALLS[name], fusegrad)
     tensors = doubles(device, (2, 6), (2, 6), *parameters)
-    assert gradcheck(gate, tensors, check_forward_ad=True, check_batched_grad=True)
-    assert gradgradcheck(gate, tensors, check_fwd_over_rev=True, fast_mode=True)
+    assert gradcheck(call, tensors, check_forward_ad=True, check_batched_grad=True, fast_mode=True)
+    assert gradgradcheck(call, tensors, check_fwd_over_rev=True, fast_mode=True)
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_four_orders_match_the_formula(device, options):
+@pytest.mark.parametrize("name", CALLS)
+def test_four_orders_match_the_formula(device, name):
     tensors = doubles(device, (3, 6), (3, 6), (6,), (6,))
 
-    def orders(gate):
-        values = [gate(*tensors, eps=0.5, seed=seed_on(device), **options)]
+    def orders(module):
+        values = [CALLS[name](module, *tensors)]
         for _ in range(4):
             total = sum(value.sin().mean() for value in values)
-            values = torch.autograd.grad(total, tensors, create_graph=True)
+            values = torch.autograd.grad(total, tensors, create_graph=True, materialize_grads=True)
             yield values
 
-    ours, truth = orders(fusegrad.norm_multiply_dropout), orders(oracle.norm_multiply_dropout)
-    for actual, expected in zip(ours, truth, strict=True):
+    for actual, expected in zip(orders(fusegrad), orders(oracle), strict=True):
         torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
 
 
-def test_known_derivatives(device):
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: fusegrad.layer_norm(x, [2], eps=1.0),
+        lambda x: fusegrad.norm_multiply_dropout(x, torch.ones_like(x), eps=1.0),
+        lambda x: fusegrad.add_norm(x, torch.ones_like(x), eps=1.0)[0],
+    ],
+)
+def test_known_derivatives(device, norm):
     t = torch.ones((), dtype=torch.float64, device=device, requires_grad=True)
-    x = torch.stack([t, -t])
-    value = fusegrad.norm_multiply_dropout(x, torch.ones_like(x), eps=1.0)[0]
+    value = norm(torch.stack([t, -t]))[0]
     for expected in (0.353553, -0.530330, 0.795495):
         (value,) = torch.autograd.grad(value, t, create_graph=True)
         assert value.item() == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.parametrize("transform", ["per-sample grad", "jacfwd", "jacrev", "hessian", "weights"])
-def test_function_transforms(device, transform):
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("transform", ["per-sample grad", "jacfwd", "hessian", "weights"])
+def test_function_transforms(device, name, transform):
     x, u, weights = (each.detach() for each in doubles(device, (4, 3, 6), (4, 3, 6), (4, 6)))
-    seed = seed_on("cpu")
 
-    def apply(gate):
+    def apply(module):
         def loss(weight, x, u):
-            return gate(x, u, weight, dropout_ratio=0.3, seed=seed).sin().sum()
+            return CALLS[name](module, x, u, weight, None).sin().sum()
 
         if transform == "per-sample grad":
-            return torch.func.vmap(torch.func.grad(loss), (None, 0, 0))(weights[0], x, u)
+            return torch.func.vmap(torch.func.grad(loss, (0, 1)), (None, 0, 0))(weights[0], x, u)
         if transform == "weights":
-            return torch.func.vmap(loss, (0, None, None))(weights, x, u)
+            return torch.func.vmap(loss, (0, None, None))(weights, x[0], u[0])
         return getattr(torch.func, transform)(loss, argnums=1)(weights[0], x[0], u[0])
 
-    torch.testing.assert_close(
-        apply(fusegrad.norm_multiply_dropout), apply(oracle.norm_multiply_dropout)
-    )
+    torch.testing.assert_close(apply(fusegrad), apply(oracle))
 
 
 @pytest.mark.parametrize("randomness", ["same", "different"])

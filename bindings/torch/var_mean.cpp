@@ -1,0 +1,39 @@
+#include "fusegrad/var_mean.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <tuple>
+
+#include "call.h"
+
+namespace fusegrad::bindings {
+namespace {
+
+std::tuple<Tensor, Tensor> var_mean_forward(const Tensor& input, const Dims& dims,
+                                            double correction, bool keepdim) {
+  const Call call("var_mean", input);
+  const VarMean op{call.view("input", input), dims, correction, keepdim};
+  const auto specs = infer(op);
+  const Output var = call.output(specs.var);
+  const Output mean = call.output(specs.mean);
+  forward(call.context(), op, {var.view, mean.view});
+  return {var.tensor, mean.tensor};
+}
+
+Tensor var_mean_backward(const Tensor& input, const OptionalTensor& d_var,
+                         const OptionalTensor& d_mean, const Dims& dims, double correction,
+                         bool keepdim) {
+  const Call call("var_mean", input);
+  const VarMean op{call.view("input", input), dims, correction, keepdim};
+  // With the input's order of strides, both are walked in step.
+  const Output d_input = call.output_into("d_input", torch::stable::empty_like(input));
+  backward(call.context(), op, call.view("d_var", d_var), call.view("d_mean", d_mean), d_input.view);
+  return d_input.tensor;
+}
+
+}  // namespace
+
+FUSEGRAD_REGISTER(var_mean_forward)
+FUSEGRAD_REGISTER(var_mean_backward)
+
+}  // namespace fusegrad::bindings

@@ -1,0 +1,4 @@
+#include "ops/var_mean/program.h"
+#include "row/cuda/kernels.h"
+
+FUSEGRAD_CUDA_KERNELS(fusegrad::var_mean::AlongRows);
