@@ -66,7 +66,8 @@ Four add_norm_backward(const Tensor& d_y, const OptionalTensor& d_total, const T
   const DType dtype = op.d_y.dtype;
   const auto d_x = call.output_if(wants(wanted, 0), op.d_y);
   const auto d_residual = call.output_if(wants(wanted, 1), op.total);
-  const auto d_weight = call.parameter_gradient(wants(wanted, 2), op.weight, dtype, parameter_dtypes);
+  const auto d_weight =
+      call.parameter_gradient(wants(wanted, 2), op.weight, dtype, parameter_dtypes);
   const auto d_bias = call.parameter_gradient(wants(wanted, 3), op.bias, dtype, parameter_dtypes);
   backward(call.context(), op, {d_x.view, d_residual.view, {d_weight.view, d_bias.view}});
   return {d_x.tensor, d_residual.tensor, d_weight.tensor, d_bias.tensor};

@@ -84,7 +84,8 @@ Call::Call(const char* op, const Tensor& first)
     check_(first.is_cpu(), "the tensors must be on one device, but are on several");
   }
   context_.allocate = [this](size_t bytes) {
-    const auto owner = std::make_shared<Tensor>(empty({DType::kUInt8, {static_cast<int64_t>(bytes)}}));
+    const auto owner =
+        std::make_shared<Tensor>(empty({DType::kUInt8, {static_cast<int64_t>(bytes)}}));
     return std::shared_ptr<void>(owner, owner->mutable_data_ptr());
   };
   context_.parallel_for = [](int64_t tasks, const TaskRange& run) {

@@ -70,10 +70,10 @@ inline bool wants(int64_t wanted, int index) { return (wanted >> index & 1) != 0
 }  // namespace fusegrad::bindings
 
 // Registers `function` as the CPU and, if they are built, CUDA kernel of fusegrad::`function`.
-#define FUSEGRAD_REGISTER(function)                                       \
-  STABLE_TORCH_LIBRARY_IMPL(fusegrad, CPU, library) {                     \
-    library.impl(#function, TORCH_BOX(&(function)));                      \
-  }                                                                       \
-  STABLE_TORCH_LIBRARY_IMPL(fusegrad, CUDA, library) {                    \
+#define FUSEGRAD_REGISTER(function)                                            \
+  STABLE_TORCH_LIBRARY_IMPL(fusegrad, CPU, library) {                          \
+    library.impl(#function, TORCH_BOX(&(function)));                           \
+  }                                                                            \
+  STABLE_TORCH_LIBRARY_IMPL(fusegrad, CUDA, library) {                         \
     if (fusegrad::kCudaBuilt) library.impl(#function, TORCH_BOX(&(function))); \
   }

@@ -44,7 +44,8 @@ Results layer_norm_backward(const Tensor& d_out, const Tensor& input, const Opti
   const auto op = describe(call, input, normalized_shape, weight, bias, eps, rms, weight_offset);
   const DType dtype = op.input.dtype;
   const auto d_input = call.output_if(wants(wanted, 0), op.input);
-  const auto d_weight = call.parameter_gradient(wants(wanted, 1), op.weight, dtype, parameter_dtypes);
+  const auto d_weight =
+      call.parameter_gradient(wants(wanted, 1), op.weight, dtype, parameter_dtypes);
   const auto d_bias = call.parameter_gradient(wants(wanted, 2), op.bias, dtype, parameter_dtypes);
   backward(call.context(), op, call.view("d_out", d_out),
            {call.view("mean", mean), call.view("var", var)},

@@ -35,10 +35,10 @@ NormMultiplyDropout describe(const Call& call, const Tensor& x, const Tensor& u,
           concat_x};
 }
 
-Results norm_multiply_dropout_forward(const Tensor& x, const Tensor& u, const OptionalTensor& weight,
-                                      const OptionalTensor& bias, double eps, double dropout_ratio,
-                                      const OptionalTensor& seed, const Name& u_activation,
-                                      int64_t groups, bool concat_u,
+Results norm_multiply_dropout_forward(const Tensor& x, const Tensor& u,
+                                      const OptionalTensor& weight, const OptionalTensor& bias,
+                                      double eps, double dropout_ratio, const OptionalTensor& seed,
+                                      const Name& u_activation, int64_t groups, bool concat_u,
                                       const Name& concat_u_activation, bool concat_x) {
   Call call("norm_multiply_dropout", x);
   const auto op = describe(call, x, u, weight, bias, eps, dropout_ratio, u_activation, groups,
@@ -67,7 +67,8 @@ Results norm_multiply_dropout_backward(const Tensor& d_out, const Tensor& x, con
   const auto d_u = call.output_if(wants(wanted, 1), op.u);
   const auto d_weight =
       call.parameter_gradient(wants(wanted, 2), op.weight, op.x.dtype, parameter_dtypes);
-  const auto d_bias = call.parameter_gradient(wants(wanted, 3), op.bias, op.x.dtype, parameter_dtypes);
+  const auto d_bias =
+      call.parameter_gradient(wants(wanted, 3), op.bias, op.x.dtype, parameter_dtypes);
   backward(call.context(), op, call.view("d_out", d_out), call.view("mean", mean),
            call.view("var", var), call.view("mask", mask),
            {d_x.view, d_u.view, {d_weight.view, d_bias.view}});

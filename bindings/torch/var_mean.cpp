@@ -27,7 +27,8 @@ Tensor var_mean_backward(const Tensor& input, const OptionalTensor& d_var,
   const VarMean op{call.view("input", input), dims, correction, keepdim};
   // With the input's order of strides, both are walked in step.
   const Output d_input = call.output_into("d_input", torch::stable::empty_like(input));
-  backward(call.context(), op, call.view("d_var", d_var), call.view("d_mean", d_mean), d_input.view);
+  backward(call.context(), op, call.view("d_var", d_var), call.view("d_mean", d_mean),
+           d_input.view);
   return d_input.tensor;
 }
 

@@ -25,7 +25,8 @@ struct VarMean {
 // Validates the arguments and gives the shape and dtype of every output. Reads no data.
 VarMean::Outputs<TensorSpec> infer(const VarMean& op);
 
-void forward(const Context& context, const VarMean& op, const VarMean::Outputs<OutputView>& outputs);
+void forward(const Context& context, const VarMean& op,
+             const VarMean::Outputs<OutputView>& outputs);
 
 // An absent gradient counts as zero. It is quickest when `d_input` has the input's strides.
 void backward(const Context& context, const VarMean& op, const OptionalView& d_var,

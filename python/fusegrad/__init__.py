@@ -8,4 +8,13 @@ from ._ops.norm_multiply_dropout import norm_multiply_dropout
 from ._ops.var_mean import var_mean
 from ._routing import portable
 
-__all__ = ["__version__", "add_norm", "layer_norm", "nn", "norm_multiply_dropout", "portable", "rms_norm", "var_mean"]
+__all__ = [
+    "__version__",
+    "add_norm",
+    "layer_norm",
+    "nn",
+    "norm_multiply_dropout",
+    "portable",
+    "rms_norm",
+    "var_mean",
+]

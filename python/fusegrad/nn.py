@@ -102,4 +102,6 @@ class NormMultiplyDropout(torch.nn.Module):
         chosen = [f"{name}={getattr(self, name)!r}" for name in options if getattr(self, name)]
         if self.groups != 1:
             chosen.append(f"groups={self.groups}")
-        return ", ".join([f"{self.width}, eps={self.eps}, dropout_ratio={self.dropout_ratio}", *chosen])
+        return ", ".join(
+            [f"{self.width}, eps={self.eps}, dropout_ratio={self.dropout_ratio}", *chosen]
+        )

@@ -55,11 +55,10 @@ FUSEGRAD_INLINE PhiloxBlock<Word> philox(PhiloxBlock<Word> block, uint64_t key) 
 template <class Lanes = ScalarPhilox, class Index>
 FUSEGRAD_INLINE auto mask_block(uint64_t seed, Index row, Index byte) {
   using Word = typename Lanes::Word;
-  return philox<Lanes>(
-      PhiloxBlock<Word>{{static_cast<Word>(row), static_cast<Word>(byte),
-                         static_cast<Word>((row >> 32) ^ seed),
-                         static_cast<Word>((byte ^ seed) >> 32)}},
-      0);
+  return philox<Lanes>(PhiloxBlock<Word>{{static_cast<Word>(row), static_cast<Word>(byte),
+                                          static_cast<Word>((row >> 32) ^ seed),
+                                          static_cast<Word>((byte ^ seed) >> 32)}},
+                       0);
 }
 
 // The block's eight 16-bit draws, low half first, keep their columns when at least `threshold`.

@@ -58,7 +58,7 @@ WideRows Call::narrow_access_to_fit(const void* data, int64_t stride, DType dtyp
 WideRows Call::read_rows(const char* name, const TensorView& view) {
   if (const auto stride = row_stride(view)) {
     return narrow_access_to_fit(staging_.read(name, view, true, Staging::Use::kReadInStep), *stride,
-                              view.dtype);
+                                view.dtype);
   }
   // The gradient of a sum has every stride zero, and one row of it serves for all.
   const bool rows_alike =
@@ -66,14 +66,14 @@ WideRows Call::read_rows(const char* name, const TensorView& view) {
   TensorView distinct = view;
   if (rows_alike) std::fill_n(distinct.sizes.begin(), row_dims_, 1);
   return narrow_access_to_fit(staging_.gather(name, distinct), rows_alike ? 0 : columns_of(view),
-                            view.dtype);
+                              view.dtype);
 }
 
 WideRows Call::write_rows(const char* name, const OutputView& view) {
   const auto stride = row_stride(view);
   const void* data = staging_.write(name, view, stride.has_value());
   return narrow_access_to_fit(data, stride && data == view.data ? *stride : columns_of(view),
-                            view.dtype);
+                              view.dtype);
 }
 
 Parameter Call::read_parameter(const char* name, const TensorView& view) {
@@ -136,10 +136,9 @@ Rows Call::part(Rows rows, int index) const {
 template <class Plan>
 void Call::report(const Plan& plan) const {
   if (!debugging_plans()) return;
-  const std::string line =
-      text("fusegrad: ", check_.op, problem_.backward ? " backward " : " forward ", problem_.dtype,
-           ' ', Dims{norm_.rows, norm_.groups, norm_.width}, ": ", describe(plan), staging_.notes(),
-           '\n');
+  const std::string line = text(
+      "fusegrad: ", check_.op, problem_.backward ? " backward " : " forward ", problem_.dtype, ' ',
+      Dims{norm_.rows, norm_.groups, norm_.width}, ": ", describe(plan), staging_.notes(), '\n');
   std::fputs(line.c_str(), stderr);
 }
 
@@ -166,7 +165,8 @@ void Call::run_on_gpu([[maybe_unused]] const void* program,
 void Call::allocate_partials(Grid& grid, bool split, int sum_bytes) {
   if (split) {
     constexpr int64_t kMostSums = sizeof(Moments<float>) / sizeof(float);
-    grid.tile_sums = staging_.allocate(norm_.rows * norm_.groups * grid.tiles * kMostSums * sum_bytes);
+    grid.tile_sums =
+        staging_.allocate(norm_.rows * norm_.groups * grid.tiles * kMostSums * sum_bytes);
   }
   const int64_t bytes = round_up<int64_t>(
       grid.row_blocks * norm_.columns() * size_of(accumulation_dtype(problem_.dtype)),
@@ -186,8 +186,8 @@ void Call::finish(const Grid& grid) {
   for (const auto& [gradient, partials] :
        {std::pair{d_weight_, grid.weight_partials}, std::pair{d_bias_, grid.bias_partials}}) {
     if (gradient.view == nullptr) continue;
-    StridedSum per_column{partials, gradient.data,   gradient.view->dtype, columns,
-                          1,        grid.row_blocks, columns};
+    StridedSum per_column{partials,        gradient.data, gradient.view->dtype, columns, 1,
+                          grid.row_blocks, columns};
     if (gradient.view->numel() != columns) {
       per_column.out = staging_.allocate(columns * size_of(wide));
       per_column.dtype = wide;

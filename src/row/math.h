@@ -134,8 +134,7 @@ struct GradientScaling {
 
 // Adds these columns' terms of the parameter gradients to `d_weight` and `d_bias`.
 template <class Program, class At, class Loaded, class Value>
-FUSEGRAD_INLINE void finish_backward(const Program& program, const At& at,
-                                     const Loaded& loaded,
+FUSEGRAD_INLINE void finish_backward(const Program& program, const At& at, const Loaded& loaded,
                                      const GradientScaling<typename At::Real>& row, Value& d_weight,
                                      Value& d_bias) {
   const Value normalized = row.scaling.normalize(program.source(at, loaded) - row.scaling.pivot);

@@ -73,9 +73,10 @@ std::string describe(const GpuPlan& plan) {
   constexpr std::array kMasks{"no dropout", "mask read", "mask drawn in place", "mask drawn first"};
   return text(name_of(plan.storage), ", ", plan.launch.blocks, " blocks of ", plan.launch.threads_y,
               " rows x ", plan.launch.threads_x, " lanes x ", plan.kernel.packs, " packs, ",
-              plan.kernel.access, " columns an access, ", plan.grid.tiles, " tiles a row, ", plan.launch.shared_bytes,
-              " bytes shared, ", kMasks[static_cast<size_t>(plan.grid.mask)], ", prefetch ",
-              plan.grid.prefetch_rows, ": ", plan.reason);
+              plan.kernel.access, " columns an access, ", plan.grid.tiles, " tiles a row, ",
+              plan.launch.shared_bytes, " bytes shared, ",
+              kMasks[static_cast<size_t>(plan.grid.mask)], ", prefetch ", plan.grid.prefetch_rows,
+              ": ", plan.reason);
 }
 
 }  // namespace fusegrad::row

@@ -48,7 +48,15 @@ PLANS = {
 }
 
 # Around 2^16 rows, and a width for each kind of storage.
-LARGE_SHAPES = [(65535, 8), (65536, 8), (65537, 8), (3000, 512), (200, 16384), (40, 70001), (3, 1100000)]
+LARGE_SHAPES = [
+    (65535, 8),
+    (65536, 8),
+    (65537, 8),
+    (3000, 512),
+    (200, 16384),
+    (40, 70001),
+    (3, 1100000),
+]
 
 dtypes = st.sampled_from(FLOATS)
 leading_dims = st.lists(st.sampled_from([1, 2, 3, 7]), max_size=3)

@@ -63,7 +63,16 @@ def rms_norm(x, shape, weight=None, eps=None, weight_offset=0):
 
 
 def add_norm(
-    x, residual, weight=None, bias=None, eps=1e-5, dropout_ratio=0.0, *, seed=None, kind="layer", stored=None
+    x,
+    residual,
+    weight=None,
+    bias=None,
+    eps=1e-5,
+    dropout_ratio=0.0,
+    *,
+    seed=None,
+    kind="layer",
+    stored=None,
 ):
     total = dropout(x, dropout_ratio, seed) + residual
     source = total if stored is None else total + (stored - total).detach()
@@ -113,8 +122,12 @@ def assert_matches(function, formula, tensors, *, scale=1.0, lay_out=lambda t: t
     if wanted:
         incoming = [lay_out(torch.randn_like(output.detach())) for output, _ in pairs]
         incoming_twins = [exact(each).clone() for each in incoming]
-        gradients = torch.autograd.grad([p[0] for p in pairs], [tensors[i] for i in wanted], incoming)
-        truths = torch.autograd.grad([p[1] for p in pairs], [twins[i] for i in wanted], incoming_twins)
+        gradients = torch.autograd.grad(
+            [p[0] for p in pairs], [tensors[i] for i in wanted], incoming
+        )
+        truths = torch.autograd.grad(
+            [p[1] for p in pairs], [twins[i] for i in wanted], incoming_twins
+        )
         for index, gradient, truth in zip(wanted, gradients, truths, strict=True):
             assert gradient.dtype == tensors[index].dtype
             terms = max(tensors[0].numel() / max(gradient.numel(), 1), 1)

@@ -26,7 +26,9 @@ def assert_add_norm(tensors, *, scale=1.0, lay_out=lambda t: t, **options):
         y, _ = oracle.add_norm(*twins, stored=stored, **given)
         return y, oracle.add_norm(*twins, **given)[1]
 
-    oracle.assert_matches(fusegrad.add_norm, formula, tensors, scale=scale, lay_out=lay_out, **options)
+    oracle.assert_matches(
+        fusegrad.add_norm, formula, tensors, scale=scale, lay_out=lay_out, **options
+    )
 
 
 @pytest.mark.parametrize("path", ["kernels", "portable"])
@@ -72,7 +74,9 @@ def test_every_plan_with_every_option_in_and_out_of_place(device, dtype):
 @pytest.mark.parametrize("shape", inputs.LARGE_SHAPES, ids=str)
 def test_many_rows_and_wide_rows(device, shape):
     tensors = [random(shape, each, device) for each in (torch.bfloat16, torch.float32)]
-    assert_add_norm([*tensors, random(shape[-1:], device=device)], dropout_ratio=0.1, seed=seed_on(device))
+    assert_add_norm(
+        [*tensors, random(shape[-1:], device=device)], dropout_ratio=0.1, seed=seed_on(device)
+    )
 
 
 @pytest.mark.parametrize("path", ["kernels", "portable", "autograd"])
@@ -170,7 +174,9 @@ def test_gradient_on_one_output_alone(device, ratio, used):
 
 def test_not_training_drops_nothing(device):
     x, residual = torch.randn(2, 4, 16, device=device)
-    assert torch.equal(fusegrad.add_norm(x, residual, dropout_ratio=0.9, training=False)[1], x + residual)
+    assert torch.equal(
+        fusegrad.add_norm(x, residual, dropout_ratio=0.9, training=False)[1], x + residual
+    )
 
 
 def test_empty_input_gives_zero_parameter_gradients(device):

@@ -91,7 +91,9 @@ def test_ratio_one_gives_zeros(device):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_replays_the_mask(device, reentrant):
     x, u = random((16, 64), device=device), random((16, 64), device=device)
-    y = checkpoint(fusegrad.norm_multiply_dropout, x, u, None, None, 1e-5, 0.5, use_reentrant=reentrant)
+    y = checkpoint(
+        fusegrad.norm_multiply_dropout, x, u, None, None, 1e-5, 0.5, use_reentrant=reentrant
+    )
     y.sum().backward()
     assert torch.equal(u.grad == 0, y == 0)
     assert (y == 0).any()

@@ -13,7 +13,10 @@ BAD_ARGUMENTS = [
     ({"u": torch.ones(3, 4)}, "u must have shape [3, 8], but has [3, 4]"),
     ({"u": torch.ones(8)}, "u must have shape [3, 8], but has [8]"),
     ({"u": torch.ones(3, 8).half()}, "u must be float32, but is float16"),
-    ({"x": torch.ones(3, 8).long()}, "x must be float16, bfloat16, float32 or float64, but is int64"),
+    (
+        {"x": torch.ones(3, 8).long()},
+        "x must be float16, bfloat16, float32 or float64, but is int64",
+    ),
     ({"x": torch.ones(()), "u": torch.ones(())}, "x must have at least one dimension"),
     ({"weight": torch.ones(7)}, "weight must have shape [8], a value per column, or [1]"),
     ({"bias": torch.ones(1, 8)}, "bias must have shape [8], a value per column, or [1]"),
@@ -79,7 +82,12 @@ def test_tensors_on_two_devices(gpu, name):
 
 X = torch.ones(3, 8)
 BAD_CALLS = [
-    ("layer_norm", (X, [4]), {}, "normalized_shape must be one or more trailing sizes of input [3, 8]"),
+    (
+        "layer_norm",
+        (X, [4]),
+        {},
+        "normalized_shape must be one or more trailing sizes of input [3, 8]",
+    ),
     ("layer_norm", (X, []), {}, "normalized_shape must be one or more trailing sizes"),
     ("layer_norm", (X, [1, 3, 8]), {}, "normalized_shape must be one or more trailing sizes"),
     ("layer_norm", (X, [8], torch.ones(1)), {}, "weight must have shape [8], but has [1]"),

@@ -121,7 +121,9 @@ def test_raw_operators_return_statistics_and_float32_parameter_gradients(device)
     oracle.assert_rounded(var, x.double().var(-1, correction=0))
     assert (mean.dtype, var.dtype, mask.dtype) == (torch.float32, torch.float32, torch.uint8)
     assert mask.tolist() == [0]
-    gradients = torch.ops.fusegrad.norm_multiply_dropout_backward(y, x, u, weight, bias, mean, var, mask)
+    gradients = torch.ops.fusegrad.norm_multiply_dropout_backward(
+        y, x, u, weight, bias, mean, var, mask
+    )
     assert [each.dtype for each in gradients] == [torch.bfloat16] * 2 + [torch.float32] * 2
     oracle.assert_rounded(gradients[3], (y.double() * u.double()).sum(0))
 

@@ -71,7 +71,9 @@ def test_norms_compile_once_for_all_row_counts(device):
 
 def test_compiled_norm_is_of_the_value_that_is_returned(device):
     def block(module, choice, a, b, weights, bias):
-        pre = torch.where(choice, torch.addmm(bias, a, weights[0]), torch.addmm(bias, b, weights[1]))
+        pre = torch.where(
+            choice, torch.addmm(bias, a, weights[0]), torch.addmm(bias, b, weights[1])
+        )
         var, mean = module.var_mean(pre, -1, correction=0, keepdim=True)
         normed = (pre - mean) * torch.rsqrt(var + 1e-5)
         return pre, normed, torch.addmm(bias, pre, weights[2]), pre + normed.sum(-1, keepdim=True)
@@ -160,7 +162,9 @@ def test_module_options():
     assert {name: p.shape for name, p in module.named_parameters()} == {"weight": (4,)}
     assert "groups=4" in repr(module)
     x, u = torch.randn(2, 3, 32)
-    oracle.assert_rounded(module(x, u), oracle.norm_multiply_dropout(x.double(), u.double(), **options))
+    oracle.assert_rounded(
+        module(x, u), oracle.norm_multiply_dropout(x.double(), u.double(), **options)
+    )
     with pytest.raises(ValueError, match=r"x must have 32 columns, but has shape \[3, 16\]"):
         module(x[:, :16], u[:, :16])
 
@@ -203,7 +207,9 @@ def test_more_than_two_to_the_32_elements(gpu):
     y, *saved = FORWARD(x, u, None, None, 1e-5, 0.5, seed_on(gpu))
     d_x, d_u, _, _ = BACKWARD(y, x, u, None, None, *saved, 1e-5, 0.5)
     tail = [oracle.exact(each[-8:]).requires_grad_() for each in (x, u)]
-    expected = 2 * oracle.norm_multiply_dropout(*tail) * oracle.unpack_mask(saved[2][-256:], (8, 256))
+    expected = (
+        2 * oracle.norm_multiply_dropout(*tail) * oracle.unpack_mask(saved[2][-256:], (8, 256))
+    )
     truths = torch.autograd.grad(expected, tail, y[-8:].double())
     for actual, truth in zip((y, d_x, d_u), (expected, *truths), strict=True):
         oracle.assert_rounded(actual[-8:], truth)

@@ -13,7 +13,9 @@ from fusegrad import _native, _routing
 
 def run_python(*arguments, **variables):
     environment = {**os.environ, **variables}
-    return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
 
 
 def test_info_names_the_kernels_in_use():

@@ -68,7 +68,10 @@ class Check:
             return
         axes = sorted(zip(tensor.stride(), tensor.shape, strict=True))
         reaches = itertools.accumulate((stride * (size - 1) for stride, size in axes), initial=0)
-        if all(size == 1 or stride > reach for (stride, size), reach in zip(axes, reaches, strict=False)):
+        if all(
+            size == 1 or stride > reach
+            for (stride, size), reach in zip(axes, reaches, strict=False)
+        ):
             return
         offsets = torch.zeros((), dtype=torch.int64, device="cpu")
         for stride, size in axes:

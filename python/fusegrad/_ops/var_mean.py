@@ -26,7 +26,9 @@ def _reduced_dims(input: Tensor, dims: Sequence[int]) -> list[int]:
     return [dim for dim in range(input.dim()) if dim in reduced or not dims]
 
 
-def _fake_forward(input: Tensor, dims: Sequence[int], _: float, keepdim: bool) -> tuple[Tensor, ...]:
+def _fake_forward(
+    input: Tensor, dims: Sequence[int], _: float, keepdim: bool
+) -> tuple[Tensor, ...]:
     _check.floating("input", input)
     reduced = _reduced_dims(input, dims)
     sizes = [

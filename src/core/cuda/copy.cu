@@ -26,7 +26,8 @@ copy_kernel(FUSEGRAD_CONSTANT StridedCopy plan) {
   }
   FUSEGRAD_UNROLL
   for (int i = 0; i < kUnitsPerThread; ++i) {
-    if (first + int64_t{i} * kThreads < plan.units) static_cast<T*>(plan.to)[targets[i]] = values[i];
+    if (first + int64_t{i} * kThreads < plan.units)
+      static_cast<T*>(plan.to)[targets[i]] = values[i];
   }
 }
 

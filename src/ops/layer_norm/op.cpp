@@ -7,7 +7,9 @@
 namespace fusegrad {
 namespace {
 
-Check check_for(const LayerNorm& op) { return {op.kind == NormKind::kRms ? "rms_norm" : "layer_norm"}; }
+Check check_for(const LayerNorm& op) {
+  return {op.kind == NormKind::kRms ? "rms_norm" : "layer_norm"};
+}
 
 size_t row_dims(const LayerNorm& op) { return op.input.sizes.size() - op.normalized_shape.size(); }
 

@@ -17,9 +17,8 @@ void check_parameter_shape(const char* name, const OptionalView& parameter, int6
                            int64_t groups) {
   if (!parameter) return;
   const Dims& sizes = parameter->sizes;
-  kCheck(sizes.size() == 1 && (sizes[0] == width || sizes[0] == groups), name,
-         " must have shape [", width, "], a value per column, or [", groups,
-         "], a value per group, but has ", sizes);
+  kCheck(sizes.size() == 1 && (sizes[0] == width || sizes[0] == groups), name, " must have shape [",
+         width, "], a value per column, or [", groups, "], a value per group, but has ", sizes);
 }
 
 row::Call start_call(const Context& context, const NormMultiplyDropout& op) {
@@ -55,8 +54,8 @@ NormMultiplyDropout::Outputs<TensorSpec> infer(const NormMultiplyDropout& op) {
   kCheck(!op.x.sizes.empty(), "x must have at least one dimension, but has shape []");
   kCheck.matches("u", op.u, op.x);
   const int64_t width = op.x.sizes.back();
-  kCheck(op.groups >= 1 && width % op.groups == 0, "groups must be a positive divisor of the width ",
-         width, ", but is ", op.groups);
+  kCheck(op.groups >= 1 && width % op.groups == 0,
+         "groups must be a positive divisor of the width ", width, ", but is ", op.groups);
   check_parameter_shape("weight", op.weight, width, op.groups);
   check_parameter_shape("bias", op.bias, width, op.groups);
   row::check_parameter_dtypes(kCheck, op.x.dtype, op.weight, op.bias);

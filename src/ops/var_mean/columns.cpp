@@ -59,7 +59,8 @@ void differentiate(const Gradient pass, int64_t begin, int64_t end) {
     if (shape.inner > 1) {
       for (int64_t i = begin; i < begin + count; ++i) d_input[i] = pass.of(input[i], result);
     } else {
-      for (int64_t i = 0; i < count; ++i) d_input[begin + i] = pass.of(input[begin + i], result + i);
+      for (int64_t i = 0; i < count; ++i)
+        d_input[begin + i] = pass.of(input[begin + i], result + i);
     }
     begin += count;
   }

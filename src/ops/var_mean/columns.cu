@@ -67,7 +67,8 @@ columns_kernel(FUSEGRAD_CONSTANT DownColumns pass, uint32_t bands) {
         distances += distance;
         squares = std::fma(distance, distance, squares);
       }
-      moments[j].merge(Moments<Real>::around(pivot, count, inverse_count, distances, squares, true));
+      moments[j].merge(
+          Moments<Real>::around(pivot, count, inverse_count, distances, squares, true));
     }
   }
   FUSEGRAD_UNROLL
@@ -147,7 +148,8 @@ int64_t slice_rows(const Shape& shape) {
 void run(const Context& context, DType dtype, const DownColumns& pass) {
   const bool widest = allows_widest_access(pass.input, pass.shape.columns());
   const int64_t across = pass.shape.columns() / (widest ? kWidestAccess : 1);
-  cuda::Launch shape = block_for(across, ceil_div<int64_t>(pass.shape.strided, kChunkRows), kWarpSize);
+  cuda::Launch shape =
+      block_for(across, ceil_div<int64_t>(pass.shape.strided, kChunkRows), kWarpSize);
   const auto bands = static_cast<uint32_t>(ceil_div<int64_t>(across, shape.threads_x));
   shape.blocks = pass.shape.outer * pass.slices * bands;
   const cuda::Kernel kernel = with_float_type(dtype, [&](auto zero) {

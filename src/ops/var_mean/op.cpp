@@ -76,8 +76,8 @@ class Reduction {
   }
 
   Sink moments_for(int64_t results) {
-    const int64_t bytes = input.dtype == DType::kFloat64 ? sizeof(row::Moments<double>)
-                                                         : sizeof(row::Moments<float>);
+    const int64_t bytes =
+        input.dtype == DType::kFloat64 ? sizeof(row::Moments<double>) : sizeof(row::Moments<float>);
     return {.moments = staging.allocate(results * bytes)};
   }
 

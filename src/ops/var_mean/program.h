@@ -29,7 +29,8 @@ struct Sink {
       return;
     }
     // The mean of nothing is 0 / 0.
-    const Sum center = count.as<Sum>() == 0 ? found.squares / found.count : found.pivot + found.offset;
+    const Sum center =
+        count.as<Sum>() == 0 ? found.squares / found.count : found.pivot + found.offset;
     const Sum spread = count.as<Sum>() == 0 ? center : found.squares * inverse_divisor.as<Sum>();
     static_cast<T*>(var)[index] = narrow<T>(static_cast<Real>(spread));
     static_cast<T*>(mean)[index] = narrow<T>(static_cast<Real>(center));
@@ -84,9 +85,9 @@ struct Merge {
   // Merges terms `first`, `first + step` and so on of one result.
   template <class Real, class Sum>
   [[nodiscard]] FUSEGRAD_INLINE Moments<Sum> of(int64_t result, int64_t first, int64_t step) const {
-    const auto* start = static_cast<const Moments<Real>*>(moments) +
-                        (result / shape.kept * shape.strided * shape.kept + result % shape.kept) *
-                            shape.inner;
+    const auto* start =
+        static_cast<const Moments<Real>*>(moments) +
+        (result / shape.kept * shape.strided * shape.kept + result % shape.kept) * shape.inner;
     Moments<Sum> merged;
     for (int64_t row = first; row < shape.strided; row += step) {
       for (int64_t i = 0; i < shape.inner; ++i) {
@@ -117,7 +118,8 @@ struct Gradient {
     }
     if (d_var != nullptr) {
       const Moments<Real>& found = static_cast<const Moments<Real>*>(moments)[result];
-      const Real slope = 2 * widen(static_cast<const T*>(d_var)[result]) * inverse_divisor.as<Real>();
+      const Real slope =
+          2 * widen(static_cast<const T*>(d_var)[result]) * inverse_divisor.as<Real>();
       gradient += ((widen(value) - found.pivot) - found.offset) * slope;
     }
     return narrow<T>(gradient);

@@ -94,8 +94,7 @@ FUSEGRAD_INLINE void for_each_vector(const Norm& norm, Span span, Visit visit) {
     visit(Cursor<T, true>{norm, span.row, column, 0});
   }
   if (column < span.end) {
-    visit(Cursor<T, false>{norm, span.row, column,
-                           static_cast<int>(span.end - column)});
+    visit(Cursor<T, false>{norm, span.row, column, static_cast<int>(span.end - column)});
   }
 }
 

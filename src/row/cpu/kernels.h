@@ -106,15 +106,15 @@ FUSEGRAD_INLINE GradientSums<double> gradient_sums_of(const Program& program, co
     Value sum_g;
     Value sum_g_times_d;
     Value sum_d;
-    for_each_vector<T>(
-        norm, {span.row, begin, lesser(begin + kChunk, span.end)}, [&](const auto& at) {
-          const auto loaded = program.load(at);
-          const Value d = at.live(program.source(at, loaded) - mean);
-          const Value g = program.upstream(at, loaded) * weight_at(at);
-          sum_g = sum_g + g;
-          sum_g_times_d = fma(g, d, sum_g_times_d);
-          sum_d = sum_d + d;
-        });
+    for_each_vector<T>(norm, {span.row, begin, lesser(begin + kChunk, span.end)},
+                       [&](const auto& at) {
+                         const auto loaded = program.load(at);
+                         const Value d = at.live(program.source(at, loaded) - mean);
+                         const Value g = program.upstream(at, loaded) * weight_at(at);
+                         sum_g = sum_g + g;
+                         sum_g_times_d = fma(g, d, sum_g_times_d);
+                         sum_d = sum_d + d;
+                       });
     sums += GradientSums<double>{sum_g.total(), sum_g_times_d.total(), sum_d.total()};
   }
   return sums;
@@ -153,7 +153,8 @@ __attribute__((flatten)) void backward(const void* erased, const Norm& shared_no
       }
 
       const auto scaling = GradientScaling<Real>::from(
-          norm, mean, static_cast<Real>(1 / __builtin_sqrt(variance + norm.eps.as<double>())), sums);
+          norm, mean, static_cast<Real>(1 / __builtin_sqrt(variance + norm.eps.as<double>())),
+          sums);
       const bool first = row == task.row_begin;
       for_each_vector<T>(norm, span, [&](const auto& at) {
         Value d_weight = weight_partials && !first ? at.widen(at.load(weight_partials)) : Value();
@@ -183,7 +184,7 @@ Kernel kernel(DType dtype) {
 
 }  // namespace fusegrad::row::cpu
 
-#define FUSEGRAD_CPU_KERNELS(...)                                                 \
-  template fusegrad::row::cpu::Kernel                                             \
+#define FUSEGRAD_CPU_KERNELS(...)                                                    \
+  template fusegrad::row::cpu::Kernel                                                \
   fusegrad::row::cpu::kernel<__VA_ARGS__, static_cast<fusegrad::Isa>(FUSEGRAD_ISA)>( \
       fusegrad::DType)

@@ -29,10 +29,10 @@ CpuPlan plan_for_cpu(const Problem& problem, Isa best, const Preferences& prefer
   const int64_t columns = std::max<int64_t>(problem.groups * problem.width, 1);
   const int64_t fewest_rows =
       std::max(ceil_div(kMinTaskElements, columns), problem.backward ? kMinBackwardBlockRows : 1);
-  plan.rows_per_block = std::min(
-      kMaxBlockRows,
-      preferences.row_blocks > 0 ? ceil_div<int64_t>(problem.rows + 1, preferences.row_blocks)
-                                 : std::max(fewest_rows, problem.rows / kWantedTasks));
+  plan.rows_per_block =
+      std::min(kMaxBlockRows, preferences.row_blocks > 0
+                                  ? ceil_div<int64_t>(problem.rows + 1, preferences.row_blocks)
+                                  : std::max(fewest_rows, problem.rows / kWantedTasks));
   plan.grid.row_blocks = ceil_div(problem.rows, plan.rows_per_block);
 
   const bool split = preferences.storage

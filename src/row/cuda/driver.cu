@@ -17,7 +17,7 @@ mask_kernel(FUSEGRAD_CONSTANT Dropout dropout, int64_t rows, int64_t columns) {
   const int64_t index = int64_t{cuda::block_index()} * kMaskThreads + cuda::thread_x();
   if (index >= rows * dropout.row_bytes) return;
   dropout.mask[index] = draw_live_byte(dropout, dropout.read_seed(), columns,
- index / dropout.row_bytes, index % dropout.row_bytes);
+                                       index / dropout.row_bytes, index % dropout.row_bytes);
 }
 
 struct SumPair {
@@ -84,8 +84,9 @@ void sum(const Context& context, std::span<const StridedSum> sums) {
       std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(first.terms / 4, kSumThreads / 8))));
   const int outputs = kSumThreads / sharers;
   const int64_t blocks = ceil_div<int64_t>(first.outputs, outputs);
-  const cuda::Kernel kernel = first.dtype == DType::kFloat64 ? cuda::handle_of<&sum_kernel<double>>()
-                                                             : cuda::handle_of<&sum_kernel<float>>();
+  const cuda::Kernel kernel = first.dtype == DType::kFloat64
+                                  ? cuda::handle_of<&sum_kernel<double>>()
+                                  : cuda::handle_of<&sum_kernel<float>>();
   cuda::launch(context, kernel,
                {blocks * std::ssize(sums), outputs, sharers, kSumThreads * sizeof(double)},
                SumPair{{first, sums.back()}, static_cast<uint32_t>(blocks)});

@@ -93,11 +93,13 @@ forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
   });
   team.sum(distances, squares);
 
-  const auto scaling = conclude<T>(
-      program, norm, tile, lane.row,
-      Moments<Real>::around(pivot, static_cast<Real>(norm.width), inverse_width, distances, squares, norm.centered));
-  each_pack(
-      [&](int pack, const At& at) { finish_forward(moved, at, kept[pack], values[pack], scaling); });
+  const auto scaling =
+      conclude<T>(program, norm, tile, lane.row,
+                  Moments<Real>::around(pivot, static_cast<Real>(norm.width), inverse_width,
+                                        distances, squares, norm.centered));
+  each_pack([&](int pack, const At& at) {
+    finish_forward(moved, at, kept[pack], values[pack], scaling);
+  });
 }
 
 // Walks a tile that is too long for registers, `kPacks` packs at a time.

@@ -24,19 +24,25 @@ GpuKernel variant() {
   if constexpr (Program::kBackward) {
     constexpr int kHeld = Words<LoadedBy<Program, At>>::kCount + 2 * kValue;
     constexpr int kThreads = threads_that_fit(kHeld * kPacks + 4 * kValue + 36);
-    return {kAccess, kPacks, false, kThreads, 0,
-            cuda::handle_of<&backward_resident<Program, T, kAccess, kPacks, kThreads>>()};
+    return {kAccess, kPacks,
+            false,   kThreads,
+            0,       cuda::handle_of<&backward_resident<Program, T, kAccess, kPacks, kThreads>>()};
   } else if constexpr (kLoops) {
     constexpr int kHeld = Words<KeptBy<Program, At>>::kCount;
     constexpr int kThreads = threads_that_fit(kHeld * kPacks + 4 * kValue + 40);
-    return {kAccess, kPacks, true, kThreads, sizeof(KeptBy<Program, At>),
+    return {kAccess,
+            kPacks,
+            true,
+            kThreads,
+            sizeof(KeptBy<Program, At>),
             cuda::handle_of<&forward_looping<Program, T, kAccess, kPacks, kThreads>>()};
   } else {
     constexpr int kHeld =
         Words<KeptBy<Program, At>>::kCount + kValue - Words<Stored<T, kAccess>>::kCount;
     constexpr int kThreads = threads_that_fit(kHeld * kPacks + 2 * kValue + 20);
-    return {kAccess, kPacks, false, kThreads, 0,
-            cuda::handle_of<&forward_resident<Program, T, kAccess, kPacks, kThreads>>()};
+    return {kAccess, kPacks,
+            false,   kThreads,
+            0,       cuda::handle_of<&forward_resident<Program, T, kAccess, kPacks, kThreads>>()};
   }
 }
 
@@ -51,7 +57,8 @@ std::vector<GpuKernel> variants() {
   if constexpr (sizeof(T) < 8) {
     all.insert(all.end(), {variant<Program, T, 1, 2>(), variant<Program, T, kWidest, 1>(),
                            variant<Program, T, kWidest, 2>()});
-    if constexpr (!Program::kBackward) all.push_back(variant<Program, T, kWidest, kLoopPacks, true>());
+    if constexpr (!Program::kBackward)
+      all.push_back(variant<Program, T, kWidest, kLoopPacks, true>());
   }
   if constexpr (sizeof(T) == 2) {
     all.insert(all.end(), {variant<Program, T, 2, 1>(), variant<Program, T, 2, 2>(),
@@ -75,6 +82,6 @@ std::span<const GpuKernel> kernels(DType dtype) {
 
 }  // namespace fusegrad::row::gpu
 
-#define FUSEGRAD_CUDA_KERNELS(...)                                                           \
+#define FUSEGRAD_CUDA_KERNELS(...)                                                             \
   template std::span<const fusegrad::row::GpuKernel> fusegrad::row::gpu::kernels<__VA_ARGS__>( \
       fusegrad::DType)

@@ -49,9 +49,9 @@ class Planner {
         return finish(*plan, "the row fits nowhere on chip, and there are rows for every block");
       }
     }
-    return finish(with_storage(Storage::kSplit).value(),
-                  few_rows ? "there are too few rows to fill the chip"
-                           : "the row fits nowhere on chip");
+    return finish(
+        with_storage(Storage::kSplit).value(),
+        few_rows ? "there are too few rows to fill the chip" : "the row fits nowhere on chip");
   }
 
  private:
@@ -73,8 +73,9 @@ class Planner {
 
   // The kernels with the widest access that the operands allow.
   [[nodiscard]] std::vector<GpuKernel> candidates(bool loops) const {
-    const int limit = std::min(problem_.widest_access,
-                               preferences_.access > 0 ? preferences_.access : problem_.widest_access);
+    const int limit =
+        std::min(problem_.widest_access,
+                 preferences_.access > 0 ? preferences_.access : problem_.widest_access);
     std::vector<GpuKernel> found;
     for (const GpuKernel& kernel : kernels_) {
       if (kernel.loops != loops || kernel.access > limit) continue;
@@ -103,8 +104,8 @@ class Planner {
     const int64_t step = int64_t{std::min(kernel.resident_threads, kBackwardBlockThreads)} *
                          kernel.packs * kPackSize;
     const int64_t fewest = ceil_div(problem_.width, kernel.loops ? kMaxTileWidth : step);
-    const int64_t filling = ceil_div<int64_t>(int64_t{16} * gpu_.multiprocessors,
-                                              std::max<int64_t>(problem_.rows * problem_.groups, 1));
+    const int64_t filling = ceil_div<int64_t>(
+        int64_t{16} * gpu_.multiprocessors, std::max<int64_t>(problem_.rows * problem_.groups, 1));
     const int64_t wanted = preferences_.tiles > 0 ? preferences_.tiles
                            : kernel.loops ? std::min(filling, ceil_div(problem_.width, 2 * step))
                                           : 1;
@@ -138,7 +139,8 @@ class Planner {
     const int real_bytes = size_of(accumulation_dtype(problem_.dtype));
     const int slots = (grid.clustered ? tiles : 1) * lanes * teams / kWarpSize;
     grid.scratch_offset = round_up(kMailboxBytes + 2 * kMaxSums * slots * real_bytes, 16);
-    const int64_t scratch = grid.keeps_row ? round_up<int64_t>(tile_packs, lanes) * kernel.kept_bytes
+    const int64_t scratch = grid.keeps_row
+                                ? round_up<int64_t>(tile_packs, lanes) * kernel.kept_bytes
                             : problem_.backward ? lanes * teams * kPackSize * real_bytes
                                                 : 0;
     if (grid.scratch_offset + scratch > gpu_.shared_bytes_per_block) return false;
@@ -183,21 +185,21 @@ class Planner {
   [[nodiscard]] GpuPlan finish(GpuPlan plan, const char* reason) const {
     plan.reason = reason;
     GpuGrid& grid = plan.grid;
-    grid.mask = !problem_.dropout       ? MaskAccess::kNone
-                : problem_.backward     ? MaskAccess::kRead
+    grid.mask = !problem_.dropout         ? MaskAccess::kNone
+                : problem_.backward       ? MaskAccess::kRead
                 : plan.kernel.access == 8 ? MaskAccess::kDrawInPlace
-                                        : MaskAccess::kDrawFirst;
+                                          : MaskAccess::kDrawFirst;
 
     const int64_t blocks_per_row = problem_.groups * grid.tiles;
     const int64_t teams = plan.launch.threads_y;
-    const int64_t resident_row_blocks = std::max<int64_t>(resident_blocks(plan) / blocks_per_row, 1);
+    const int64_t resident_row_blocks =
+        std::max<int64_t>(resident_blocks(plan) / blocks_per_row, 1);
     grid.row_blocks = ceil_div(problem_.rows, teams);
     if (problem_.backward && problem_.rows > 0) {
       // A block stays for many rows, so that it writes its parameter gradients only once.
       const int64_t steps = grid.row_blocks;
-      const int64_t waves =
-          std::max<int64_t>(ceil_div(steps, resident_row_blocks * kMaxRowsPerTeam),
-                            preferences_.waves);
+      const int64_t waves = std::max<int64_t>(
+          ceil_div(steps, resident_row_blocks * kMaxRowsPerTeam), preferences_.waves);
       const int64_t wanted =
           preferences_.row_blocks > 0 ? preferences_.row_blocks : resident_row_blocks * waves;
       grid.row_blocks = ceil_div(steps, ceil_div(steps, wanted));

@@ -20,7 +20,8 @@ std::vector<const float*> addresses(const TensorView& view) {
   std::vector<const float*> all;
   for (int64_t i = 0; i < view.sizes[0]; ++i) {
     for (int64_t j = 0; j < view.sizes[1]; ++j) {
-      all.push_back(static_cast<const float*>(view.data) + i * view.strides[0] + j * view.strides[1]);
+      all.push_back(static_cast<const float*>(view.data) + i * view.strides[0] +
+                    j * view.strides[1]);
     }
   }
   return all;
@@ -32,7 +33,8 @@ TEST(Overlap, NeverContradictsEnumeration) {
     return std::uniform_int_distribution<int64_t>(low, high)(generator);
   };
   const auto random_view = [&] {
-    return view_at(between(200, 210), {between(0, 4), between(1, 4)}, {between(-8, 8), between(-1, 3)});
+    return view_at(between(200, 210), {between(0, 4), between(1, 4)},
+                   {between(-8, 8), between(-1, 3)});
   };
   for (int trial = 0; trial < 20000; ++trial) {
     const TensorView a = random_view();

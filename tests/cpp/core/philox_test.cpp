@@ -38,7 +38,8 @@ TEST_P(Mask, IsTheScalarDrawBitForBit) {
     for (const double ratio : {0.0, 0.3, 1.0}) {
       const Owned mask(dropout_mask_spec(5, width, ratio));
       dropout_mask(context_, 5, width, ratio, {.value = -77}, mask.view());
-      EXPECT_EQ(mask.values(), ReferenceDropout(5, width, ratio, -77).mask) << width << ' ' << ratio;
+      EXPECT_EQ(mask.values(), ReferenceDropout(5, width, ratio, -77).mask)
+          << width << ' ' << ratio;
     }
   }
 }

@@ -38,8 +38,8 @@ void expect_valid(const Problem& problem, const GpuProfile& gpu, const char* pre
   EXPECT_TRUE(launch.cluster_size == 1 || gpu.clusters[launch.cluster_size] > 0);
   EXPECT_LE(chosen.kernel.access, problem.widest_access);
   EXPECT_GE(chosen.grid.tiles * chosen.grid.tile_width, problem.width);
-  EXPECT_TRUE(chosen.kernel.loops ||
-              int64_t{launch.threads_x} * chosen.kernel.packs * kPackSize >= chosen.grid.tile_width);
+  EXPECT_TRUE(chosen.kernel.loops || int64_t{launch.threads_x} * chosen.kernel.packs * kPackSize >=
+                                         chosen.grid.tile_width);
   const int64_t rows_at_once = chosen.grid.row_blocks * launch.threads_y;
   EXPECT_GE(rows_at_once * (problem.backward ? 1024 : 1), problem.rows);
   EXPECT_LT(rows_at_once, problem.rows + launch.threads_y);
