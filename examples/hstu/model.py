@@ -33,7 +33,11 @@ def time_buckets(times: Tensor) -> Tensor:
 
 
 class Layer(nn.Module):
-    """`x + output(gate(attention(q, k, v), u))`, with u, v, q and k from one projection."""
+    """`x + output(gate(attention(q, k, v), u))`, with u, v, q and k from one projection.
+
+    A layer takes and returns the two terms of that sum apart, so that the addition can share
+    a pass with the next layer's norm.
+    """
 
     def __init__(self, config: ModelConfig, operators: Operators) -> None:
         super().__init__()
@@ -41,6 +45,7 @@ class Layer(nn.Module):
         # Not the input's length: an item's output must not depend on how many follow it.
         self.length = config.length
         self.norm = operators.layer_norm(config.width, NORM_EPS)
+        self.add_norm = operators.add_norm
         self.projection = nn.Linear(config.width, 4 * config.width, bias=False)
         self.position_bias = operators.embedding(config.length, 1)
         self.time_bias = operators.embedding(TIME_BUCKETS, 1)
@@ -49,14 +54,20 @@ class Layer(nn.Module):
         for module in (self.projection, self.position_bias, self.time_bias):
             nn.init.normal_(module.weight, std=INITIAL_STD)
 
-    def forward(self, x: Tensor, distances: Tensor, buckets: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, update: Tensor | None, distances: Tensor, buckets: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        if update is None:
+            normed = self.norm(x)
+        else:
+            normed, x = self.add_norm(update, x, self.norm.weight, self.norm.bias, self.norm.eps)
         # Four column slices of one tensor: the gate reads u where it lies.
-        u, v, q, k = F.silu(self.projection(self.norm(x))).chunk(4, dim=-1)
+        u, v, q, k = F.silu(self.projection(normed)).chunk(4, dim=-1)
         v, q, k = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (v, q, k))
         bias = (self.position_bias(distances) + self.time_bias(buckets)).squeeze(-1)
         scores = F.silu(q @ k.mT + bias[:, None].to(q.dtype)) / self.length
         attention = (scores.tril() @ v).transpose(1, 2).flatten(2)
-        return x + self.output(self.gate(attention, u))
+        return x, self.output(self.gate(attention, u))
 
 
 class Recommender(nn.Module):
@@ -77,9 +88,10 @@ class Recommender(nn.Module):
         distances = (positions[:, None] - positions).clamp(min=0)
         buckets = time_buckets(times)
         x = self.dropout(self.embedding(items) * self.config.width**0.5)
+        update = None
         for layer in self.layers:
-            x = layer(x, distances, buckets)
-        return F.normalize(x, dim=-1)
+            x, update = layer(x, update, distances, buckets)
+        return F.normalize(x + update, dim=-1)
 
     def forward(self, items: Tensor, times: Tensor, positives: Tensor, negatives: Tensor) -> Tensor:
         """The training loss."""

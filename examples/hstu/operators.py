@@ -28,12 +28,21 @@ class Gate(nn.Module):
         return F.dropout(normed * u, self.dropout_ratio, self.training)
 
 
+def add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float
+) -> tuple[Tensor, Tensor]:
+    """`(layer_norm(x + residual), x + residual)` in plain PyTorch."""
+    total = x + residual
+    return F.layer_norm(total, weight.shape, weight, bias, eps), total
+
+
 @dataclass(frozen=True)
 class Operators:
     """What the model is built from. The defaults are plain PyTorch."""
 
     gate: Callable[[int, float, float], nn.Module] = Gate
     layer_norm: type[nn.LayerNorm] = nn.LayerNorm
+    add_norm: Callable[..., tuple[Tensor, Tensor]] = add_norm
     embedding: type[nn.Embedding] = nn.Embedding
     loss: Callable[..., Tensor] = sampled_softmax_loss
 
@@ -44,9 +53,13 @@ def load_operators(name: str) -> Operators:
         return Operators()
     try:
         # Imported here so that the plain model runs where fusegrad is not installed.
-        from fusegrad.nn import NormMultiplyDropout
+        import fusegrad.nn
     except ImportError as error:
         raise InputError(
             f"cannot import fusegrad ({error}); run `pip install .`, or pass --ops torch"
         ) from None
-    return Operators(gate=NormMultiplyDropout)
+    return Operators(
+        gate=fusegrad.nn.NormMultiplyDropout,
+        layer_norm=fusegrad.nn.LayerNorm,
+        add_norm=fusegrad.add_norm,
+    )

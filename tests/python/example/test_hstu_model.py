@@ -27,15 +27,18 @@ def test_time_buckets_resolve_seconds_and_stay_in_the_table():
 
 
 @pytest.mark.parametrize("name", OPERATOR_NAMES)
-def test_a_layer_matches_its_formula(name):
+@pytest.mark.parametrize("first", [True, False])
+def test_a_layer_matches_its_formula(name, first):
     torch.manual_seed(0)
     layer = Layer(CONFIG, load_operators(name)).double().eval()
     for parameter in layer.parameters():
         torch.nn.init.normal_(parameter)
-    x = torch.randn(6, 8, dtype=torch.float64)
+    stream, update = torch.randn(2, 1, 6, 8, dtype=torch.float64)
+    x = stream[0] if first else (stream + update)[0]
     buckets = time_buckets(TIMES)
 
-    u, v, q, k = F.silu(layer.projection(layer.norm(x))).split(8, dim=1)
+    normed = F.layer_norm(x, (8,), layer.norm.weight, layer.norm.bias)
+    u, v, q, k = F.silu(layer.projection(normed)).split(8, dim=1)
     attention = torch.zeros_like(x)
     for head in (slice(0, 4), slice(4, 8)):
         for i in range(6):
@@ -45,7 +48,8 @@ def test_a_layer_matches_its_formula(name):
     gated = F.layer_norm(attention, (8,), layer.gate.weight, layer.gate.bias) * u
 
     distances = (torch.arange(6)[:, None] - torch.arange(6)).clamp(min=0)
-    torch.testing.assert_close(layer(x[None], distances, buckets)[0], x + layer.output(gated))
+    terms = layer(stream, None if first else update, distances, buckets)
+    torch.testing.assert_close(terms, (x[None], layer.output(gated)[None]))
 
 
 @pytest.mark.parametrize("name", OPERATOR_NAMES)
@@ -71,6 +75,18 @@ def test_both_variants_start_from_the_same_state():
     torch.testing.assert_close(
         build("fusegrad").state_dict(), build("torch").state_dict(), rtol=0, atol=0
     )
+
+
+def test_with_fusegrad_every_norm_is_fusegrads():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        build("fusegrad").encode(ITEMS, TIMES)
+    names = [event.name for event in profile.events() if "::" in event.name]
+    assert [name for name in names if "norm_" in name or "layer_norm" in name] == [
+        "fusegrad::layer_norm_forward",
+        "fusegrad::norm_multiply_dropout_forward",
+        "fusegrad::add_norm_forward",
+        "fusegrad::norm_multiply_dropout_forward",
+    ]
 
 
 def test_the_gate_gets_u_as_a_slice_of_the_projection():
