@@ -9,7 +9,11 @@ add_executable(fusegrad_tests
   core/overlap_test.cpp
   core/philox_test.cpp
   emulator/emulator_test.cpp
+  ops/add_norm_test.cpp
+  ops/helpers.cpp
+  ops/layer_norm_test.cpp
   ops/norm_multiply_dropout_test.cpp
+  ops/var_mean_test.cpp
   row/planner_test.cpp
   support.cpp)
 target_link_libraries(fusegrad_tests PRIVATE fusegrad fusegrad_internals GTest::gtest_main)

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/philox.h"
+#include "fusegrad/norm.h"
 #include "support.h"
 
 namespace fusegrad::testing {
@@ -49,6 +50,35 @@ struct ReferenceNorm {
     long double sum = 0;
     for (int64_t i = 0; i < width; ++i) sum += term(i);
     return static_cast<double>(sum / width);
+  }
+};
+
+// A norm with its weight and bias, and the gradients that `d_y` gives.
+struct ReferenceAffineNorm : ReferenceNorm {
+  Values y;
+  Values d_source;
+  Values d_weight;
+  Values d_bias;
+
+  // `op` has the weight, bias, eps and kind.
+  template <class Op>
+  ReferenceAffineNorm(const Op& op, const Values& source, int64_t width, const Values& d_y,
+                      double weight_offset = 0)
+      : ReferenceNorm(source, width, op.eps, op.kind == NormKind::kLayer),
+        d_weight(width),
+        d_bias(width) {
+    const Values weight = op.weight ? values_of(*op.weight) : Values();
+    const Values bias = op.bias ? values_of(*op.bias) : Values(width);
+    Values d_normalized;
+    for (size_t i = 0; i < source.size(); ++i) {
+      const size_t column = i % width;
+      const double scale = op.weight ? weight[column] + weight_offset : 1;
+      y.push_back(normalized[i] * scale + bias[column]);
+      d_normalized.push_back(d_y[i] * scale);
+      d_weight[column] += d_y[i] * normalized[i];
+      d_bias[column] += d_y[i];
+    }
+    d_source = backward(d_normalized);
   }
 };
 

@@ -4,13 +4,12 @@
 
 #include "core/check.h"
 #include "emulator/simt.h"
+#include "ops/helpers.h"
 #include "reference_norm.h"
 #include "support.h"
 
 namespace fusegrad::testing {
 namespace {
-
-constexpr int64_t kSeed = 0x123456789ABCDEF;
 
 // The value and the slope.
 std::array<double, 2> activate(Activation activation, double u) {
@@ -90,20 +89,16 @@ class Gate : public BackendTest {
 
     const Owned d_x(op.x);
     const Owned d_u(op.u);
-    const Owned d_weight(op.weight.value_or(op.x));
-    const Owned d_bias(op.bias.value_or(op.x));
+    const OwnedParameterGradients parameters(op.weight, op.bias);
     const auto over = [](const TensorView& input) {
       return OutputView(const_cast<void*>(input.data), input, input.strides);
     };
-    NormMultiplyDropout::Gradients gradients{in_place ? over(op.u) : d_x.view(),
-                                             in_place ? over(op.x) : d_u.view()};
-    if (op.weight) gradients.parameters.d_weight = d_weight.view();
-    if (op.bias) gradients.parameters.d_bias = d_bias.view();
+    const NormMultiplyDropout::Gradients gradients{
+        in_place ? over(op.u) : d_x.view(), in_place ? over(op.x) : d_u.view(), parameters.views()};
     backward(context_, op, d_out.view(), mean.view(), var.view(), mask.view(), gradients);
     EXPECT_TRUE(is_rounded(*gradients.d_x, expected.d_x, 4));
     EXPECT_TRUE(is_rounded(*gradients.d_u, expected.d_u));
-    EXPECT_TRUE(!op.weight || is_rounded(d_weight.view(), expected.d_weight, 8));
-    EXPECT_TRUE(!op.bias || is_rounded(d_bias.view(), expected.d_bias, 8));
+    parameters.expect(expected.d_weight, expected.d_bias);
   }
 };
 
@@ -197,13 +192,8 @@ TEST(GateSpec, RefusesBadOutputsBeforeWriting) {
   const Owned mean(specs.mean);
   const Owned var(specs.var);
   const Owned mask(specs.mask);
-  const auto refusal = [&](const OutputView& bad_y, const OutputView& bad_var) -> std::string {
-    try {
-      forward({}, op, {}, {bad_y, mean.view(), bad_var, mask.view()});
-    } catch (const std::invalid_argument& error) {
-      return error.what();
-    }
-    return "accepted";
+  const auto refusal = [&](const OutputView& bad_y, const OutputView& bad_var) {
+    return refusal_of([&] { forward({}, op, {}, {bad_y, mean.view(), bad_var, mask.view()}); });
   };
   EXPECT_EQ(refusal(mean.view(), var.view()),
             "norm_multiply_dropout: y must have shape [2, 8], but has [2]");
