@@ -43,12 +43,8 @@ def _gpu_has_kernels(index: int) -> bool:
     return not obstacle
 
 
-def has_kernels(tensor: Tensor) -> bool:
-    if _portable_depth > 0:
-        return False
-    return _gpu_has_kernels(tensor.get_device()) if tensor.is_cuda else tensor.is_cpu
-
-
 def needs_formula(tensor: Tensor) -> bool:
     """The kernels give values and first reverse-mode derivatives; the formulas give the rest."""
-    return transforms_active() or not has_kernels(tensor)
+    if _portable_depth > 0 or transforms_active():
+        return True
+    return not (_gpu_has_kernels(tensor.get_device()) if tensor.is_cuda else tensor.is_cpu)

@@ -1,12 +1,15 @@
 """Every use of PyTorch's private interfaces."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd import forward_ad
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
+any_autocast_enabled = torch._C._is_any_autocast_enabled
 _functorch_active = torch._C._are_functorch_transforms_active
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 
 
 def transforms_active() -> bool:
@@ -21,8 +24,23 @@ def defaults_and_written(overload: Any) -> tuple[list[Any], list[int]]:
     return [argument.default_value for argument in arguments], written
 
 
-def any_autocast_enabled() -> bool:
-    return torch._C._is_any_autocast_enabled()
+def direct_call(overload: Any) -> Callable[..., Any]:
+    """What calling the operator calls, without the Python frame between."""
+    return overload._op
+
+
+def direct_apply(function: Any) -> Callable[..., Any]:
+    """`function.apply` for optional tensors and one last argument, outside `torch.func`."""
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        return function.apply  # Recent versions have no Python wrapper to skip.
+    apply = super(torch.autograd.Function, function).apply
+
+    def call(*arguments: Any) -> Any:
+        # Of the wrapper's work this alone matters: a tensor may have outlived its transform.
+        tensors = [each if each is None else _unwrap_if_dead(each) for each in arguments[:-1]]
+        return apply(*tensors, arguments[-1])
+
+    return call
 
 
 def autocasts_to_float32(name: str) -> frozenset[str]:

@@ -23,7 +23,7 @@ from .normalize import (
     statistics_as,
     widen,
 )
-from .operator import Operator, only_wanted, records_gradients, wanted_bits
+from .operator import Node, Operator, records_gradients
 
 _check = Check("add_norm")
 _ARGUMENTS = (
@@ -102,34 +102,32 @@ def _backward_formula(d_y: Tensor, d_total: Tensor | None, *arguments: Any) -> t
     return d_x, d_residual, *parameter_gradients(d_normed, norm, d_weight, d_bias)
 
 
-class AddNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        x, residual, weight, bias, (eps, ratio, seed, rms) = arguments
-        y, total, *saved = _forward.kernel(x, residual, weight, bias, eps, ratio, seed, rms)
-        ctx.save_for_backward(total, weight, bias, *saved)
-        ctx.mark_non_differentiable(*saved)
-        if not any(ctx.needs_input_grad[:2]):
-            ctx.mark_non_differentiable(total, *saved)
-        ctx.set_materialize_grads(False)
-        ctx.options, ctx.x_dtype = (eps, ratio, rms), x.dtype
-        return y, total, *saved
+class AddNorm(Node):
+    inputs = 4
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        d_y, d_total, *_ = incoming
-        ratio, wanted = ctx.options[1], wanted_bits(ctx.needs_input_grad)
-        saved = ctx.saved_tensors
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        x, _, weight, bias, ((eps, ratio, _, rms), (y, total, mean, var, mask)) = arguments
+        ctx.save_for_backward(total, weight, bias, mean, var, mask)
+        if not any(ctx.needs_input_grad[:2]):
+            ctx.mark_non_differentiable(total)
+        ctx.set_materialize_grads(False)
+        ctx.options, ctx.x_dtype = (eps, ratio, rms), x.dtype
+        return y, total
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor | None, d_total: Tensor | None) -> tuple[Tensor | None, ...]:
+        ratio, needs, saved = ctx.options[1], ctx.needs_input_grad, ctx.saved_tensors
         if d_y is None:
-            d_x = d_total if wanted & 1 else None
+            d_x = d_total if needs[0] else None
             if d_x is not None and ratio > 0:
                 d_x = apply_mask(widen(d_x), saved[-1], ratio).to(ctx.x_dtype)
-            return d_x, d_total if wanted & 2 else None, None, None, None
+            return d_x, d_total if needs[1] else None, None, None, None
         # When the two gradients are equal, one tensor serves as both.
-        shared = wanted & 3 == 3 and ratio == 0 and saved[0].dtype == ctx.x_dtype
-        wanted -= shared
-        gradients = only_wanted(_backward(d_y, d_total, *saved, *ctx.options, wanted, True), wanted)
-        return gradients[shared], *gradients[1:], None
+        shared = needs[0] and needs[1] and ratio == 0 and saved[0].dtype == ctx.x_dtype
+        needs = (False, *needs[1:]) if shared else needs
+        gradients = _backward.gradients(needs, d_y, d_total, *saved, *ctx.options)
+        return gradients[shared], *gradients[1:]
 
 
 _forward = Operator(
@@ -137,7 +135,7 @@ _forward = Operator(
     "-> (Tensor y, Tensor total, Tensor mean, Tensor var, Tensor mask)",
     fake=_fake_forward,
     formula=_forward_formula,
-    differentiate=lambda *arguments: AddNorm.apply(*arguments[:4], arguments[4:]),
+    node=AddNorm,
     trace=with_seed,
 )
 _inplace = Operator(

@@ -22,7 +22,7 @@ from .normalize import (
     statistics_as,
     widen,
 )
-from .operator import Operator, only_wanted, wanted_bits
+from .operator import Node, Operator
 
 _OPTIONS = "SymInt[] normalized_shape, float eps=1e-05, bool rms=False, float weight_offset=0."
 _LAYER_AUTOCASTS = autocasts_to_float32("aten::layer_norm")
@@ -97,23 +97,21 @@ def _backward_formula(d_out: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return d_input, *parameter_gradients(d_normed, norm, d_weight, d_bias)
 
 
-class LayerNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        input, weight, bias, ctx.options = arguments
-        y, *statistics = _forward.kernel(input, weight, bias, *ctx.options)
-        ctx.save_for_backward(input, weight, bias, *statistics)
-        ctx.mark_non_differentiable(*statistics)
-        ctx.set_materialize_grads(False)
-        return y, *statistics
+class LayerNorm(Node):
+    inputs = 3
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        input, weight, bias, (ctx.options, (y, mean, var)) = arguments
+        ctx.save_for_backward(input, weight, bias, mean, var)
+        ctx.set_materialize_grads(False)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None) -> tuple[Tensor | None, ...]:
         if d_out is None:
             return (None,) * 4
-        wanted = wanted_bits(ctx.needs_input_grad)
-        gradients = _backward(d_out, *ctx.saved_tensors, *ctx.options, wanted, True)
-        return *only_wanted(gradients, wanted), None
+        return _backward.gradients(ctx.needs_input_grad, d_out, *ctx.saved_tensors, *ctx.options)
 
 
 _forward = Operator(
@@ -121,7 +119,7 @@ _forward = Operator(
     "-> (Tensor y, Tensor mean, Tensor var)",
     fake=lambda *arguments: _Norm(*arguments).empty_outputs(),
     formula=_forward_formula,
-    differentiate=lambda *arguments: LayerNorm.apply(*arguments[:3], arguments[3:]),
+    node=LayerNorm,
 )
 _backward = Operator(
     "layer_norm_backward(Tensor d_out, Tensor input, Tensor? weight, Tensor? bias, Tensor mean, "
@@ -139,7 +137,7 @@ def _as_autocast_would(input: Tensor, float32_on: frozenset[str]) -> Tensor:
 
 
 def _sizes(shape: int | Sequence[int]) -> Sequence[int]:
-    return shape if isinstance(shape, (tuple, list)) else (shape,)  # type: ignore[return-value]
+    return shape if isinstance(shape, (tuple, list)) else (shape,)
 
 
 def layer_norm(

@@ -20,7 +20,7 @@ from .normalize import (
     shaped_as,
     widen,
 )
-from .operator import Operator, only_wanted, wanted_bits
+from .operator import Node, Operator
 
 _check = Check("norm_multiply_dropout")
 _OPTIONS = (
@@ -169,24 +169,22 @@ def _backward_formula(d_out: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     return d_x, d_u, d_weight, d_bias
 
 
-class NormMultiplyDropout(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        x, u, weight, bias, (eps, ratio, seed, *options) = arguments
-        y, *saved = _forward.kernel(x, u, weight, bias, eps, ratio, seed, *options)
-        ctx.save_for_backward(x, u, weight, bias, *saved)
-        ctx.mark_non_differentiable(*saved)
-        ctx.set_materialize_grads(False)
-        ctx.options = (eps, ratio, *options)
-        return y, *saved
+class NormMultiplyDropout(Node):
+    inputs = 4
 
     @staticmethod
-    def backward(ctx: Any, d_out: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        x, u, weight, bias, (options, (y, mean, var, mask)) = arguments
+        ctx.save_for_backward(x, u, weight, bias, mean, var, mask)
+        ctx.set_materialize_grads(False)
+        ctx.options = options[:2] + options[3:]  # The mask stands for the seed.
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None) -> tuple[Tensor | None, ...]:
         if d_out is None:
             return (None,) * 5
-        wanted = wanted_bits(ctx.needs_input_grad)
-        gradients = _backward(d_out, *ctx.saved_tensors, *ctx.options, wanted, True)
-        return *only_wanted(gradients, wanted), None
+        return _backward.gradients(ctx.needs_input_grad, d_out, *ctx.saved_tensors, *ctx.options)
 
 
 _forward = Operator(
@@ -195,7 +193,7 @@ _forward = Operator(
     "-> (Tensor y, Tensor mean, Tensor var, Tensor mask)",
     fake=_fake_forward,
     formula=_forward_formula,
-    differentiate=lambda *arguments: NormMultiplyDropout.apply(*arguments[:4], arguments[4:]),
+    node=NormMultiplyDropout,
     trace=with_seed,
 )
 _backward = Operator(

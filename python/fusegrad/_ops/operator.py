@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_compiling
 
 from .._routing import needs_formula, portable_requested
-from .._torch_private import below_autograd, defaults_and_written
+from .._torch_private import below_autograd, defaults_and_written, direct_apply, direct_call
 from .checks import ArgumentError
 
 _library = torch.library.Library("fusegrad", "DEF")
@@ -16,20 +17,31 @@ _ARGUMENT_ERROR = re.compile(r"\w+: [\w ]+ must ")
 
 
 def records_gradients(arguments: Sequence[Any]) -> bool:
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         for argument in arguments:
             if isinstance(argument, Tensor) and argument.requires_grad:
                 return True
     return False
 
 
+class Node(torch.autograd.Function):
+    """An operator's place in the autograd graph, attached after its kernel has run.
+
+    `forward` gets the operator's first `inputs` arguments, then `(other arguments, outputs)`, and
+    returns only the outputs that have a gradient. The rest then cost autograd no host time.
+    """
+
+    inputs: ClassVar[int]
+
+
 class Operator:
     """An operator in `torch.ops.fusegrad`, whose CPU and CUDA kernels the library registers.
 
     `fake` validates the arguments and makes empty outputs. `formula` computes the outputs from
-    differentiable ATen calls. `differentiate` runs the kernel under autograd; an operator without
-    it, as every backward operator is, takes its derivatives from the formula. All three get every
-    argument, by position. `trace` may rewrite the arguments of a call through `torch.ops`.
+    differentiable ATen calls. When gradients are recorded, `node` is attached to the kernel's
+    outputs. Without one `differentiate` runs instead, or else the formula, as for every backward
+    operator. These functions get every argument, by position. `trace` may rewrite the arguments
+    of a call through `torch.ops`.
     """
 
     def __init__(
@@ -38,12 +50,16 @@ class Operator:
         *,
         fake: Callable[..., Any],
         formula: Callable[..., Any],
+        node: type[Node] | None = None,
         differentiate: Callable[..., Any] | None = None,
         trace: Callable[..., Sequence[Any]] = lambda *arguments: arguments,
     ) -> None:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.fusegrad, name).default
         self.formula = formula
+        self._dispatch = direct_call(self.overload)
+        self._attach = None if node is None else direct_apply(node)
+        self._inputs = 0 if node is None else node.inputs
         self._differentiate = differentiate or formula
         defaults, self._written = defaults_and_written(self.overload)
 
@@ -59,24 +75,43 @@ class Operator:
     def __call__(self, *arguments: Any) -> Any:
         if not isinstance(arguments[0], Tensor):
             return self.overload(*arguments)  # The dispatcher words the error.
-        if torch.compiler.is_compiling():
+        if is_compiling():
             return (self.formula if portable_requested() else self.overload)(*arguments)
         # Routing here spares an eager call a second trip through the dispatcher.
         return self._route(arguments)
 
+    def gradients(self, needs: Sequence[bool], *arguments: Any) -> tuple[Tensor | None, ...]:
+        """A `Node`'s result for its `needs_input_grad`, from a backward operator.
+
+        That ends in `int wanted`, whose bit i asks for gradient i, and `bool parameter_dtypes`.
+        """
+        count = len(needs) - 1
+        if all(needs[:count]):
+            return *self(*arguments, (1 << count) - 1, True), None
+        wanted = 0
+        for index in range(count):
+            wanted |= needs[index] << index
+        gradients = self(*arguments, wanted, True)
+        return *[gradients[index] if needs[index] else None for index in range(count)], None
+
     def _route(self, arguments: Sequence[Any]) -> Any:
         if needs_formula(arguments[0]):
             return self.formula(*arguments)
-        if records_gradients(arguments):
+        if not records_gradients(arguments):
+            return self._kernel(arguments)
+        if self._attach is None:
             return self._differentiate(*arguments)
-        return self.kernel(*arguments)
+        outputs, inputs = self._kernel(arguments), self._inputs
+        # Autograd gives the very tensors that the node returns their history.
+        self._attach(*arguments[:inputs], (arguments[inputs:], outputs))
+        return outputs
 
-    def kernel(self, *arguments: Any) -> Any:
+    def _kernel(self, arguments: Sequence[Any]) -> Any:
         for index in self._written:
             torch.autograd.graph.increment_version(arguments[index])
         try:
             with below_autograd():
-                return self.overload(*arguments)
+                return self._dispatch(*arguments)
         except RuntimeError as error:
             # Every C++ exception arrives as a RuntimeError, so the wording tells them apart.
             message = str(error)
@@ -93,15 +128,3 @@ def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     _library.impl(name, function, "CompositeImplicitAutograd")
     _library.impl(name, function, "FuncTorchBatchedDecomposition")
     return getattr(torch.ops.fusegrad, name).default
-
-
-def wanted_bits(needs: Sequence[bool]) -> int:
-    """A backward operator's `wanted` argument: bit i is set if gradient i is needed."""
-    bits = 0
-    for index, needed in enumerate(needs):
-        bits |= needed << index
-    return bits
-
-
-def only_wanted(gradients: Sequence[Tensor], wanted: int) -> list[Tensor | None]:
-    return [gradient if wanted >> index & 1 else None for index, gradient in enumerate(gradients)]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .checks import Check
 from .normalize import shaped_as, widen
-from .operator import Operator
+from .operator import Node, Operator
 
 _check = Check("var_mean")
 _OPTIONS = "int[] dims, float correction=1., bool keepdim=False"
@@ -84,13 +84,15 @@ def _backward_formula(input: Tensor, *arguments: Any) -> Tensor:
     return gradient.to(input.dtype)
 
 
-class VarMean(torch.autograd.Function):
+class VarMean(Node):
+    inputs = 1
+
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        input, ctx.options = arguments
+        input, (ctx.options, outputs) = arguments
         ctx.save_for_backward(input)
         ctx.set_materialize_grads(False)
-        return _forward.kernel(input, *ctx.options)
+        return outputs
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, None]:
@@ -103,7 +105,7 @@ _forward = Operator(
     f"var_mean_forward(Tensor input, {_OPTIONS}) -> (Tensor var, Tensor mean)",
     fake=_fake_forward,
     formula=_forward_formula,
-    differentiate=lambda input, *options: VarMean.apply(input, options),
+    node=VarMean,
 )
 _backward = Operator(
     f"var_mean_backward(Tensor input, Tensor? d_var, Tensor? d_mean, {_OPTIONS}) -> Tensor",
