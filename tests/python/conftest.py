@@ -14,8 +14,9 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-if "PYTEST_XDIST_WORKER" in os.environ:
-    torch.set_num_threads(1)
+# OpenMP's threads spin while they wait, which is slow on a busy machine. The tests of threading
+# set their own count.
+torch.set_num_threads(1)
 
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -172,14 +172,46 @@ def test_gradient_on_one_output_alone(device, ratio, used):
     )
 
 
-def test_not_training_drops_nothing(device):
-    x, residual = torch.randn(2, 4, 16, device=device)
-    assert torch.equal(
-        fusegrad.add_norm(x, residual, dropout_ratio=0.9, training=False)[1], x + residual
-    )
+def test_variance_of_a_row_far_from_zero(device):
+    x = torch.tensor([1.0, -1.0], device=device).repeat(4, 512)
+    assert torch.equal(fusegrad.add_norm(x, torch.full_like(x, 1e5), eps=0.0)[0], x)
 
 
-def test_empty_input_gives_zero_parameter_gradients(device):
-    x, weight = random((2, 0, 96), device=device), random((96,), device=device)
-    fusegrad.add_norm(x, x, weight, dropout_ratio=0.5)[0].sum().backward()
-    assert weight.grad.tolist() == [0] * 96
+def test_one_column_is_exactly_the_bias(device):
+    weight, bias = (random((1,), device=device) for _ in range(2))
+    x = torch.full((4, 1), 1.5e6, device=device, requires_grad=True)
+    y, _ = fusegrad.add_norm(x, x, weight, bias)
+    y.backward(torch.randn_like(y))
+    assert torch.equal(y, bias.expand(4, 1))
+    assert not x.grad.any()
+    assert not weight.grad.any()
+
+
+@pytest.mark.parametrize("stream", [torch.bfloat16, torch.float32], ids=str)
+def test_autocast_keeps_the_dtype_of_x_and_of_the_stream(device, stream):
+    x, residual = (random((4, 16), each, device) for each in (torch.bfloat16, stream))
+    with torch.autocast(device, torch.bfloat16):
+        assert [each.dtype for each in fusegrad.add_norm(x, residual)] == [x.dtype, stream]
+        assert_add_norm([x, residual, random((16,), device=device)])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_empty_input_gives_zero_parameter_gradients(device, kind):
+    x, weight, bias = (random(shape, device=device) for shape in [(2, 0, 96), (96,), (96,)])
+    fusegrad.add_norm(x, x, weight, bias, dropout_ratio=0.5, kind=kind)[0].sum().backward()
+    assert weight.grad.tolist() == bias.grad.tolist() == [0] * 96
+
+
+def test_more_than_two_to_the_32_elements(gpu):
+    if torch.cuda.mem_get_info()[0] < 50 * 2**30:
+        pytest.skip("needs 50 GiB of free GPU memory")
+    x = torch.randn(2**24 + 8, 256, dtype=torch.bfloat16, device=gpu, requires_grad=True)
+
+    def last_rows(rows):
+        y, total = fusegrad.add_norm(rows, rows.detach())
+        (d_x,) = torch.autograd.grad(y, rows, rows.detach())
+        return [each[-8:].detach().clone() for each in (y, total, d_x)]
+
+    torch.testing.assert_close(last_rows(x), last_rows(x[-8:]))
+    del x
+    torch.cuda.empty_cache()

@@ -98,6 +98,17 @@ def test_vmap_obeys_its_randomness(device, randomness):
     assert torch.equal(dropped[0], dropped[1]) == (randomness == "same")
 
 
+def test_a_tensor_that_outlived_its_transform_keeps_its_history(device):
+    (x,) = doubles(device, (3, 6))
+    kept = []
+    torch.func.grad(lambda inner: kept.append(inner) or inner.sum())(x)
+    gradients = [
+        torch.autograd.grad(module.layer_norm(kept[0], [6]).sin().sum(), x)
+        for module in (fusegrad, oracle)
+    ]
+    torch.testing.assert_close(*gradients)
+
+
 def test_raw_operator_under_vmap(device):
     x, u = torch.randn(2, 3, 4, 8, device=device)
     forward = torch.ops.fusegrad.norm_multiply_dropout_forward

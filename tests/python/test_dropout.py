@@ -19,6 +19,19 @@ def gate_mask(shape, ratio, seed, device, dtype=torch.bfloat16, **options):
     return forward(x, x, None, None, 1e-5, ratio, seed_on(device, seed), **options)[3].cpu()
 
 
+def gate(x, u, ratio=0.5, training=True):
+    return fusegrad.norm_multiply_dropout(x, u, dropout_ratio=ratio, training=training)
+
+
+def add_norm(x, u, ratio=0.5, training=True):
+    y, total = fusegrad.add_norm(u, 0 * x, dropout_ratio=ratio, training=training)
+    return total + 0 * y  # A gradient on the total alone would not reach the backward kernel.
+
+
+# Each gives a result that, like its gradient to u, is zero where the mask drops an element.
+with_each_dropout = pytest.mark.parametrize("drop", [gate, add_norm])
+
+
 def assert_gradient_follows_output(y, u):
     (d_u,) = torch.autograd.grad(y.sum(), u)
     assert torch.equal(d_u == 0, y == 0)
@@ -58,12 +71,13 @@ def test_bits_are_independent_across_rows_columns_parts_and_seeds(device, ratio)
         assert abs((bits * other).mean()) < 5 / bits.numel() ** 0.5
 
 
-def test_calls_differ_and_reseeding_repeats_them(device):
+@with_each_dropout
+def test_calls_differ_and_reseeding_repeats_them(device, drop):
     x, u = torch.randn(2, 16, 64, device=device)
 
     def two_calls():
         torch.manual_seed(5)
-        return [fusegrad.norm_multiply_dropout(x, u, dropout_ratio=0.5) == 0 for _ in range(2)]
+        return [drop(x, u) == 0 for _ in range(2)]
 
     first, second = two_calls()
     assert not torch.equal(first, second)
@@ -72,49 +86,54 @@ def test_calls_differ_and_reseeding_repeats_them(device):
         assert all(map(torch.equal, two_calls(), [first, second]))
 
 
-def test_without_dropout_the_generator_is_untouched(device):
+@with_each_dropout
+@pytest.mark.parametrize("ratio", [0.0, 0.5, 1.0])
+def test_without_training_nothing_is_dropped_or_drawn(device, drop, ratio):
     x = torch.randn(4, 8, device=device)
     torch.manual_seed(5)
-    evaluated = fusegrad.norm_multiply_dropout(x, x, dropout_ratio=0.5, training=False)
-    assert torch.equal(evaluated, fusegrad.norm_multiply_dropout(x, x))
+    evaluated = drop(x, x, ratio, training=False)
+    assert evaluated.all()
+    assert torch.equal(evaluated, drop(x, x, 0.0))
     after = torch.rand(4, device=device)
     torch.manual_seed(5)
     assert torch.equal(after, torch.rand(4, device=device))
 
 
-def test_ratio_one_gives_zeros(device):
+@with_each_dropout
+def test_ratio_one_gives_zeros(device, drop):
     x, u = random((4, 20), device=device), random((4, 20), device=device)
-    y = fusegrad.norm_multiply_dropout(x, u, dropout_ratio=1.0)
+    y = drop(x, u, 1.0)
     assert not any(each.any() for each in (y, *torch.autograd.grad(y.sum(), (x, u))))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing_replays_the_mask(device, reentrant):
+@with_each_dropout
+def test_checkpointing_replays_the_mask(device, drop, reentrant):
     x, u = random((16, 64), device=device), random((16, 64), device=device)
-    y = checkpoint(
-        fusegrad.norm_multiply_dropout, x, u, None, None, 1e-5, 0.5, use_reentrant=reentrant
-    )
+    y = checkpoint(drop, x, u, use_reentrant=reentrant)
     y.sum().backward()
     assert torch.equal(u.grad == 0, y == 0)
     assert (y == 0).any()
 
 
 @pytest.mark.parametrize(
-    ("budget", "reentrant", "portable"),
-    [(0, None, False), (0, None, True), (0.5, None, False), (1, False, False), (1, True, False)],
+    ("drop", "budget", "reentrant", "portable"),
+    [
+        *[(drop, 0, None, False) for drop in (gate, add_norm)],
+        *[(drop, 1, reentrant, False) for drop in (gate, add_norm) for reentrant in (False, True)],
+        (gate, 0, None, True),
+        (gate, 0.5, None, False),
+    ],
 )
-def test_compiled_recomputation_replays_the_mask(device, budget, reentrant, portable):
-    def gate(x, u):
-        return fusegrad.norm_multiply_dropout(x, u, dropout_ratio=0.5)
-
+def test_compiled_recomputation_replays_the_mask(device, drop, budget, reentrant, portable):
     def checkpointed(x, u):
-        return checkpoint(gate, x, u, use_reentrant=reentrant)
+        return checkpoint(drop, x, u, use_reentrant=reentrant)
 
     x, u = random((16, 64), device=device), random((16, 64), device=device)
     torch.compiler.reset()
     route = fusegrad.portable() if portable else contextlib.nullcontext()
     with route, torch._functorch.config.patch(activation_memory_budget=float(budget)):
-        compiled = torch.compile(gate if reentrant is None else checkpointed, fullgraph=True)
+        compiled = torch.compile(drop if reentrant is None else checkpointed, fullgraph=True)
         first, second = compiled(x, u), compiled(x, u)
         assert not torch.equal(first, second)
         assert_gradient_follows_output(first, u)
@@ -131,11 +150,12 @@ def test_two_compiled_calls_are_not_merged(device):
     assert_gradient_follows_output(second, u)
 
 
-def test_each_graph_replay_draws_a_new_mask(gpu):
+@with_each_dropout
+def test_each_graph_replay_draws_a_new_mask(gpu, drop):
     x, u = random((64, 64), device=gpu), random((64, 64), device=gpu)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        y = fusegrad.norm_multiply_dropout(x, u, dropout_ratio=0.5)
+        y = drop(x, u)
         (d_u,) = torch.autograd.grad(y.sum(), u)
     masks = set()
     for _ in range(3):

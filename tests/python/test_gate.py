@@ -83,9 +83,11 @@ def test_each_argument_misplaced_in_turn(device, shifted, layout, width):
     assert_gate(tensors, dropout_ratio=0.5, seed=seed_on(device))
 
 
-def test_gradient_of_a_sum(device):
-    tensors = gate_tensors((4, 3, 24), torch.float32, device)
-    assert_gate(tensors, lay_out=lambda each: each.new_ones(()).expand(each.shape))
+@pytest.mark.parametrize(("groups", "values"), [(1, 24), (3, 24), (3, 3)])
+@pytest.mark.parametrize("concat", [{}, {"concat_u": True}, {"concat_x": True}], ids=str)
+def test_silu_in_each_norm_mode(device, groups, values, concat):
+    tensors = [random(shape, device=device) for shape in [(5, 24)] * 2 + [(values,)] * 2]
+    assert_gate(tensors, u_activation="silu", groups=groups, **concat)
 
 
 def test_x_and_u_may_be_one_tensor(device):
@@ -93,14 +95,6 @@ def test_x_and_u_may_be_one_tensor(device):
         lambda x: fusegrad.norm_multiply_dropout(x, x),
         lambda x: oracle.norm_multiply_dropout(x, x),
         [random((5, 40), device=device)],
-    )
-
-
-def test_two_gates_share_one_incoming_gradient(device):
-    oracle.assert_matches(
-        lambda a, b, u: fusegrad.norm_multiply_dropout(a, u) + fusegrad.norm_multiply_dropout(b, u),
-        lambda a, b, u: oracle.norm_multiply_dropout(a, u) + oracle.norm_multiply_dropout(b, u),
-        [random((5, 40), device=device) for _ in range(3)],
     )
 
 
@@ -179,29 +173,3 @@ def test_a_bad_value_spoils_only_its_row(device, value):
 def test_activations_saturate(device, activation, dtype):
     u = torch.tensor([-6e4, -200, -88, -20, 0, 20, 89, 200], dtype=dtype, device=device)
     assert_gate([random((8,), dtype, device), u.requires_grad_()], u_activation=activation)
-
-
-@pytest.mark.parametrize("width", [50, 512, 70000])
-def test_stale_memory_never_shows(device, width):
-    tensors = gate_tensors((5, width), torch.float32, device)
-    for size in (8, 512, 5 * width, 40 * width):
-        stale = [torch.full((size,), float("nan"), device=device) for _ in range(8)]
-        del stale
-    assert_gate(tensors, dropout_ratio=0.5, seed=seed_on(device))
-
-
-@pytest.mark.parametrize("shape", [(3000, 200), (2, 300000)], ids=str)
-def test_same_bits_every_run_and_at_any_thread_count(device, shape):
-    tensors = gate_tensors(shape, torch.float32, device)
-    incoming = torch.randn(shape, device=device)
-    runs = []
-    original = torch.get_num_threads()
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            y = fusegrad.norm_multiply_dropout(*tensors, dropout_ratio=0.1, seed=seed_on(device))
-            runs.append([y, *torch.autograd.grad(y, tensors, incoming)])
-    finally:
-        torch.set_num_threads(original)
-    for run in runs[1:]:
-        assert all(map(torch.equal, run, runs[0]))

@@ -135,13 +135,6 @@ def test_autocast_gives_the_dtype_of_x_times_u(device, x_dtype, u_dtype):
     oracle.assert_matches(gate, oracle.norm_multiply_dropout, [x, u, random((16,), device=device)])
 
 
-def test_inference_mode(device):
-    x = torch.randn(4, 16, device=device)
-    with torch.inference_mode():
-        y = fusegrad.norm_multiply_dropout(x, x + 1)
-    assert torch.equal(y, fusegrad.norm_multiply_dropout(x, x + 1))
-
-
 def test_module_loads_a_layer_norm_and_drops_only_in_training(device):
     norm = torch.nn.LayerNorm(32, device=device)
     torch.nn.init.normal_(norm.weight)

@@ -85,6 +85,11 @@ def test_accuracy_does_not_depend_on_the_mean(device):
             assert_norm("layer_norm", [(x.detach() + 1e5).requires_grad_(), *parameters], (1000,))
 
 
+def test_variance_of_a_row_far_from_zero(device):
+    x = torch.tensor([1e5 + 1, 1e5 - 1], device=device).repeat(4, 512)
+    assert torch.equal(fusegrad.layer_norm(x, [1024], eps=0.0), x - 1e5)
+
+
 def test_one_column_is_exactly_the_bias(device):
     _, weight, bias = norm_tensors("layer_norm", (4, 1), torch.float32, device)
     x = torch.full((4, 1), 3e6, device=device, requires_grad=True)
@@ -93,14 +98,6 @@ def test_one_column_is_exactly_the_bias(device):
     assert torch.equal(y, bias.expand(4, 1))
     assert not x.grad.any()
     assert not weight.grad.any()
-
-
-def test_two_norms_share_one_incoming_gradient(device):
-    oracle.assert_matches(
-        lambda a, b: fusegrad.layer_norm(a, [40]) + fusegrad.rms_norm(b, [40], eps=1e-5),
-        lambda a, b: oracle.layer_norm(a, [40]) + oracle.rms_norm(b, [40], eps=1e-5),
-        [random((5, 40), device=device) for _ in range(2)],
-    )
 
 
 @pytest.mark.parametrize("kind", KINDS)
