@@ -17,6 +17,8 @@ struct GpuProfile {
   // How many clusters of each size run at once when a block fills a multiprocessor. A cluster
   // cannot span two of the chip's partitions, so this is not a plain quotient. Zero: unsupported.
   std::array<int, kMaxClusterSize + 1> clusters{};
+  // Whether a kernel may start before the one ahead of it ends: programmatic dependent launch.
+  bool starts_kernels_early = false;
 };
 
 }  // namespace fusegrad

@@ -22,6 +22,7 @@ inline Dropout make_dropout(double ratio, Seed seed, void* mask, int64_t columns
   }
   dropout.mask = static_cast<uint8_t*>(mask);
   dropout.row_bytes = ceil_div<int64_t>(columns * parts, 8);
+  dropout.last_byte_columns = 0xFFU >> (8 * dropout.row_bytes - columns * parts);
   dropout.parts = parts;
   // A draw has 16 bits, so the ratio is met to within 2^-17.
   dropout.threshold = static_cast<uint32_t>(std::floor(ratio * 65536 + 0.5));

@@ -56,7 +56,7 @@ template <class Program>
 std::span<const GpuKernel> kernels(DType dtype);
 
 void run(const Context& context, const void* program, const Norm& norm, const GpuPlan& plan);
-void draw_mask(const Context& context, const Dropout& dropout, int64_t rows, int64_t columns);
+void draw_mask(const Context& context, const Dropout& dropout, int64_t rows);
 // Takes one sum, or two of the same shape, in one launch.
 void sum(const Context& context, std::span<const StridedSum> sums);
 

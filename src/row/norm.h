@@ -115,6 +115,8 @@ struct Dropout {
   // Null when nothing is dropped.
   uint8_t* mask = nullptr;
   int64_t row_bytes = 0;
+  // The bits of a row's last byte that stand for columns.
+  uint32_t last_byte_columns = 0;
   // How many copies of the row's width lie side by side in the mask.
   int parts = 1;
   uint32_t threshold = 0;

@@ -83,11 +83,16 @@ struct GpuKernel {
   // Adjacent columns in one access, and packs that a thread has in flight.
   int access = 1;
   int packs = 1;
+  // A team must be a multiple of this many lanes.
+  int strip = 1;
+  // Whether a block can take further rows after its first.
+  bool stays = false;
   // Whether a thread loops along the row, rather than holding its share in registers.
   bool loops = false;
   // How many threads the register budget lets a multiprocessor hold; also the largest block.
   int resident_threads = 0;
-  // What a pack takes in shared memory.
+  // What a pack reads from memory, and what it takes in shared memory.
+  int loaded_bytes = 0;
   int kept_bytes = 0;
   cuda::Kernel handle = nullptr;
 };
@@ -125,7 +130,9 @@ struct GpuPlan {
 
 // A reduction sends up to this many sums at once, and alternates between two sets of slots.
 inline constexpr int kMaxSums = 3;
+// Shared memory starts with a cluster's two mailboxes and its slots, and then has the warps'.
 inline constexpr int kMailboxBytes = 16;
+inline constexpr int kClusterBytes = kMailboxBytes + 2 * kMaxClusterSize * kMaxSums * 8;
 
 GpuPlan plan_for_gpu(const Problem& problem, std::span<const GpuKernel> kernels,
                      const GpuProfile& gpu, const Preferences& preferences = {});

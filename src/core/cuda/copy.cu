@@ -12,6 +12,7 @@ constexpr int kUnitsPerThread = 4;
 template <class T>
 FUSEGRAD_KERNEL(kThreads)
 copy_kernel(FUSEGRAD_CONSTANT StridedCopy plan) {
+  await_earlier_kernels();
   const int64_t first = int64_t{block_index()} * kThreads * kUnitsPerThread + thread_x();
   // A 64-bit division costs several times a 32-bit one.
   const bool small = plan.units <= int64_t{UINT32_MAX};

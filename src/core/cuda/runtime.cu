@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kDefaultSharedBytes = 48 * 1024;
 constexpr int kPortableClusterSize = 8;
+constexpr int kFirstDriverToCaptureEarlyStarts = 12030;
 
 // Stands for all kernels in questions about the device and the code built for it.
 __global__ void probe() {}
@@ -53,18 +54,38 @@ void lift_limits(Kernel kernel) {
   lifted.insert(key);
 }
 
-// The result points to `cluster`.
-cudaLaunchConfig_t configure(const Launch& shape, cudaLaunchAttribute& cluster) {
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_size), 1, 1};
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(static_cast<unsigned>(shape.blocks));
-  config.blockDim = dim3(shape.threads_x, shape.threads_y);
-  config.dynamicSmemBytes = shape.shared_bytes;
-  config.attrs = &cluster;
-  config.numAttrs = shape.cluster_size > 1 ? 1 : 0;
-  return config;
-}
+class Configuration {
+ public:
+  Configuration(const Launch& shape, cudaStream_t stream, bool starts_early) {
+    config_.gridDim = dim3(static_cast<unsigned>(shape.blocks));
+    config_.blockDim = dim3(shape.threads_x, shape.threads_y);
+    config_.dynamicSmemBytes = shape.shared_bytes;
+    config_.stream = stream;
+    config_.attrs = attributes_;
+    if (shape.cluster_size > 1) {
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {
+          static_cast<unsigned>(shape.cluster_size), 1, 1};
+    }
+    if (starts_early) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+    }
+  }
+
+  Configuration(const Configuration&) = delete;
+  Configuration& operator=(const Configuration&) = delete;
+
+  const cudaLaunchConfig_t* get() const { return &config_; }
+
+ private:
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    attributes_[config_.numAttrs].id = id;
+    return attributes_[config_.numAttrs++].val;
+  }
+
+  cudaLaunchConfig_t config_{};
+  cudaLaunchAttribute attributes_[2]{};
+};
 
 GpuProfile query_profile() {
   GpuProfile gpu{
@@ -75,15 +96,17 @@ GpuProfile query_profile() {
   const auto kernel = reinterpret_cast<Kernel>(&probe);
   cudaFuncAttributes code{};
   check(cudaFuncGetAttributes(&code, kernel));
-  // Code built for an older chip has no cluster instructions, wherever it runs.
-  if (code.ptxVersion < 90 || attribute(cudaDevAttrClusterLaunch) == 0) return gpu;
+  // Code built for an older chip lacks the instructions for what follows, wherever it runs.
+  if (code.ptxVersion < 90) return gpu;
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver));
+  gpu.starts_kernels_early = driver >= kFirstDriverToCaptureEarlyStarts;
+  if (attribute(cudaDevAttrClusterLaunch) == 0) return gpu;
 
   lift_limits(kernel);
   for (int size = 2; size <= kMaxClusterSize; ++size) {
-    cudaLaunchAttribute cluster{};
-    const cudaLaunchConfig_t config =
-        configure({size, kWarpSize, 1, gpu.shared_bytes_per_block, size}, cluster);
-    if (cudaOccupancyMaxActiveClusters(&gpu.clusters[size], kernel, &config) != cudaSuccess) {
+    const Configuration config({size, kWarpSize, 1, gpu.shared_bytes_per_block, size}, {}, false);
+    if (cudaOccupancyMaxActiveClusters(&gpu.clusters[size], kernel, config.get()) != cudaSuccess) {
       cudaGetLastError();
       gpu.clusters[size] = 0;
     }
@@ -99,10 +122,8 @@ void launch_with(const Context& context, Kernel kernel, const Launch& shape, voi
   if (shape.shared_bytes > kDefaultSharedBytes || shape.cluster_size > kPortableClusterSize) {
     lift_limits(kernel);
   }
-  cudaLaunchAttribute cluster{};
-  cudaLaunchConfig_t config = configure(shape, cluster);
-  config.stream = stream_of(context);
-  check(cudaLaunchKernelExC(&config, kernel, arguments));
+  const Configuration config(shape, stream_of(context), profile().starts_kernels_early);
+  check(cudaLaunchKernelExC(config.get(), kernel, arguments));
 }
 
 const GpuProfile& profile() {

@@ -40,6 +40,23 @@ FUSEGRAD_DEVICE unsigned char* shared_memory() {
   return bytes;
 }
 
+// From sm_90 on, a kernel starts while the one before it in the stream is finishing. Every thread
+// must call this before it touches global memory or returns.
+FUSEGRAD_DEVICE void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start, and wait, before this one has finished.
+FUSEGRAD_DEVICE void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+FUSEGRAD_DEVICE void assume(bool fact) { __builtin_assume(fact); }
+
 FUSEGRAD_DEVICE void sync_warp() { __syncwarp(); }
 FUSEGRAD_DEVICE void sync_block() { __syncthreads(); }
 
@@ -112,7 +129,7 @@ FUSEGRAD_DEVICE uint32_t pack_halves(float low, float high) {
 // plan has clusters, and these calls do nothing.
 class Mailbox {
  public:
-  // One thread opens each mailbox; then the whole cluster passes `sync_cluster`.
+  // One thread opens each mailbox; then the whole cluster passes its barrier.
   FUSEGRAD_DEVICE void open() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(local(this)) : "memory");
@@ -177,10 +194,16 @@ class Mailbox {
   uint64_t state_;
 };
 
-// Publishes nothing but the opening of mailboxes.
-FUSEGRAD_DEVICE void sync_cluster() {
+// The two halves of the cluster's barrier, which publishes nothing but the opening of mailboxes.
+FUSEGRAD_DEVICE void arrive_at_cluster() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+FUSEGRAD_DEVICE void wait_for_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
 #endif
 }
 

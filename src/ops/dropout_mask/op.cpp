@@ -11,7 +11,7 @@ constexpr Check kCheck{"dropout_mask"};
 
 void draw(const Context& context, const row::Dropout& dropout, int64_t rows, int64_t width) {
   if constexpr (kCudaBuilt) {
-    if (context.device == Device::kCuda) return row::gpu::draw_mask(context, dropout, rows, width);
+    if (context.device == Device::kCuda) return row::gpu::draw_mask(context, dropout, rows);
   }
   const Isa isa = std::min(best_isa(), row::preferences().isa.value_or(best_isa()));
   row::cpu::draw_mask(context, isa, dropout, rows, width);

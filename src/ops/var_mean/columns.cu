@@ -36,6 +36,7 @@ template <class T, int kAccess>
 FUSEGRAD_KERNEL(kThreads)
 columns_kernel(FUSEGRAD_CONSTANT DownColumns pass, uint32_t bands) {
   using Real = Wide<T>;
+  cuda::await_earlier_kernels();
   const int64_t columns = pass.shape.columns();
   const int64_t slice = cuda::block_index() / bands;
   const int64_t column =
@@ -83,6 +84,7 @@ columns_kernel(FUSEGRAD_CONSTANT DownColumns pass, uint32_t bands) {
 template <class T>
 FUSEGRAD_KERNEL(kThreads)
 merge_kernel(FUSEGRAD_CONSTANT Merge pass) {
+  cuda::await_earlier_kernels();
   const int64_t result = int64_t{cuda::block_index()} * cuda::threads_x() + cuda::thread_x();
   const bool live = result < pass.shape.results();
   Moments<double> moments;
@@ -97,6 +99,7 @@ constexpr int kGradientRuns = 4;
 template <class T, int kAccess, class Index>
 FUSEGRAD_KERNEL(kThreads)
 gradient_kernel(FUSEGRAD_CONSTANT Gradient pass) {
+  cuda::await_earlier_kernels();
   const Shape& shape = pass.shape;
   const auto start = [](int run) {
     return ((int64_t{cuda::block_index()} * kGradientRuns + run) * kThreads + cuda::thread_x()) *

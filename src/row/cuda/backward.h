@@ -11,8 +11,24 @@
 
 namespace fusegrad::row::gpu {
 
+// Only short runs are summed in float: double is slow to convert to, but bounds the error.
+template <class Real>
+FUSEGRAD_DEVICE Real sum_over_teams(const Real* first, int stride) {
+  constexpr int kRun = 16;
+  double total = 0;
+  FUSEGRAD_NO_UNROLL
+  for (int begin = 0; begin < cuda::threads_y(); begin += kRun) {
+    Real run = 0;
+    for (int team = begin; team < lesser(begin + kRun, cuda::threads_y()); ++team) {
+      run += first[static_cast<ptrdiff_t>(team * stride)];
+    }
+    total += run;
+  }
+  return static_cast<Real>(total);
+}
+
 // Adds up the block's teams, in order, into its row of `partials`.
-template <int kAccess, class Real, int kPacks>
+template <class Lane, class Real, int kPacks>
 FUSEGRAD_DEVICE void write_partials(void* partials, const Pack<Real> (&sums)[kPacks],
                                     const Norm& norm, const GpuGrid& grid, const Tile& tile) {
   if (partials == nullptr) return;
@@ -22,31 +38,30 @@ FUSEGRAD_DEVICE void write_partials(void* partials, const Pack<Real> (&sums)[kPa
   const int span = lanes * kPackSize;
   FUSEGRAD_UNROLL
   for (int pack = 0; pack < kPacks; ++pack) {
-    const auto stored = Stored<Real, kAccess>::narrow(sums[pack]);
-    for (int run = 0; run < kPackSize / kAccess; ++run) {
-      stored.store_run(
-          run, shared + (cuda::thread_y() * span + (run * lanes + cuda::thread_x()) * kAccess));
+    const auto stored = Stored<Real, Lane::kAccess>::narrow(sums[pack]);
+    for (int run = 0; run < kPackSize / Lane::kAccess; ++run) {
+      stored.store_run(run,
+                       shared + (cuda::thread_y() * span + Lane::start() + run * Lane::step()));
     }
     cuda::sync_block();
     const int live = lesser(span, tile.width - pack * span);
     FUSEGRAD_NO_UNROLL
     for (int column = cuda::thread_y() * lanes + cuda::thread_x(); column < live;
          column += lanes * cuda::threads_y()) {
-      Real total = 0;
-      for (int team = 0; team < cuda::threads_y(); ++team) total += shared[team * span + column];
-      out[pack * span + column] = total;
+      out[pack * span + column] = sum_over_teams(shared + column, span);
     }
     cuda::sync_block();
   }
 }
 
-template <class Program, class T, int kAccess, int kPacks, int kThreads>
+template <class Program, class Lane, int kPacks, int kThreads>
 FUSEGRAD_KERNEL(kThreads)
 backward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
                   FUSEGRAD_CONSTANT GpuGrid grid) {
-  using At = Cursor<T, kAccess, false>;
-  using Real = Wide<T>;
+  using At = Cursor<Lane, false>;
+  using Real = typename At::Real;
   using Value = typename At::Value;
+  cuda::await_earlier_kernels();
   const Tile tile(norm, grid);
   Team<Real> team(grid, tile.index);
   auto* tile_sums = static_cast<GradientSums<Real>*>(grid.tile_sums);
@@ -56,7 +71,7 @@ backward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm
   // Teams past the last row still join their warp's shuffles and their block's barriers.
   for (int64_t first_row = tile.first_row(); first_row < norm.rows;
        first_row += grid.row_blocks * cuda::threads_y()) {
-    const Lane<T, kAccess> lane(norm, tile, first_row + cuda::thread_y());
+    const Lane lane(norm, tile, first_row + cuda::thread_y());
     const auto each_pack = [&](auto visit) { for_each_pack<kPacks, false>(norm, lane, visit); };
     const Program moved = lane.seek(program);
 
@@ -98,8 +113,13 @@ backward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm
   }
 
   if (grid.phase == Phase::kTileSums) return;
-  write_partials<kAccess>(grid.weight_partials, d_weight, norm, grid, tile);
-  write_partials<kAccess>(grid.bias_partials, d_bias, norm, grid, tile);
+  if (grid.weight_partials != nullptr || grid.bias_partials != nullptr) cuda::admit_next_kernel();
+  // Finding the tile again is cheaper than a register held through the loop.
+  uint32_t block = cuda::block_index();
+  cuda::forget(block);
+  const Tile same_tile(norm, grid, block);
+  write_partials<Lane>(grid.weight_partials, d_weight, norm, grid, same_tile);
+  write_partials<Lane>(grid.bias_partials, d_bias, norm, grid, same_tile);
 }
 
 }  // namespace fusegrad::row::gpu

@@ -1,68 +1,22 @@
-// The GPU's cursor (see row/norm.h), and a thread's place in its row.
-//
-// Lanes take turns along a tile, `kAccess` columns each, so every access of a warp is one run of
-// memory. A pack is as many of a lane's consecutive turns as make eight columns.
+// The GPU's cursor (see row/norm.h).
 #pragma once
 
 #include <cstdint>
 
 #include "core/cuda/simt.h"
 #include "core/philox.h"
+#include "row/cuda/lane.h"
 #include "row/cuda/pack.h"
-#include "row/cuda/tile.h"
 #include "row/norm.h"
 #include "row/plan.h"
 
 namespace fusegrad::row::gpu {
 
-// The 64-bit arithmetic of a row, done once so that each access only adds a small offset.
-template <class T, int kAccess>
-struct Lane {
-  int64_t row;
-  // Of its first access.
-  int64_t column;
-  // From there to the end of the tile; not positive for a lane with nothing to do.
-  int room;
-  int step;
-  uint8_t* mask_row;
-  Parameter weight;
-  Parameter bias;
-  uint64_t seed;
-
-  FUSEGRAD_DEVICE Lane(const Norm& norm, const Tile& tile, int64_t row, uint64_t seed = 0)
-      : row(row),
-        column(tile.first_column + cuda::thread_x() * kAccess),
-        room(row < norm.rows ? tile.width - cuda::thread_x() * kAccess : 0),
-        step(cuda::threads_x() * kAccess),
-        mask_row(cuda::advance(norm.dropout.mask, row * norm.dropout.row_bytes)),
-        weight{cuda::advance(norm.weight.data, column * norm.weight.element_bytes),
-               norm.weight.element_bytes},
-        bias{cuda::advance(norm.bias.data, column * norm.bias.element_bytes),
-             norm.bias.element_bytes},
-        seed(seed) {}
-
-  // A copy of the program whose operands start at this lane's first access.
-  template <class Program>
-  [[nodiscard]] FUSEGRAD_DEVICE Program seek(Program program) const {
-    program.for_each_operand([&](auto&... operands) { (move(operands), ...); });
-    return program;
-  }
-
-  [[nodiscard]] FUSEGRAD_DEVICE int offset_of(int pack) const {
-    return pack * (kPackSize / kAccess) * step;
-  }
-
- private:
-  template <class Operand>
-  FUSEGRAD_INLINE void move(Operand& rows) const {
-    constexpr int64_t kBytes = sizeof(typename Operand::template Element<T>);
-    rows.data = cuda::advance(rows.data, (row * rows.stride + column) * kBytes);
-  }
-};
-
 // It serves a program that `Lane::seek` has moved, at a pack whose first run is in the tile.
-template <class T, int kAccess, bool kDraws>
+template <class Lane, bool kDraws>
 struct Cursor {
+  using T = typename Lane::Element;
+  static constexpr int kAccess = Lane::kAccess;
   static constexpr int kElementBytes = sizeof(T);
   static constexpr int kRuns = kPackSize / kAccess;
   using Real = Wide<T>;
@@ -76,12 +30,12 @@ struct Cursor {
   };
 
   const Norm& norm;
-  const Lane<T, kAccess>& lane;
+  const Lane& lane;
   int offset;
 
   [[nodiscard]] FUSEGRAD_DEVICE const Parameter& weight() const { return lane.weight; }
   [[nodiscard]] FUSEGRAD_DEVICE const Parameter& bias() const { return lane.bias; }
-  [[nodiscard]] FUSEGRAD_DEVICE int offset_of(int run) const { return offset + run * lane.step; }
+  [[nodiscard]] FUSEGRAD_DEVICE int offset_of(int run) const { return offset + run * Lane::step(); }
   [[nodiscard]] FUSEGRAD_DEVICE bool is_live(int run) const {
     return run == 0 || offset_of(run) < lane.room;
   }
@@ -89,7 +43,7 @@ struct Cursor {
   template <class Operand>
   [[nodiscard]] FUSEGRAD_DEVICE auto* address(const Operand& rows, int run) const {
     return static_cast<typename Operand::template Element<T>*>(rows.data) +
-           static_cast<uint32_t>(offset_of(run));
+           static_cast<uint32_t>(offset) + static_cast<uint32_t>(run * Lane::step());
   }
 
   template <class Operand>
@@ -128,23 +82,33 @@ struct Cursor {
     return part * norm.columns() + lane.column;
   }
 
-  // Counted from the byte of the lane's first bit. A run never straddles two bytes.
-  [[nodiscard]] FUSEGRAD_DEVICE uint32_t bit_of(int part, int run) const {
-    return (kAccess == 8 ? 0 : static_cast<int>(first_bit(part) & 7)) + offset_of(run);
+  // Where a run's bits lie, from the byte of the pack's first. A run never straddles two bytes.
+  struct Place {
+    uint32_t byte;
+    uint32_t bit;
+  };
+
+  [[nodiscard]] FUSEGRAD_DEVICE Place place_of(int part, int run) const {
+    const uint32_t first = kAccess == 8 ? 0 : first_bit(part) & 7;
+    const uint32_t further = run * Lane::step();
+    if constexpr (Lane::kStrip > 0) {
+      static_assert(Lane::kStrip * kAccess % 8 == 0);
+      return {further / 8, first};
+    } else {
+      return {(first + further) / 8, (first + further) % 8};
+    }
   }
 
   [[nodiscard]] FUSEGRAD_DEVICE Keep keep(int part) const {
     Keep keep{};
     if (norm.dropout.mask == nullptr) return keep;
-    const int64_t first_byte = first_bit(part) >> 3;
-    for (int run = 0; run < kRuns; ++run) {
-      const uint32_t byte = bit_of(part, run) >> 3;
-      if constexpr (kDraws && kAccess == 8) {
-        keep.bytes[run] =
-            draw_mask_byte(lane.seed, lane.row, first_byte + byte, norm.dropout.threshold);
-        (lane.mask_row + first_byte)[byte] = keep.bytes[run];
-      } else if (is_live(run)) {
-        keep.bytes[run] = (lane.mask_row + first_byte)[byte];
+    const int64_t byte = (first_bit(part) >> 3) + (static_cast<uint32_t>(offset) >> 3);
+    if constexpr (kDraws && kAccess == 8) {
+      keep.bytes[0] = draw_mask_byte(lane.seed, lane.row, byte, norm.dropout.threshold);
+      lane.mask_row[byte] = keep.bytes[0];
+    } else {
+      for (int run = 0; run < kRuns; ++run) {
+        if (is_live(run)) keep.bytes[run] = (lane.mask_row + byte)[place_of(part, run).byte];
       }
     }
     return keep;
@@ -155,8 +119,8 @@ struct Cursor {
     const auto scale = norm.dropout.scale.template as<Real>();
     for (int i = 0; i < kPackSize; ++i) {
       const int run = i / kAccess;
-      const uint32_t bits = keep.bytes[run] >> (kAccess == 8 ? 0 : bit_of(part, run) & 7);
-      value.values[i] = (bits & 1U << i % kAccess) != 0 ? value[i] * scale : 0;
+      const uint32_t bit = 1U << i % kAccess << place_of(part, run).bit;
+      value.values[i] = (keep.bytes[run] & bit) != 0 ? value[i] * scale : 0;
     }
     return value;
   }
@@ -180,20 +144,19 @@ struct Cursor {
 };
 
 // Calls `visit(i, at)` for the lane's packs `first + i` that reach into the tile.
-template <int kPacks, bool kDraws, class T, int kAccess, class Visit>
-FUSEGRAD_DEVICE void for_each_pack(const Norm& norm, const Lane<T, kAccess>& lane, Visit visit,
-                                   int first = 0) {
+template <int kPacks, bool kDraws, class Lane, class Visit>
+FUSEGRAD_DEVICE void for_each_pack(const Norm& norm, const Lane& lane, Visit visit, int first = 0) {
   FUSEGRAD_UNROLL
   for (int i = 0; i < kPacks; ++i) {
-    const int offset = lane.offset_of(first + i);
-    if (offset < lane.room) visit(i, Cursor<T, kAccess, kDraws>{norm, lane, offset});
+    const int offset = Lane::offset_of(first + i);
+    if (offset < lane.room) visit(i, Cursor<Lane, kDraws>{norm, lane, offset});
   }
 }
 
 // Turns a program's loads into requests to the L2 cache, which hold no register while they wait.
-template <class T, int kAccess>
+template <class Lane>
 struct Prefetcher {
-  using At = Cursor<T, kAccess, false>;
+  using At = Cursor<Lane, false>;
   using Keep = typename At::Keep;
 
   At at;
@@ -201,9 +164,7 @@ struct Prefetcher {
 
   template <class Operand>
   [[nodiscard]] FUSEGRAD_DEVICE auto load(const Operand& rows) const {
-    for (int run = 0; run < At::kRuns; ++run) {
-      if (at.is_live(run)) cuda::prefetch_to_l2(at.address(rows, run) + rows_ahead * rows.stride);
-    }
+    cuda::prefetch_to_l2(at.address(rows, 0) + rows_ahead * rows.stride);
     return decltype(at.load(rows)){};
   }
 
@@ -217,19 +178,24 @@ struct Prefetcher {
   }
 };
 
-template <int kPacks, class Program, class T, int kAccess>
-FUSEGRAD_DEVICE void prefetch(const Program& moved, const Norm& norm, const Lane<T, kAccess>& lane,
+template <int kPacks, class Program, class Lane>
+FUSEGRAD_DEVICE void prefetch(const Program& moved, const Norm& norm, const Lane& lane,
                               int64_t rows_ahead) {
   if (rows_ahead == 0 || lane.row + rows_ahead >= norm.rows) return;
-  for_each_pack<kPacks, false>(norm, lane, [&](int /*pack*/, const auto& at) {
-    static_cast<void>(moved.load(Prefetcher<T, kAccess>{at, rows_ahead}));
-  });
+  // The cache fetches whole sectors, so one request for every eight columns is plenty.
+  const int spread = cuda::thread_x() * kPackSize - Lane::start();
+  FUSEGRAD_UNROLL
+  for (int pack = 0; pack < kPacks; ++pack) {
+    const int offset = Lane::offset_of(pack) + spread;
+    if (offset >= lane.room) continue;
+    static_cast<void>(moved.load(Prefetcher<Lane>{{norm, lane, offset}, rows_ahead}));
+  }
 }
 
-// Draws one byte of a row with `columns` columns, with zeros past the last.
-FUSEGRAD_DEVICE uint8_t draw_live_byte(const Dropout& dropout, uint64_t seed, int64_t columns,
-                                       int64_t row, int64_t byte) {
-  const uint32_t live = (1U << lesser<int64_t>(columns - 8 * byte, 8)) - 1;
+// Draws one byte of a row, with zeros past its last column.
+FUSEGRAD_DEVICE uint8_t draw_live_byte(const Dropout& dropout, uint64_t seed, int64_t row,
+                                       int64_t byte) {
+  const uint32_t live = byte + 1 == dropout.row_bytes ? dropout.last_byte_columns : 0xFFU;
   return draw_mask_byte(seed, row, byte, dropout.threshold) & live;
 }
 

@@ -13,11 +13,12 @@ constexpr int kMaskThreads = 256;
 constexpr int kSumThreads = 512;
 
 FUSEGRAD_KERNEL(kMaskThreads)
-mask_kernel(FUSEGRAD_CONSTANT Dropout dropout, int64_t rows, int64_t columns) {
+mask_kernel(FUSEGRAD_CONSTANT Dropout dropout, int64_t rows) {
+  cuda::await_earlier_kernels();
   const int64_t index = int64_t{cuda::block_index()} * kMaskThreads + cuda::thread_x();
   if (index >= rows * dropout.row_bytes) return;
-  dropout.mask[index] = draw_live_byte(dropout, dropout.read_seed(), columns,
-                                       index / dropout.row_bytes, index % dropout.row_bytes);
+  dropout.mask[index] = draw_live_byte(dropout, dropout.read_seed(), index / dropout.row_bytes,
+                                       index % dropout.row_bytes);
 }
 
 struct SumPair {
@@ -29,6 +30,7 @@ struct SumPair {
 template <class Real>
 FUSEGRAD_KERNEL(kSumThreads)
 sum_kernel(FUSEGRAD_CONSTANT SumPair pair) {
+  cuda::await_earlier_kernels();
   const StridedSum& sum = pair.sums[cuda::block_index() / pair.blocks_each];
   const int64_t output =
       int64_t{cuda::block_index() % pair.blocks_each} * cuda::threads_x() + cuda::thread_x();
@@ -71,10 +73,10 @@ void run(const Context& context, const void* program, const Norm& norm, const Gp
   cuda::launch_with(context, plan.kernel.handle, plan.launch, arguments);
 }
 
-void draw_mask(const Context& context, const Dropout& dropout, int64_t rows, int64_t columns) {
+void draw_mask(const Context& context, const Dropout& dropout, int64_t rows) {
   cuda::launch(context, cuda::handle_of<&mask_kernel>(),
                {ceil_div<int64_t>(rows * dropout.row_bytes, kMaskThreads), kMaskThreads}, dropout,
-               rows, columns);
+               rows);
 }
 
 void sum(const Context& context, std::span<const StridedSum> sums) {

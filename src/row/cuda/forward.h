@@ -18,23 +18,24 @@ using KeptBy = decltype(std::declval<Program>().prepare(std::declval<At>(),
                                                         std::declval<LoadedBy<Program, At>>()));
 
 // Draws every mask byte that the tile touches. Where two tiles share a byte, both write it whole.
-template <class T, int kAccess>
+template <class Lane>
 FUSEGRAD_DEVICE void draw_tile_mask(const Norm& norm, const GpuGrid& grid, const Tile& tile,
-                                    const Lane<T, kAccess>& lane) {
-  if (kAccess == 8 || grid.mask != MaskAccess::kDrawFirst) return;
-  const Dropout& dropout = norm.dropout;
-  FUSEGRAD_NO_UNROLL
-  for (int part = 0; part < dropout.parts && lane.row < norm.rows && tile.width > 0; ++part) {
-    const int64_t first_bit = part * norm.columns() + tile.first_column;
-    const int bytes = (static_cast<int>(first_bit & 7) + tile.width + 7) >> 3;
+                                    const Lane& lane) {
+  if (Lane::kAccess == 8 || grid.mask != MaskAccess::kDrawFirst) return;
+  if (lane.row < norm.rows && tile.width > 0) {
+    int64_t first_bit = tile.first_column;
     FUSEGRAD_NO_UNROLL
-    for (int i = cuda::thread_x(); i < bytes; i += cuda::threads_x()) {
-      const int64_t byte = (first_bit >> 3) + i;
-      lane.mask_row[byte] =
-          draw_live_byte(dropout, lane.seed, dropout.parts * norm.columns(), lane.row, byte);
+    for (int part = 0;; first_bit += norm.columns()) {
+      const uint32_t bytes = ((static_cast<uint32_t>(first_bit) & 7) + tile.width + 7) / 8;
+      FUSEGRAD_NO_UNROLL
+      for (uint32_t i = cuda::thread_x(); i < bytes; i += cuda::threads_x()) {
+        const int64_t byte = (first_bit >> 3) + i;
+        lane.mask_row[byte] = draw_live_byte(norm.dropout, lane.seed, lane.row, byte);
+      }
+      if (++part == norm.dropout.parts) break;
     }
   }
-  Team<Wide<T>>::sync();
+  Team<Wide<typename Lane::Element>>::sync();
 }
 
 template <class T, class Program, class Real>
@@ -53,16 +54,13 @@ FUSEGRAD_DEVICE Scaling<Real> conclude(const Program& program, const Norm& norm,
   return {moments.pivot, moments.offset, cuda::reciprocal_sqrt(variance + norm.eps.as<Real>())};
 }
 
-template <class Program, class T, int kAccess, int kPacks, int kThreads>
-FUSEGRAD_KERNEL(kThreads)
-forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
-                 FUSEGRAD_CONSTANT GpuGrid grid) {
-  using At = Cursor<T, kAccess, true>;
-  using Real = Wide<T>;
-  const Tile tile(norm, grid);
-  // A team past the last row still joins its warp's shuffles and its block's barriers.
-  const Lane<T, kAccess> lane(norm, tile, tile.first_row() + cuda::thread_y(),
-                              norm.dropout.read_seed());
+// With this many packs a thread, registers hold the row as it is stored rather than widened.
+inline constexpr int kPacksOfWideRows = 4;
+
+template <int kPacks, class Program, class Lane, class Real>
+FUSEGRAD_DEVICE void forward_row(const Program& program, const Norm& norm, const GpuGrid& grid,
+                                 const Tile& tile, const Lane& lane, Team<Real>& team) {
+  using At = Cursor<Lane, true>;
   const auto each_pack = [&](auto visit) { for_each_pack<kPacks, true>(norm, lane, visit); };
   const Program moved = lane.seek(program);
 
@@ -79,40 +77,63 @@ forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
     values[pack] = moved.source(at, kept[pack]);
     values[pack].add_to(pivot);
   });
-  Team<Real> team(grid, tile.index);
   const auto inverse_width = norm.inverse_width.as<Real>();
   if (norm.centered) team.sum(pivot);
   pivot = norm.centered ? pivot * inverse_width : 0;
 
+  constexpr bool kWidensAgain = kPacks >= kPacksOfWideRows;
+  const auto widen_again = [&](int pack, const At& at) {
+    forget_derived(kept[pack]);
+    return moved.source(at, kept[pack]);
+  };
   Real distances = 0;
   Real squares = 0;
   each_pack([&](int pack, const At& at) {
-    values[pack] = at.live(values[pack] - pivot);
+    values[pack] = at.live((kWidensAgain ? widen_again(pack, at) : values[pack]) - pivot);
     values[pack].add_to(distances);
     values[pack].add_products_to(squares, values[pack]);
   });
   team.sum(distances, squares);
 
-  const auto scaling =
-      conclude<T>(program, norm, tile, lane.row,
-                  Moments<Real>::around(pivot, static_cast<Real>(norm.width), inverse_width,
-                                        distances, squares, norm.centered));
+  const auto scaling = conclude<typename At::T>(
+      program, norm, tile, lane.row,
+      Moments<Real>::around(pivot, static_cast<Real>(norm.width), inverse_width, distances, squares,
+                            norm.centered));
   each_pack([&](int pack, const At& at) {
+    if constexpr (kWidensAgain) values[pack] = widen_again(pack, at) - pivot;
     finish_forward(moved, at, kept[pack], values[pack], scaling);
   });
 }
 
+// A block of wide rows may stay for several, so that its tile of the parameters stays in L1.
+template <class Program, class Lane, int kPacks, int kThreads>
+FUSEGRAD_KERNEL(kThreads)
+forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
+                 FUSEGRAD_CONSTANT GpuGrid grid) {
+  cuda::await_earlier_kernels();
+  const Tile tile(norm, grid);
+  const uint64_t seed = norm.dropout.read_seed();
+  Team<Wide<typename Lane::Element>> team(grid, tile.index);
+  // A team past the last row still joins its warp's shuffles and its block's barriers.
+  int64_t first_row = tile.first_row();
+  do {
+    forward_row<kPacks>(program, norm, grid, tile,
+                        Lane(norm, tile, first_row + cuda::thread_y(), seed), team);
+    first_row += grid.row_blocks * cuda::threads_y();
+  } while (kPacks >= kPacksOfWideRows && first_row < norm.rows);
+}
+
 // Walks a tile that is too long for registers, `kPacks` packs at a time.
-template <class Program, class T, int kAccess, int kPacks>
+template <class Program, class Lane, int kPacks>
 struct Walk {
-  using At = Cursor<T, kAccess, true>;
-  using Real = Wide<T>;
+  using At = Cursor<Lane, true>;
+  using Real = typename At::Real;
   using Kept = KeptBy<Program, At>;
 
   const Program moved;
   const Norm& norm;
   const GpuGrid& grid;
-  const Lane<T, kAccess>& lane;
+  const Lane& lane;
 
   template <class Visit>
   FUSEGRAD_DEVICE void each_pack(int first, Visit visit) const {
@@ -136,13 +157,13 @@ struct Walk {
   template <bool kKeepsRow>
   [[nodiscard]] FUSEGRAD_DEVICE Moments<Real> moments() const {
     Moments<Real> moments;
-    for (int first = 0; lane.offset_of(first) < lane.room; first += kPacks) {
+    for (int first = 0; Lane::offset_of(first) < lane.room; first += kPacks) {
       Kept kept[kPacks];
       fetch(first, kept);
       Real count = 0;
       Real total = 0;
       each_pack(first, [&](int i, const At& at) {
-        for (int run = 0; run < At::kRuns; ++run) count += at.is_live(run) ? kAccess : 0;
+        for (int run = 0; run < At::kRuns; ++run) count += at.is_live(run) ? At::kAccess : 0;
         moved.source(at, kept[i]).add_to(total);
         if constexpr (kKeepsRow) {
           const auto raw = bit_cast<Words<Kept>>(kept[i]);
@@ -168,7 +189,7 @@ struct Walk {
 
   FUSEGRAD_DEVICE void finish(const Scaling<Real>& scaling) const {
     // Backwards, because the end of the tile is the likeliest to be in cache still.
-    const int rounds = ceil_div(static_cast<int>(grid.tile_width), lane.offset_of(kPacks));
+    const int rounds = ceil_div(static_cast<int>(grid.tile_width), Lane::offset_of(kPacks));
     for (int first = (rounds - 1) * kPacks; first >= 0; first -= kPacks) {
       Kept kept[kPacks];
       if (grid.keeps_row) {
@@ -190,14 +211,16 @@ struct Walk {
 };
 
 // A block is one team.
-template <class Program, class T, int kAccess, int kPacks, int kThreads>
+template <class Program, class Lane, int kPacks, int kThreads>
 FUSEGRAD_KERNEL(kThreads)
 forward_looping(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
                 FUSEGRAD_CONSTANT GpuGrid grid) {
+  using T = typename Lane::Element;
   using Real = Wide<T>;
+  cuda::await_earlier_kernels();
   const Tile tile(norm, grid);
-  const Lane<T, kAccess> lane(norm, tile, tile.row_block, norm.dropout.read_seed());
-  const Walk<Program, T, kAccess, kPacks> walk{lane.seek(program), norm, grid, lane};
+  const Lane lane(norm, tile, tile.row_block, norm.dropout.read_seed());
+  const Walk<Program, Lane, kPacks> walk{lane.seek(program), norm, grid, lane};
   const int64_t first_tile = (lane.row * norm.groups + tile.group) * grid.tiles;
   auto* tile_moments = static_cast<Moments<Real>*>(grid.tile_sums);
 

@@ -1,6 +1,7 @@
 // Which variants of a program are compiled, and the register budget of each.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -15,54 +16,72 @@ constexpr int threads_that_fit(int registers) {
   return lesser(65536 / round_up(lesser(registers, 255), 8) / 128 * 128, 1024);
 }
 
-template <class Program, class T, int kAccess, int kPacks, bool kLoops = false>
-GpuKernel variant() {
-  using At = Cursor<T, kAccess, !Program::kBackward>;
+// Beside what it holds for each pack, a thread needs addresses and a few values of the pack in
+// hand. The spill check holds these estimates to account.
+template <class Program, class Lane, int kPacks, bool kLoops>
+constexpr int registers_needed() {
+  using At = Cursor<Lane, !Program::kBackward>;
   constexpr int kValue = Words<typename At::Value>::kCount;
-  // Beside what it holds for each pack, a thread needs addresses and a few values of the pack in
-  // hand. The spill check holds these estimates to account.
+  constexpr int kLoaded = Words<LoadedBy<Program, At>>::kCount;
+  constexpr int kOffsets = At::kRuns > 1 && kPacks > 1 ? 8 : 0;
   if constexpr (Program::kBackward) {
-    constexpr int kHeld = Words<LoadedBy<Program, At>>::kCount + 2 * kValue;
-    constexpr int kThreads = threads_that_fit(kHeld * kPacks + 4 * kValue + 36);
-    return {kAccess, kPacks,
-            false,   kThreads,
-            0,       cuda::handle_of<&backward_resident<Program, T, kAccess, kPacks, kThreads>>()};
-  } else if constexpr (kLoops) {
-    constexpr int kHeld = Words<KeptBy<Program, At>>::kCount;
-    constexpr int kThreads = threads_that_fit(kHeld * kPacks + 4 * kValue + 40);
-    return {kAccess,
-            kPacks,
-            true,
-            kThreads,
-            sizeof(KeptBy<Program, At>),
-            cuda::handle_of<&forward_looping<Program, T, kAccess, kPacks, kThreads>>()};
+    constexpr int kConversions = std::is_same_v<typename At::T, Float16> ? 4 : 0;
+    return (kLoaded + 2 * kValue) * kPacks + 4 * kValue + (kLoaded > 8 ? 36 : 22) + kOffsets +
+           kConversions;
   } else {
-    constexpr int kHeld =
-        Words<KeptBy<Program, At>>::kCount + kValue - Words<Stored<T, kAccess>>::kCount;
-    constexpr int kThreads = threads_that_fit(kHeld * kPacks + 2 * kValue + 20);
-    return {kAccess, kPacks,
-            false,   kThreads,
-            0,       cuda::handle_of<&forward_resident<Program, T, kAccess, kPacks, kThreads>>()};
+    constexpr int kHeld = std::max(kLoaded, Words<KeptBy<Program, At>>::kCount);
+    constexpr int kBesideSource = kHeld - Words<Stored<typename At::T, At::kAccess>>::kCount;
+    constexpr int kRunAddresses = At::kRuns > 1 && kBesideSource > 0 ? 36 : 0;
+    if constexpr (kLoops) return (kHeld + kBesideSource) * kPacks + 3 * kValue + 40 + kRunAddresses;
+    constexpr int kWidened = kPacks < kPacksOfWideRows ? kValue / 2 : 0;
+    return (kHeld + kWidened) * kPacks + 3 * kValue + 16 + kOffsets +
+           (kPacks > 1 && kBesideSource > 6 ? 4 : 0);
   }
+}
+
+template <class Program, class Lane, int kPacks, bool kLoops = false>
+GpuKernel variant() {
+  constexpr int kThreads = threads_that_fit(registers_needed<Program, Lane, kPacks, kLoops>());
+  using WholePack = Cursor<gpu::Lane<typename Lane::Element, kPackSize, 0>, !Program::kBackward>;
+  GpuKernel kernel{.access = Lane::kAccess,
+                   .packs = kPacks,
+                   .strip = std::max(Lane::kStrip, 1),
+                   .stays = Program::kBackward || (!kLoops && kPacks >= kPacksOfWideRows),
+                   .loops = kLoops,
+                   .resident_threads = kThreads,
+                   .loaded_bytes = sizeof(LoadedBy<Program, WholePack>)};
+  if constexpr (Program::kBackward) {
+    kernel.handle = cuda::handle_of<&backward_resident<Program, Lane, kPacks, kThreads>>();
+  } else if constexpr (kLoops) {
+    kernel.kept_bytes = sizeof(KeptBy<Program, Cursor<Lane, true>>);
+    kernel.handle = cuda::handle_of<&forward_looping<Program, Lane, kPacks, kThreads>>();
+  } else {
+    kernel.handle = cuda::handle_of<&forward_resident<Program, Lane, kPacks, kThreads>>();
+  }
+  return kernel;
 }
 
 template <class Program, class T>
 std::vector<GpuKernel> variants() {
-  constexpr int kWidest = 16 / sizeof(T);
-  // Enough to have 64 bytes in flight.
-  constexpr int kLoopPacks = sizeof(LoadedBy<Program, Cursor<T, kWidest, true>>) > 16 ? 2 : 4;
-  std::vector<GpuKernel> all{variant<Program, T, 1, 1>()};
-  if constexpr (!Program::kBackward) all.push_back(variant<Program, T, 1, 1, true>());
+  using Plain = Lane<T, 1, 0>;
+  using Aligned = Lane<T, 16 / sizeof(T), 0>;
+  constexpr bool kLight = sizeof(LoadedBy<Program, Cursor<Aligned, true>>) <= 16;
+  std::vector<GpuKernel> all{variant<Program, Plain, 1>()};
+  if constexpr (!Program::kBackward) all.push_back(variant<Program, Plain, 1, true>());
   // float64 is for checking, and has only the plain variants.
   if constexpr (sizeof(T) < 8) {
-    all.insert(all.end(), {variant<Program, T, 1, 2>(), variant<Program, T, kWidest, 1>(),
-                           variant<Program, T, kWidest, 2>()});
-    if constexpr (!Program::kBackward)
-      all.push_back(variant<Program, T, kWidest, kLoopPacks, true>());
+    all.insert(all.end(), {variant<Program, Lane<T, 1, kWarpSize>, 2>(),
+                           variant<Program, Aligned, 1>(), variant<Program, Aligned, 2>()});
+    // Enough to have 64 bytes in flight.
+    constexpr int kInFlight = kLight ? 4 : 2;
+    if constexpr (!Program::kBackward) all.push_back(variant<Program, Aligned, kInFlight, true>());
   }
   if constexpr (sizeof(T) == 2) {
-    all.insert(all.end(), {variant<Program, T, 2, 1>(), variant<Program, T, 2, 2>(),
-                           variant<Program, T, kWidest, 4>()});
+    // A fourth pack of a heavier program would leave room for too few threads.
+    constexpr int kMostPacks = kLight ? kPacksOfWideRows : 3;
+    all.insert(all.end(),
+               {variant<Program, Lane<T, 2, 8>, 1>(), variant<Program, Lane<T, 2, kWarpSize>, 2>(),
+                variant<Program, Aligned, kMostPacks>()});
   }
   return all;
 }

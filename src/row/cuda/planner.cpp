@@ -71,11 +71,10 @@ class Planner {
     return best;
   }
 
-  // The kernels with the widest access that the operands allow.
   [[nodiscard]] std::vector<GpuKernel> candidates(bool loops) const {
-    const int limit =
-        std::min(problem_.widest_access,
-                 preferences_.access > 0 ? preferences_.access : problem_.widest_access);
+    const int limit = preferences_.access > 0
+                          ? std::min(problem_.widest_access, preferences_.access)
+                          : problem_.widest_access;
     std::vector<GpuKernel> found;
     for (const GpuKernel& kernel : kernels_) {
       if (kernel.loops != loops || kernel.access > limit) continue;
@@ -123,7 +122,7 @@ class Planner {
     if (grid.tile_width > kMaxTileWidth) return false;
     const auto tile_packs = static_cast<int>(ceil_div<int64_t>(grid.tile_width, kPackSize));
 
-    int lanes = std::max(ceil_div(tile_packs, kernel.packs), 1);
+    int lanes = std::max(ceil_div(tile_packs, kernel.packs), kernel.strip);
     const bool one_team = kernel.loops || grid.clustered;
     lanes = lanes > kWarpSize || one_team ? round_up(lanes, kWarpSize)
                                           : static_cast<int>(std::bit_ceil<unsigned>(lanes));
@@ -137,8 +136,8 @@ class Planner {
     const int teams = one_team ? 1 : std::max(threads / lanes, 1);
 
     const int real_bytes = size_of(accumulation_dtype(problem_.dtype));
-    const int slots = (grid.clustered ? tiles : 1) * lanes * teams / kWarpSize;
-    grid.scratch_offset = round_up(kMailboxBytes + 2 * kMaxSums * slots * real_bytes, 16);
+    const int warps = lanes * teams / kWarpSize;
+    grid.scratch_offset = round_up(kClusterBytes + 2 * kMaxSums * warps * real_bytes, 16);
     const int64_t scratch = grid.keeps_row
                                 ? round_up<int64_t>(tile_packs, lanes) * kernel.kept_bytes
                             : problem_.backward ? lanes * teams * kPackSize * real_bytes
@@ -195,7 +194,8 @@ class Planner {
     const int64_t resident_row_blocks =
         std::max<int64_t>(resident_blocks(plan) / blocks_per_row, 1);
     grid.row_blocks = ceil_div(problem_.rows, teams);
-    if (problem_.backward && problem_.rows > 0) {
+    const bool stays = problem_.backward || preferences_.waves > 0 || preferences_.row_blocks > 0;
+    if (stays && plan.kernel.stays && problem_.rows > 0) {
       // A block stays for many rows, so that it writes its parameter gradients only once.
       const int64_t steps = grid.row_blocks;
       const int64_t waves = std::max<int64_t>(

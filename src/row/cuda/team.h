@@ -18,7 +18,7 @@ class Team {
       mailbox(1).open();
     }
     cuda::sync_block();
-    cuda::sync_cluster();
+    cuda::arrive_at_cluster();
   }
 
   // Makes a lane's stores visible to the team's other lanes in this block.
@@ -40,7 +40,9 @@ class Team {
     } else {
       across_lanes(cuda::threads_x(), sums...);
     }
-    if (cuda::threads_x() > kWarpSize || grid_.clustered) across_warps(sums...);
+    if (cuda::threads_x() > kWarpSize) across_warps(sums...);
+    if (grid_.clustered) across_blocks(sums...);
+    ++round_;
   }
 
   // Chan's merge for many parts at once: their mean first, then their spread around it.
@@ -71,34 +73,48 @@ class Team {
   // warp has joined round n + 1, and so has read round n: one barrier a round is enough.
   template <class... Sums>
   FUSEGRAD_DEVICE void across_warps(Sums&... sums) {
-    const int lane = cuda::thread_x() & (kWarpSize - 1);
     const int warps = cuda::threads_x() >> 5;
-    const int count = grid_.clustered ? warps * grid_.tiles : warps;
-    T* const slots = reinterpret_cast<T*>(cuda::shared_memory() + kMailboxBytes) +
-                     ((round_ & 1) * cuda::threads_y() + cuda::thread_y()) * count * kMaxSums;
+    T* const slots = reinterpret_cast<T*>(cuda::shared_memory() + kClusterBytes) +
+                     ((round_ & 1) * cuda::threads_y() + cuda::thread_y()) * warps * kMaxSums;
     T* mine = slots + (cuda::thread_x() >> 5) * kMaxSums;
-    if (grid_.clustered) {
-      cuda::Mailbox& box = mailbox(round_ & 1);
-      if (cuda::thread_x() == 0) box.expect(count * sizeof...(Sums) * sizeof(T));
-      mine += tile_ * warps * kMaxSums;
-      if (lane < grid_.tiles) (box.send(lane, mine++, sums), ...);
-      box.wait(round_ >> 1);
-    } else {
-      if (lane == 0) ((*mine++ = sums), ...);
-      cuda::sync_block();
-    }
-    ++round_;
-
-    ((sums = 0), ...);
-    // A few slots are quicker read by every lane than shuffled.
-    const bool few = count <= 4;
-    FUSEGRAD_NO_UNROLL
-    for (int slot = few ? 0 : lane; slot < count; slot += few ? 1 : kWarpSize) {
-      const T* theirs = slots + slot * kMaxSums;
-      ((sums += *theirs++), ...);
-    }
-    if (!few) across_lanes(kWarpSize, sums...);
+    if (lane() == 0) ((*mine++ = sums), ...);
+    cuda::sync_block();
+    add_slots(slots, warps, sums...);
   }
+
+  // Here too the sets alternate: a block sends round n + 1 only when all its warps have read n.
+  template <class... Sums>
+  FUSEGRAD_DEVICE void across_blocks(Sums&... sums) {
+    // Waiting only now for the others to open their mailboxes lets the first loads go ahead.
+    if (round_ == 0) cuda::wait_for_cluster();
+    cuda::Mailbox& box = mailbox(round_ & 1);
+    T* const slots = reinterpret_cast<T*>(cuda::shared_memory() + kMailboxBytes) +
+                     (round_ & 1) * kMaxClusterSize * kMaxSums;
+    T* mine = slots + tile_ * kMaxSums;
+    if (cuda::thread_x() == 0) box.expect(grid_.tiles * sizeof...(Sums) * sizeof(T));
+    if (cuda::thread_x() < grid_.tiles) (box.send(cuda::thread_x(), mine++, sums), ...);
+    box.wait(round_ >> 1);
+    add_slots(slots, grid_.tiles, sums...);
+  }
+
+  template <class... Sums>
+  static FUSEGRAD_DEVICE void add_slots(const T* slots, int count, Sums&... sums) {
+    // A few slots are quicker read by every lane than shuffled.
+    if (count <= 4) {
+      ((sums = 0), ...);
+      FUSEGRAD_NO_UNROLL
+      for (; count > 0; --count, slots += kMaxSums) {
+        const T* theirs = slots;
+        ((sums += *theirs++), ...);
+      }
+    } else {
+      const T* theirs = slots + lane() * kMaxSums;
+      ((sums = lane() < count ? *theirs++ : 0), ...);
+      across_lanes(kWarpSize, sums...);
+    }
+  }
+
+  static FUSEGRAD_DEVICE int lane() { return cuda::thread_x() & (kWarpSize - 1); }
 
   static FUSEGRAD_DEVICE cuda::Mailbox& mailbox(int index) {
     static_assert(2 * sizeof(cuda::Mailbox) == kMailboxBytes);

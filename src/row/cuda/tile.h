@@ -17,8 +17,8 @@ struct Tile {
   int width;
 
   // Tiles vary fastest, then groups: a cluster is one row, and neighbours read adjacent memory.
-  FUSEGRAD_DEVICE Tile(const Norm& norm, const Grid& grid)
-      : row_block(cuda::block_index()), width(static_cast<int>(grid.tile_width)) {
+  FUSEGRAD_DEVICE Tile(const Norm& norm, const Grid& grid, uint32_t block = cuda::block_index())
+      : row_block(block), width(static_cast<int>(grid.tile_width)) {
     if (grid.tiles > 1) {
       index = static_cast<int>(row_block % grid.tiles);
       row_block /= grid.tiles;

@@ -7,6 +7,7 @@ namespace fusegrad::cuda {
 namespace {
 
 void pass_to_first_thread(bool with_barrier, int* out) {
+  await_earlier_kernels();
   auto* shared = reinterpret_cast<int*>(shared_memory());
   if (thread_x() == threads_x() - 1) *shared = 42;
   if (with_barrier) sync_block();
@@ -14,8 +15,11 @@ void pass_to_first_thread(bool with_barrier, int* out) {
 }
 
 void divergent_barrier(int below) {
+  await_earlier_kernels();
   if (thread_x() < below) sync_block();
 }
+
+void hasty() {}
 
 int passed(bool with_barrier, bool reversed) {
   int out = 0;
@@ -33,6 +37,10 @@ TEST(Emulator, ExposesAMissingBarrier) {
 
 TEST(Emulator, ReportsADivergentBarrier) {
   EXPECT_THROW(launch({}, handle_of<&divergent_barrier>(), {1, 64}, 32), std::runtime_error);
+}
+
+TEST(Emulator, ReportsAKernelThatDoesNotAwaitEarlierOnes) {
+  EXPECT_THROW(launch({}, handle_of<&hasty>(), {1, 32}), std::runtime_error);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
 #include <stdexcept>
 #include <vector>
@@ -59,6 +60,7 @@ struct Thread {
   Block* block = nullptr;
   int index = 0;
   const std::function<bool()>* ready = nullptr;
+  bool awaited = false;
   bool done = false;
 };
 
@@ -67,7 +69,8 @@ struct Running {
   void (*entry)(void**) = nullptr;
   void** arguments = nullptr;
   std::vector<Block> blocks;
-  Barrier cluster_barrier;
+  // At the cluster's barrier, which a kernel passes once.
+  int yet_to_arrive = 0;
   Place scheduler;
   Thread* thread = nullptr;
 } running;
@@ -132,7 +135,7 @@ void run_cluster(int64_t first_block) {
   const cuda::Launch& shape = running.shape;
   const int block_threads = shape.threads_x * shape.threads_y;
   std::vector<Thread> threads(static_cast<size_t>(block_threads) * shape.cluster_size);
-  running.cluster_barrier = {static_cast<int>(threads.size())};
+  running.yet_to_arrive = static_cast<int>(threads.size());
   running.blocks.clear();
   for (int rank = 0; rank < shape.cluster_size; ++rank) {
     running.blocks.push_back({static_cast<uint32_t>(first_block + rank),
@@ -154,6 +157,9 @@ void run_cluster(int64_t first_block) {
   }
   if (!std::all_of(threads.begin(), threads.end(), [](const Thread& each) { return each.done; })) {
     throw std::runtime_error("emulator: threads wait at a barrier that others never reach");
+  }
+  if (!std::ranges::all_of(threads, &Thread::awaited)) {
+    throw std::runtime_error("emulator: a thread did not await earlier kernels");
   }
 }
 
@@ -199,9 +205,19 @@ int threads_x() { return running.shape.threads_x; }
 int threads_y() { return running.shape.threads_y; }
 uint32_t block_index() { return running.thread->block->index; }
 unsigned char* shared_memory() { return running.thread->block->shared.data(); }
+void await_earlier_kernels() { running.thread->awaited = true; }
+
+void assume(bool fact) {
+  if (!fact) std::abort();
+}
+
 void sync_warp() { emulator::this_warp().barrier.pass(); }
 void sync_block() { running.thread->block->barrier.pass(); }
-void sync_cluster() { running.cluster_barrier.pass(); }
+void arrive_at_cluster() { --running.yet_to_arrive; }
+
+void wait_for_cluster() {
+  emulator::wait_until([] { return running.yet_to_arrive == 0; });
+}
 
 void launch_with(const Context& /*context*/, Kernel kernel, const Launch& shape, void** arguments) {
   if (shape.blocks == 0) return;

@@ -63,9 +63,13 @@ int threads_x();
 int threads_y();
 uint32_t block_index();
 unsigned char* shared_memory();
+void await_earlier_kernels();
+inline void admit_next_kernel() {}
+void assume(bool fact);
 void sync_warp();
 void sync_block();
-void sync_cluster();
+void arrive_at_cluster();
+void wait_for_cluster();
 
 template <class T>
 T shuffle_xor(T value, int lane_mask) {

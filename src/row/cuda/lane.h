@@ -1,0 +1,77 @@
+// A thread's place in its row.
+//
+// The lanes of a strip take turns along eight columns for each of them, `kAccess` columns a turn,
+// so every access of a strip is one run of memory. A lane's turns there make one pack.
+#pragma once
+
+#include <cstdint>
+
+#include "core/cuda/simt.h"
+#include "row/cuda/tile.h"
+#include "row/norm.h"
+#include "row/plan.h"
+
+namespace fusegrad::row::gpu {
+
+// The 64-bit arithmetic of a row, done once so that each access only adds a small offset.
+// A strip of a constant `kStrip` lanes makes the offsets of a pack's runs constants; with zero,
+// the whole team is one strip.
+template <class T, int kColumnsPerAccess, int kStripLanes>
+struct Lane {
+  using Element = T;
+  static constexpr int kAccess = kColumnsPerAccess;
+  static constexpr int kStrip = kStripLanes;
+
+  int64_t row;
+  // Of its first access.
+  int64_t column;
+  // From there to the end of the tile; not positive for a lane with nothing to do.
+  int room;
+  uint8_t* mask_row;
+  Parameter weight;
+  Parameter bias;
+  uint64_t seed;
+
+  FUSEGRAD_DEVICE Lane(const Norm& norm, const Tile& tile, int64_t row, uint64_t seed = 0)
+      : row(row),
+        column(tile.first_column + start()),
+        room(row < norm.rows ? tile.width - start() : 0),
+        mask_row(cuda::advance(norm.dropout.mask, row * norm.dropout.row_bytes)),
+        weight{cuda::advance(norm.weight.data, column * norm.weight.element_bytes),
+               norm.weight.element_bytes},
+        bias{cuda::advance(norm.bias.data, column * norm.bias.element_bytes),
+             norm.bias.element_bytes},
+        seed(seed) {
+    cuda::assume(cuda::threads_x() >= kStrip);
+  }
+
+  // The column of its first access, counted from the start of the tile.
+  static FUSEGRAD_DEVICE int start() {
+    if constexpr (kStrip == 0) {
+      return cuda::thread_x() * kAccess;
+    } else {
+      return (cuda::thread_x() & -kStrip) * kPackSize + (cuda::thread_x() & (kStrip - 1)) * kAccess;
+    }
+  }
+
+  // Columns from one run of a pack to the next.
+  static FUSEGRAD_DEVICE int step() { return (kStrip == 0 ? cuda::threads_x() : kStrip) * kAccess; }
+
+  static FUSEGRAD_DEVICE int offset_of(int pack) { return pack * kPackSize * cuda::threads_x(); }
+
+  // A copy of the program whose operands start at this lane's first access.
+  template <class Program>
+  [[nodiscard]] FUSEGRAD_DEVICE Program seek(Program program) const {
+    program.for_each_operand([&](auto&... operands) { (move(operands), ...); });
+    return program;
+  }
+
+ private:
+  template <class Operand>
+  FUSEGRAD_INLINE void move(Operand& rows) const {
+    constexpr int64_t kBytes = sizeof(typename Operand::template Element<T>);
+    rows.data = cuda::advance(rows.data, (row * rows.stride + column) * kBytes);
+  }
+};
+
+}  // namespace fusegrad::row::gpu
