@@ -50,19 +50,24 @@ def autocasts_to_float32(name: str) -> frozenset[str]:
     return frozenset(kind for kind, key in keys.items() if has_rule(name, f"Autocast{key}"))
 
 
-def replay_last_draw_if_recomputed() -> None:
-    """Marks the `randint` just traced so that a backward pass that redoes it gets the same value.
-
-    Under a memory budget the partitioner may recompute any node, but it saves the generator's
-    state only for those marked as a checkpointed region's are.
-    """
+def tracing_under_memory_budget() -> bool:
+    """Whether the partitioner may recompute any node of the graph being traced."""
     from torch._functorch import config
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None and config.activation_memory_budget < 1
+
+
+def replay_last_draw_if_recomputed() -> None:
+    """Marks the draw just traced so that a backward pass that redoes it gets the same value.
+
+    The partitioner saves the generator's state only for nodes marked as a checkpointed region's.
+    """
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
     from torch.utils.checkpoint import CheckpointPolicy
 
-    mode = get_proxy_mode()
-    if mode is None or config.activation_memory_budget >= 1:
-        return
-    draws = mode.tracer.graph.find_nodes(op="call_function", target=torch.ops.aten.randint.low)
-    if draws:
-        draws[-1].meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+    mode: Any = get_proxy_mode()
+    for node in reversed(mode.tracer.graph.nodes):
+        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+            node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
+            return

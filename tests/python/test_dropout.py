@@ -139,6 +139,15 @@ def test_compiled_recomputation_replays_the_mask(device, drop, budget, reentrant
         assert_gradient_follows_output(first, u)
 
 
+def test_two_compiled_calls_replay_their_own_masks_under_a_budget(device):
+    x, u = random((16, 64), device=device), random((16, 64), device=device)
+    twice = torch.compile(lambda x, u: (gate(x, u), gate(x, u)), fullgraph=True)
+    with torch._functorch.config.patch(activation_memory_budget=0.0):
+        first, second = twice(x, u)
+        assert not torch.equal(first, second)
+        assert_gradient_follows_output(second, u)
+
+
 def test_two_compiled_calls_are_not_merged(device):
     def twice(x, u):
         forward = torch.ops.fusegrad.norm_multiply_dropout_forward

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_private import replay_last_draw_if_recomputed
+from .._torch_private import replay_last_draw_if_recomputed, tracing_under_memory_budget
 from .checks import Check
 from .operator import Operator, composite
 
@@ -15,7 +15,10 @@ _LOW = 0xFFFFFFFF
 
 
 def _draw_seed(like: Tensor) -> Tensor:
-    seed = torch.randint(0, 2**62, (1,), dtype=torch.int64, device=like.device)
+    if not tracing_under_memory_budget():
+        return torch.randint(0, 2**62, (1,), dtype=torch.int64, device=like.device)
+    # The same draw. Inductor rewrites `randint`, and in PyTorch 2.10 the mark is then lost.
+    seed = torch.empty(1, dtype=torch.int64, device=like.device).random_(2**62)
     replay_last_draw_if_recomputed()
     return seed
 
