@@ -43,7 +43,13 @@ PLANS = {
     "cuda": [
         f"storage={storage} tiles=3 {variant}"
         for storage in _STORAGES
-        for variant in ("packs=1", "packs=2 row_blocks=2", "packs=4 prefetch=1", "access=1")
+        for variant in (
+            "packs=1",
+            "packs=2 row_blocks=2",
+            "packs=3 prefetch=1",
+            "packs=4 row_blocks=3 prefetch=1",
+            "access=1",
+        )
     ],
 }
 

@@ -60,6 +60,21 @@ def test_argument_that_is_no_tensor(name):
         fusegrad.norm_multiply_dropout(**arguments)
 
 
+@pytest.mark.parametrize(
+    ("name", "others"),
+    [("layer_norm", [8]), ("rms_norm", [8]), ("var_mean", []), ("add_norm", [torch.ones(8)])],
+)
+def test_first_argument_that_is_none(name, others):
+    with pytest.raises(ValueError, match=r"'(x|input)' must be a tensor, but is NoneType"):
+        getattr(fusegrad, name)(None, *others)
+
+
+@pytest.mark.parametrize("route", [contextlib.nullcontext, fusegrad.portable])
+def test_missing_dimension_is_an_index_error_as_in_pytorch(device, route):
+    with route(), pytest.raises(IndexError, match="var_mean: dim must be in"):
+        fusegrad.var_mean(torch.ones(3, 8, device=device), 5)
+
+
 @pytest.mark.parametrize("name", ["d_out", "mean", "var", "mask"])
 def test_backward_checks_what_forward_saved(device, name):
     x = torch.randn(3, 16, device=device)

@@ -1,6 +1,7 @@
 """Argument checks for fake tensors and the portable path, worded as the C++ ones are."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_OUT_OF_RANGE = re.compile(r"\w+: dim must be in ")
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -22,12 +24,21 @@ class ArgumentError(ValueError, RuntimeError):
     """PyTorch's operators raise either for a bad argument, so callers catch either."""
 
 
+class ArgumentIndexError(ArgumentError, IndexError):
+    """A position that does not exist, for which PyTorch raises `IndexError`."""
+
+
+def argument_error(message: str) -> ArgumentError:
+    """The wording picks the class, since that is all that arrives of a C++ exception."""
+    return (ArgumentIndexError if _OUT_OF_RANGE.match(message) else ArgumentError)(message)
+
+
 @dataclass(frozen=True)
 class Check:
     op: str
 
     def error(self, message: str) -> ArgumentError:
-        return ArgumentError(f"{self.op}: {message}")
+        return argument_error(f"{self.op}: {message}")
 
     def floating(self, name: str, tensor: Tensor) -> None:
         if tensor.dtype not in FLOATS:

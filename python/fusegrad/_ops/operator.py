@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from .._routing import needs_formula, portable_requested
 from .._torch_private import below_autograd, defaults_and_written, direct_apply, direct_call
-from .checks import ArgumentError
+from .checks import argument_error
 
 _library = torch.library.Library("fusegrad", "DEF")
 _ARGUMENT_ERROR = re.compile(r"\w+: [\w ]+ must ")
@@ -57,6 +57,8 @@ class Operator:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.fusegrad, name).default
         self.formula = formula
+        self._name = name.removesuffix("_forward")
+        self._first_argument = re.split("[ ,)]+", schema.partition(" ")[2])[0]
         self._dispatch = direct_call(self.overload)
         self._attach = None if node is None else direct_apply(node)
         self._inputs = 0 if node is None else node.inputs
@@ -74,7 +76,7 @@ class Operator:
 
     def __call__(self, *arguments: Any) -> Any:
         if not isinstance(arguments[0], Tensor):
-            return self.overload(*arguments)  # The dispatcher words the error.
+            raise self._not_a_tensor(arguments[0])
         if is_compiling():
             return (self.formula if portable_requested() else self.overload)(*arguments)
         # Routing here spares an eager call a second trip through the dispatcher.
@@ -93,6 +95,10 @@ class Operator:
             wanted |= needs[index] << index
         gradients = self(*arguments, wanted, True)
         return *[gradients[index] if needs[index] else None for index in range(count)], None
+
+    def _not_a_tensor(self, given: object) -> Exception:
+        name, kind = self._first_argument, type(given).__name__
+        return argument_error(f"{self._name}: '{name}' must be a tensor, but is {kind}")
 
     def _route(self, arguments: Sequence[Any]) -> Any:
         if needs_formula(arguments[0]):
@@ -118,7 +124,7 @@ class Operator:
             if message.startswith("CUDA out of memory"):
                 raise torch.OutOfMemoryError(message) from None
             if _ARGUMENT_ERROR.match(message):
-                raise ArgumentError(message) from None
+                raise argument_error(message) from None
             raise
 
 

@@ -1,13 +1,20 @@
 // Runs a launch one cluster at a time, with a fiber for each thread.
+//
+// A fortified longjmp refuses to change stacks.
+#undef _FORTIFY_SOURCE
+
 #include "core/cuda/runtime.h"
 
 #include <ucontext.h>
 
 #include <algorithm>
 #include <array>
+#include <csetjmp>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
 #include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "emulator/simt.h"
@@ -50,13 +57,21 @@ struct Block {
 };
 
 struct Place {
-  ucontext_t context{};
+  std::jmp_buf registers{};
   const void* stack = nullptr;
   size_t stack_bytes = 0;
 };
 
+// It runs one thread after another. Only its first start goes through ucontext, whose system
+// calls would take most of a test's time.
+struct Fiber : Place {
+  std::vector<char> memory = std::vector<char>(kStackBytes);
+  bool in_kernel = false;
+  bool started = false;
+};
+
 struct Thread {
-  Place place;
+  Fiber* fiber = nullptr;
   Block* block = nullptr;
   int index = 0;
   const std::function<bool()>* ready = nullptr;
@@ -81,39 +96,56 @@ void arrive([[maybe_unused]] void* fake_stack) {
   const void* left = nullptr;
   size_t left_bytes = 0;
   __sanitizer_finish_switch_fiber(fake_stack, &left, &left_bytes);
-  if (left != running.thread->place.stack) {
+  if (left != running.thread->fiber->stack) {
     running.scheduler.stack = left;
     running.scheduler.stack_bytes = left_bytes;
   }
 #endif
 }
 
-void switch_to(Place& from, Place& to) {
+// Calls `jump`, and returns when something jumps back to `from`.
+template <class Jump>
+void leave(Place& from, [[maybe_unused]] const Place& to, Jump jump) {
   void* fake_stack = nullptr;
 #ifdef __SANITIZE_ADDRESS__
   __sanitizer_start_switch_fiber(&fake_stack, to.stack, to.stack_bytes);
 #endif
-  swapcontext(&from.context, &to.context);
+  if (_setjmp(from.registers) == 0) jump();
   arrive(fake_stack);
 }
 
-void run_thread() {
-  arrive(nullptr);
-  running.entry(running.arguments);
-  running.thread->done = true;
-  switch_to(running.thread->place, running.scheduler);
+void switch_to(Place& from, Place& to) {
+  leave(from, to, [&] { _longjmp(to.registers, 1); });
 }
 
-void prepare(Thread& thread, size_t slot) {
-  static std::vector<std::vector<char>> stacks;
-  while (stacks.size() <= slot) stacks.emplace_back(kStackBytes);
-  Place& place = thread.place;
-  place.stack = stacks[slot].data();
-  place.stack_bytes = kStackBytes;
-  getcontext(&place.context);
-  place.context.uc_stack.ss_sp = stacks[slot].data();
-  place.context.uc_stack.ss_size = kStackBytes;
-  makecontext(&place.context, run_thread, 0);
+[[noreturn]] void run_threads() {
+  arrive(nullptr);
+  for (Fiber& fiber = *running.thread->fiber;; switch_to(fiber, running.scheduler)) {
+    fiber.in_kernel = true;
+    running.entry(running.arguments);
+    fiber.in_kernel = false;
+    running.thread->done = true;
+  }
+}
+
+void resume(Thread& thread) {
+  running.thread = &thread;
+  Fiber& fiber = *thread.fiber;
+  if (std::exchange(fiber.started, true)) return switch_to(running.scheduler, fiber);
+  ucontext_t start{};
+  getcontext(&start);
+  fiber.stack = start.uc_stack.ss_sp = fiber.memory.data();
+  fiber.stack_bytes = start.uc_stack.ss_size = kStackBytes;
+  makecontext(&start, run_threads, 0);
+  leave(running.scheduler, fiber, [&] { setcontext(&start); });
+}
+
+Fiber& idle_fiber(size_t slot) {
+  static std::deque<Fiber> fibers;
+  if (fibers.size() <= slot) fibers.resize(slot + 1);
+  // A launch that failed may have left it waiting.
+  if (fibers[slot].in_kernel) fibers[slot] = Fiber();
+  return fibers[slot];
 }
 
 // Returns whether any of them could run.
@@ -123,8 +155,7 @@ bool run_until_blocked(Thread* warp) {
     progress = false;
     for (Thread* thread = warp; thread < warp + kWarpSize; ++thread) {
       if (thread->done || (thread->ready != nullptr && !(*thread->ready)())) continue;
-      running.thread = thread;
-      switch_to(running.scheduler, thread->place);
+      resume(*thread);
       progress = true;
     }
   }
@@ -147,7 +178,7 @@ void run_cluster(int64_t first_block) {
     const size_t number = settings().reversed ? threads.size() - 1 - slot : slot;
     threads[slot].block = &running.blocks[number / block_threads];
     threads[slot].index = static_cast<int>(number % block_threads);
-    prepare(threads[slot], slot);
+    threads[slot].fiber = &idle_fiber(slot);
   }
   for (bool progress = true; progress;) {
     progress = false;
@@ -175,7 +206,7 @@ Settings& settings() {
 void wait_until(const std::function<bool()>& ready) {
   Thread& thread = *running.thread;
   thread.ready = &ready;
-  switch_to(thread.place, running.scheduler);
+  switch_to(*thread.fiber, running.scheduler);
   thread.ready = nullptr;
 }
 
