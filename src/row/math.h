@@ -76,16 +76,32 @@ FUSEGRAD_INLINE typename At::Value parameter_at(const At& at, const Parameter& p
   return at.widen(at.load(WideRows{parameter.data}));
 }
 
-template <class At>
-FUSEGRAD_INLINE typename At::Value weight_at(const At& at) {
-  const auto weight = parameter_at(at, at.weight(), 1);
+template <class At, class Value>
+FUSEGRAD_INLINE Value with_offset(const At& at, const Value& weight) {
   const auto offset = at.norm.weight_offset.template as<typename At::Real>();
   return offset == 0 ? weight : weight + offset;
 }
 
 template <class At>
+FUSEGRAD_INLINE typename At::Value weight_at(const At& at) {
+  return with_offset(at, parameter_at(at, at.weight(), 1));
+}
+
+template <class At>
 FUSEGRAD_INLINE typename At::Value bias_at(const At& at) {
   return parameter_at(at, at.bias(), 0);
+}
+
+template <class At, class Value>
+FUSEGRAD_INLINE Value affine(const At& at, const Value& normalized) {
+  // With no branch between them, the commonest parameters' loads wait at the same time.
+  if (at.weight().element_bytes == At::kElementBytes &&
+      at.bias().element_bytes == At::kElementBytes) {
+    const auto weight = at.load(Rows{at.weight().data});
+    const auto bias = at.load(Rows{at.bias().data});
+    return fma(normalized, with_offset(at, at.widen(weight)), at.widen(bias));
+  }
+  return fma(normalized, weight_at(at), bias_at(at));
 }
 
 // `distance` is the source less the pivot.
@@ -94,7 +110,7 @@ FUSEGRAD_INLINE void finish_forward(const Program& program, const At& at, const 
                                     const Value& distance,
                                     const Scaling<typename At::Real>& scaling) {
   if constexpr (!Program::kOnlyMoments) {
-    program.finish(at, kept, fma(scaling.normalize(distance), weight_at(at), bias_at(at)));
+    program.finish(at, kept, affine(at, scaling.normalize(distance)));
   }
 }
 

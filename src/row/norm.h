@@ -9,7 +9,8 @@
 //   at.store(rows, value)       rounds once and writes; it also takes what `rounded` gave
 //   at.rounded(rows, value)     what `store` would write
 //   at.keep(part)               the columns' dropout bits in one of the mask's concatenated parts
-//   at.drop(value, keep, part)  zeroes the dropped columns and scales the others
+//   at.drop(value, keep, part)  zeroes the dropped columns and scales the others; it also takes
+//                               what `load` gave, and is then cheaper
 //   at.sigmoid(value)
 //
 // Every program has `for_each_operand(visit)`, which visits its matrices. A ForwardProgram has

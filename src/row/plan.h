@@ -51,10 +51,12 @@ struct Preferences {
   std::optional<Isa> isa;
   int access = 0;
   int packs = 0;
+  int strip = 0;
   int threads = 0;
   int tiles = 0;
   int row_blocks = 0;
   int waves = 0;
+  // Kibibytes ahead for each multiprocessor; backward takes any but zero as one step.
   std::optional<int> prefetch;
 };
 
@@ -85,8 +87,6 @@ struct GpuKernel {
   int packs = 1;
   // A team must be a multiple of this many lanes.
   int strip = 1;
-  // Whether a block can take further rows after its first.
-  bool stays = false;
   // Whether a thread loops along the row, rather than holding its share in registers.
   bool loops = false;
   // How many threads the register budget lets a multiprocessor hold; also the largest block.
@@ -105,6 +105,12 @@ enum class MaskAccess : uint8_t {
   // Narrower accesses share bytes, so a team draws its bytes first and then reads them back.
   kDrawFirst,
 };
+
+// A resident team reads them back from shared memory, because reading a sector that is only
+// partly written makes the L2 cache fetch the rest. The bytes of the mask's parts take turns.
+FUSEGRAD_INLINE constexpr int drawn_index(int byte, int part = 0) { return byte * 4 + part; }
+// A tile that starts inside a byte touches one more.
+FUSEGRAD_INLINE constexpr int drawn_bytes_of_team(int packs) { return drawn_index(packs + 1); }
 
 // The CUDA kernels' share of a plan.
 struct GpuGrid : Grid {
@@ -129,7 +135,7 @@ struct GpuPlan {
 };
 
 // A reduction sends up to this many sums at once, and alternates between two sets of slots.
-inline constexpr int kMaxSums = 3;
+inline constexpr int kMaxSums = 4;
 // Shared memory starts with a cluster's two mailboxes and its slots, and then has the warps'.
 inline constexpr int kMailboxBytes = 16;
 inline constexpr int kClusterBytes = kMailboxBytes + 2 * kMaxClusterSize * kMaxSums * 8;

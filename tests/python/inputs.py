@@ -47,8 +47,10 @@ PLANS = {
             "packs=1",
             "packs=2 row_blocks=2",
             "packs=3 prefetch=1",
-            "packs=4 row_blocks=3 prefetch=1",
+            "packs=4",
             "access=1",
+            "access=2 strip=4",
+            "access=2 strip=32",
         )
     ],
 }

@@ -124,6 +124,12 @@ FUSEGRAD_DEVICE uint32_t pack_halves(float low, float high) {
   return word;
 }
 
+// All ones in the low half if bit 7 is set, and in the high half if bit 23 is.
+FUSEGRAD_DEVICE uint32_t spread_to_halves(uint32_t word) {
+  asm("prmt.b32 %0, %0, 0, 0xAA88;" : "+r"(word));
+  return word;
+}
+
 // Counts the bytes that the blocks of a cluster send into one block's shared memory. Unlike a
 // cluster barrier, it does not wait for the senders' stores to global memory. Before sm_90 no
 // plan has clusters, and these calls do nothing.

@@ -100,7 +100,7 @@ struct Forward : Operands, row::ForwardProgram {
         const Value copy = activate(at, u_part.activation, at.widen(in.u)).value;
         at.store(u_part.rows, at.drop(copy, in.keep[1], u_part.index));
       }
-      if (x_part.rows) at.store(x_part.rows, at.drop(at.widen(in.x), in.keep[2], x_part.index));
+      if (x_part.rows) at.store(x_part.rows, at.drop(in.x, in.keep[2], x_part.index));
     }
   }
 };
@@ -151,7 +151,7 @@ struct Backward : Operands, row::BackwardProgram {
 
   template <class At, class In>
   [[nodiscard]] FUSEGRAD_INLINE auto d_gate(const At& at, const In& in) const {
-    return at.drop(at.widen(in.d_out[0]), in.keep[0], index_of_gate<kConcat>());
+    return at.drop(in.d_out[0], in.keep[0], index_of_gate<kConcat>());
   }
 
   template <class At, class In>
@@ -168,11 +168,11 @@ struct Backward : Operands, row::BackwardProgram {
     }
     if constexpr (kConcat) {
       if (u_part.rows) {
-        d_gating = fma(at.drop(at.widen(in.d_out[1]), in.keep[1], u_part.index),
+        d_gating = fma(at.drop(in.d_out[1], in.keep[1], u_part.index),
                        activate(at, u_part.activation, at.widen(in.u)).slope, d_gating);
       }
       if (x_part.rows) {
-        d_source = d_source + at.drop(at.widen(in.d_out[2]), in.keep[2], x_part.index);
+        d_source = d_source + at.drop(in.d_out[2], in.keep[2], x_part.index);
       }
     }
     if (d_x) at.store(d_x, d_source);

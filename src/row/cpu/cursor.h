@@ -69,6 +69,10 @@ struct Cursor {
     return dropout.mask == nullptr ? value : (value * dropout.scale.as<Real>()).where(keep);
   }
 
+  [[nodiscard]] FUSEGRAD_INLINE Value drop(const Stored<T>& stored, uint32_t keep, int part) const {
+    return drop(stored.widen(), keep, part);
+  }
+
   [[nodiscard]] FUSEGRAD_INLINE Value sigmoid(Value value) const {
     return Value(1) / (exp(Value(0) - value) + 1);
   }

@@ -13,6 +13,7 @@
 namespace fusegrad::row::gpu {
 
 // It serves a program that `Lane::seek` has moved, at a pack whose first run is in the tile.
+// Unless `kDraws`, it finds the mask in global memory.
 template <class Lane, bool kDraws>
 struct Cursor {
   using T = typename Lane::Element;
@@ -24,9 +25,12 @@ struct Cursor {
   template <class Operand>
   using StoredIn = Stored<typename Operand::template Element<T>, kAccess>;
 
-  // Each run's whole mask byte: picking out its bits would wait for the load.
+  static constexpr bool kSharesDraws = kDraws && kAccess < 8;
+
+  // Each run's whole mask byte, since picking out its bits would wait for the load. For bytes in
+  // shared memory, only the index of the first.
   struct Keep {
-    uint32_t bytes[kRuns];
+    uint32_t words[kSharesDraws ? 1 : kRuns];
   };
 
   const Norm& norm;
@@ -100,18 +104,34 @@ struct Cursor {
   }
 
   [[nodiscard]] FUSEGRAD_DEVICE Keep keep(int part) const {
-    Keep keep{};
-    if (norm.dropout.mask == nullptr) return keep;
-    const int64_t byte = (first_bit(part) >> 3) + (static_cast<uint32_t>(offset) >> 3);
-    if constexpr (kDraws && kAccess == 8) {
-      keep.bytes[0] = draw_mask_byte(lane.seed, lane.row, byte, norm.dropout.threshold);
-      lane.mask_row[byte] = keep.bytes[0];
+    if constexpr (kSharesDraws) {
+      const int start = Lane::start();
+      const int bit = static_cast<int>((first_bit(part) - start) & 7) + start + offset;
+      return {static_cast<uint32_t>(drawn_index(bit >> 3, part))};
     } else {
-      for (int run = 0; run < kRuns; ++run) {
-        if (is_live(run)) keep.bytes[run] = (lane.mask_row + byte)[place_of(part, run).byte];
+      Keep keep;
+      for (uint32_t& word : keep.words) word = 0xFF;
+      if (norm.dropout.mask == nullptr) return keep;
+      const int64_t byte = (first_bit(part) >> 3) + (static_cast<uint32_t>(offset) >> 3);
+      if constexpr (kDraws) {
+        keep.words[0] = draw_mask_byte(lane.seed, lane.row, byte, norm.dropout.threshold);
+        lane.mask_row[byte] = keep.words[0];
+      } else {
+        for (int run = 0; run < kRuns; ++run) {
+          if (is_live(run)) keep.words[run] = (lane.mask_row + byte)[place_of(part, run).byte];
+        }
       }
+      return keep;
     }
-    return keep;
+  }
+
+  [[nodiscard]] FUSEGRAD_DEVICE uint32_t byte_of(const Keep& keep, int part, int run) const {
+    if constexpr (kSharesDraws) {
+      // A byte past the tile is still the team's, and drops only zeros.
+      return (lane.drawn + keep.words[0])[drawn_index(static_cast<int>(place_of(part, run).byte))];
+    } else {
+      return keep.words[run];
+    }
   }
 
   [[nodiscard]] FUSEGRAD_DEVICE Value drop(Value value, const Keep& keep, int part) const {
@@ -120,9 +140,25 @@ struct Cursor {
     for (int i = 0; i < kPackSize; ++i) {
       const int run = i / kAccess;
       const uint32_t bit = 1U << i % kAccess << place_of(part, run).bit;
-      value.values[i] = (keep.bytes[run] & bit) != 0 ? value[i] * scale : 0;
+      value.values[i] = (byte_of(keep, part, run) & bit) != 0 ? value[i] * scale : 0;
     }
     return value;
+  }
+
+  // Two 16-bit floats at a time, and with no branch, so that the compiler can reuse the result.
+  [[nodiscard]] FUSEGRAD_DEVICE Value drop(Stored<T, kAccess> stored, const Keep& keep,
+                                           int part) const {
+    if constexpr (Stored<T, kAccess>::kPerWord == 1 || kSharesDraws) {
+      return drop(stored.widen(), keep, part);
+    } else {
+      for (int i = 0; i < kPackSize; i += 2) {
+        const int run = i / kAccess;
+        // The product has the pair's two bits at 7 and 23.
+        const uint32_t mover = 0x400080U >> (i % kAccess) >> place_of(part, run).bit;
+        stored.words[i / 2] &= cuda::spread_to_halves(byte_of(keep, part, run) * mover);
+      }
+      return stored.widen() * norm.dropout.scale.template as<Real>();
+    }
   }
 
   [[nodiscard]] FUSEGRAD_DEVICE Value sigmoid(Value value) const {

@@ -18,7 +18,7 @@ using KeptBy = decltype(std::declval<Program>().prepare(std::declval<At>(),
                                                         std::declval<LoadedBy<Program, At>>()));
 
 // Draws every mask byte that the tile touches. Where two tiles share a byte, both write it whole.
-template <class Lane>
+template <bool kShares, class Lane>
 FUSEGRAD_DEVICE void draw_tile_mask(const Norm& norm, const GpuGrid& grid, const Tile& tile,
                                     const Lane& lane) {
   if (Lane::kAccess == 8 || grid.mask != MaskAccess::kDrawFirst) return;
@@ -30,7 +30,9 @@ FUSEGRAD_DEVICE void draw_tile_mask(const Norm& norm, const GpuGrid& grid, const
       FUSEGRAD_NO_UNROLL
       for (uint32_t i = cuda::thread_x(); i < bytes; i += cuda::threads_x()) {
         const int64_t byte = (first_bit >> 3) + i;
-        lane.mask_row[byte] = draw_live_byte(norm.dropout, lane.seed, lane.row, byte);
+        const uint8_t bits = draw_live_byte(norm.dropout, lane.seed, lane.row, byte);
+        lane.mask_row[byte] = bits;
+        if constexpr (kShares) lane.drawn[drawn_index(static_cast<int>(i), part)] = bits;
       }
       if (++part == norm.dropout.parts) break;
     }
@@ -57,17 +59,26 @@ FUSEGRAD_DEVICE Scaling<Real> conclude(const Program& program, const Norm& norm,
 // With this many packs a thread, registers hold the row as it is stored rather than widened.
 inline constexpr int kPacksOfWideRows = 4;
 
-template <int kPacks, class Program, class Lane, class Real>
-FUSEGRAD_DEVICE void forward_row(const Program& program, const Norm& norm, const GpuGrid& grid,
-                                 const Tile& tile, const Lane& lane, Team<Real>& team) {
+template <class Program, class Lane, int kPacks, int kThreads>
+FUSEGRAD_KERNEL(kThreads)
+forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
+                 FUSEGRAD_CONSTANT GpuGrid grid) {
   using At = Cursor<Lane, true>;
+  using Real = typename At::Real;
+  cuda::await_earlier_kernels();
+  const Tile tile(norm, grid);
+  Team<Real> team(grid, tile.index);
+  // A team past the last row still joins its warp's shuffles and its block's barriers.
+  Lane lane(norm, tile, tile.first_row() + cuda::thread_y(), norm.dropout.read_seed());
+  const int drawn_bytes = drawn_bytes_of_team(kPacks * cuda::threads_x());
+  lane.drawn = cuda::shared_memory() + (grid.scratch_offset + cuda::thread_y() * drawn_bytes);
   const auto each_pack = [&](auto visit) { for_each_pack<kPacks, true>(norm, lane, visit); };
   const Program moved = lane.seek(program);
 
   LoadedBy<Program, At> loaded[kPacks];
   each_pack([&](int pack, const At& at) { loaded[pack] = moved.load(at); });
   prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows);
-  draw_tile_mask(norm, grid, tile, lane);
+  draw_tile_mask<true>(norm, grid, tile, lane);
 
   KeptBy<Program, At> kept[kPacks];
   each_pack([&](int pack, const At& at) { kept[pack] = moved.prepare(at, loaded[pack]); });
@@ -77,9 +88,12 @@ FUSEGRAD_DEVICE void forward_row(const Program& program, const Norm& norm, const
     values[pack] = moved.source(at, kept[pack]);
     values[pack].add_to(pivot);
   });
-  const auto inverse_width = norm.inverse_width.as<Real>();
-  if (norm.centered) team.sum(pivot);
-  pivot = norm.centered ? pivot * inverse_width : 0;
+  // Each block of a cluster has a pivot of its own, so that they need to meet only once.
+  const auto count = static_cast<Real>(tile.width);
+  const Real inverse_count =
+      grid.clustered ? cuda::reciprocal(count < 1 ? 1 : count) : norm.inverse_width.as<Real>();
+  if (norm.centered) team.sum_in_block(pivot);
+  pivot = norm.centered ? pivot * inverse_count : 0;
 
   constexpr bool kWidensAgain = kPacks >= kPacksOfWideRows;
   const auto widen_again = [&](int pack, const At& at) {
@@ -93,40 +107,23 @@ FUSEGRAD_DEVICE void forward_row(const Program& program, const Norm& norm, const
     values[pack].add_to(distances);
     values[pack].add_products_to(squares, values[pack]);
   });
-  team.sum(distances, squares);
+  team.sum_in_block(distances, squares);
 
-  const auto scaling = conclude<typename At::T>(
-      program, norm, tile, lane.row,
-      Moments<Real>::around(pivot, static_cast<Real>(norm.width), inverse_width, distances, squares,
-                            norm.centered));
+  const auto moments = team.merge_blocks(
+      Moments<Real>::around(pivot, count, inverse_count, distances, squares, norm.centered),
+      norm.centered);
+  const auto scaling = conclude<typename At::T>(program, norm, tile, lane.row, moments);
   each_pack([&](int pack, const At& at) {
     if constexpr (kWidensAgain) values[pack] = widen_again(pack, at) - pivot;
     finish_forward(moved, at, kept[pack], values[pack], scaling);
   });
 }
 
-// A block of wide rows may stay for several, so that its tile of the parameters stays in L1.
-template <class Program, class Lane, int kPacks, int kThreads>
-FUSEGRAD_KERNEL(kThreads)
-forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
-                 FUSEGRAD_CONSTANT GpuGrid grid) {
-  cuda::await_earlier_kernels();
-  const Tile tile(norm, grid);
-  const uint64_t seed = norm.dropout.read_seed();
-  Team<Wide<typename Lane::Element>> team(grid, tile.index);
-  // A team past the last row still joins its warp's shuffles and its block's barriers.
-  int64_t first_row = tile.first_row();
-  do {
-    forward_row<kPacks>(program, norm, grid, tile,
-                        Lane(norm, tile, first_row + cuda::thread_y(), seed), team);
-    first_row += grid.row_blocks * cuda::threads_y();
-  } while (kPacks >= kPacksOfWideRows && first_row < norm.rows);
-}
-
 // Walks a tile that is too long for registers, `kPacks` packs at a time.
 template <class Program, class Lane, int kPacks>
 struct Walk {
-  using At = Cursor<Lane, true>;
+  static constexpr bool kDraws = Lane::kAccess == 8;
+  using At = Cursor<Lane, kDraws>;
   using Real = typename At::Real;
   using Kept = KeptBy<Program, At>;
 
@@ -137,7 +134,7 @@ struct Walk {
 
   template <class Visit>
   FUSEGRAD_DEVICE void each_pack(int first, Visit visit) const {
-    for_each_pack<kPacks, true>(norm, lane, visit, first);
+    for_each_pack<kPacks, kDraws>(norm, lane, visit, first);
   }
 
   FUSEGRAD_DEVICE void fetch(int first, Kept (&kept)[kPacks]) const {
@@ -232,7 +229,7 @@ forward_looping(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
       moments.merge(tile_moments[first_tile + i]);
     }
   } else {
-    draw_tile_mask(norm, grid, tile, lane);
+    draw_tile_mask<false>(norm, grid, tile, lane);
     const bool keeps_row = !Program::kOnlyMoments && grid.keeps_row;
     moments = keeps_row ? walk.template moments<true>() : walk.template moments<false>();
   }

@@ -20,14 +20,14 @@ constexpr int threads_that_fit(int registers) {
 // hand. The spill check holds these estimates to account.
 template <class Program, class Lane, int kPacks, bool kLoops>
 constexpr int registers_needed() {
-  using At = Cursor<Lane, !Program::kBackward>;
+  using At = Cursor<Lane, !Program::kBackward && (!kLoops || Lane::kAccess == 8)>;
   constexpr int kValue = Words<typename At::Value>::kCount;
   constexpr int kLoaded = Words<LoadedBy<Program, At>>::kCount;
-  constexpr int kOffsets = At::kRuns > 1 && kPacks > 1 ? 8 : 0;
+  constexpr int kOffsets = At::kAccess == 1 && kPacks > 1 ? 8 : 0;
   if constexpr (Program::kBackward) {
-    constexpr int kConversions = std::is_same_v<typename At::T, Float16> ? 4 : 0;
-    return (kLoaded + 2 * kValue) * kPacks + 4 * kValue + (kLoaded > 8 ? 36 : 22) + kOffsets +
-           kConversions;
+    constexpr int kConversions = std::is_same_v<typename At::T, Float16> && kPacks > 1 ? 4 : 0;
+    constexpr int kAddresses = kLoaded > 8 ? 32 : 22;
+    return (kLoaded + 2 * kValue) * kPacks + 4 * kValue + kAddresses + kOffsets + kConversions;
   } else {
     constexpr int kHeld = std::max(kLoaded, Words<KeptBy<Program, At>>::kCount);
     constexpr int kBesideSource = kHeld - Words<Stored<typename At::T, At::kAccess>>::kCount;
@@ -35,7 +35,9 @@ constexpr int registers_needed() {
     if constexpr (kLoops) return (kHeld + kBesideSource) * kPacks + 3 * kValue + 40 + kRunAddresses;
     constexpr int kWidened = kPacks < kPacksOfWideRows ? kValue / 2 : 0;
     return (kHeld + kWidened) * kPacks + 3 * kValue + 16 + kOffsets +
-           (kPacks > 1 && kBesideSource > 6 ? 4 : 0);
+           (kBesideSource > 6                    ? 6
+            : kBesideSource > 0 && At::kRuns > 1 ? 4
+                                                 : 0);
   }
 }
 
@@ -46,14 +48,13 @@ GpuKernel variant() {
   GpuKernel kernel{.access = Lane::kAccess,
                    .packs = kPacks,
                    .strip = std::max(Lane::kStrip, 1),
-                   .stays = Program::kBackward || (!kLoops && kPacks >= kPacksOfWideRows),
                    .loops = kLoops,
                    .resident_threads = kThreads,
                    .loaded_bytes = sizeof(LoadedBy<Program, WholePack>)};
   if constexpr (Program::kBackward) {
     kernel.handle = cuda::handle_of<&backward_resident<Program, Lane, kPacks, kThreads>>();
   } else if constexpr (kLoops) {
-    kernel.kept_bytes = sizeof(KeptBy<Program, Cursor<Lane, true>>);
+    kernel.kept_bytes = sizeof(typename Walk<Program, Lane, kPacks>::Kept);
     kernel.handle = cuda::handle_of<&forward_looping<Program, Lane, kPacks, kThreads>>();
   } else {
     kernel.handle = cuda::handle_of<&forward_resident<Program, Lane, kPacks, kThreads>>();
@@ -80,7 +81,7 @@ std::vector<GpuKernel> variants() {
     // A fourth pack of a heavier program would leave room for too few threads.
     constexpr int kMostPacks = kLight ? kPacksOfWideRows : 3;
     all.insert(all.end(),
-               {variant<Program, Lane<T, 2, 8>, 1>(), variant<Program, Lane<T, 2, kWarpSize>, 2>(),
+               {variant<Program, Lane<T, 2, kWarpSize>, 2>(), variant<Program, Lane<T, 2, 4>, 2>(),
                 variant<Program, Aligned, kMostPacks>()});
   }
   return all;

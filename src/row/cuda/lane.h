@@ -31,6 +31,8 @@ struct Lane {
   Parameter weight;
   Parameter bias;
   uint64_t seed;
+  // Where its team shares the mask bytes that it draws, if it does: see `drawn_index`.
+  uint8_t* drawn = nullptr;
 
   FUSEGRAD_DEVICE Lane(const Norm& norm, const Tile& tile, int64_t row, uint64_t seed = 0)
       : row(row),

@@ -8,9 +8,8 @@
 namespace fusegrad::row {
 namespace {
 
-constexpr int kForwardBlockThreads = 128;
-constexpr int kBackwardBlockThreads = 256;
-constexpr int kLoopingBlockThreads = 512;
+constexpr int kSmallBlockThreads = 128;
+constexpr int kBlockThreads = 256;
 constexpr int kMaxBlocksPerMultiprocessor = 16;
 // The driver sets this much shared memory aside for each block.
 constexpr int kReservedSharedBytes = 1024;
@@ -18,6 +17,13 @@ constexpr int kReservedSharedBytes = 1024;
 constexpr int64_t kMaxRowsPerTeam = 1024;
 // Columns within a tile are 32-bit numbers, and a thread's count of them is an exact float.
 constexpr int64_t kMaxTileWidth = int64_t{1} << 28;
+
+// With this many bytes of loads in flight, a multiprocessor draws its share of the memory's rate.
+constexpr int kAmpleBytesInFlight = 44 * 1024;
+// How far ahead a forward kernel prefetches, for each multiprocessor.
+constexpr int kPrefetchKibibytes = 24;
+// Blocks for each multiprocessor that leave the last wave a small share of the time.
+constexpr int64_t kFillingBlocks = 8;
 
 class Planner {
  public:
@@ -40,11 +46,13 @@ class Planner {
       if (auto plan = with_storage(Storage::kShared)) {
         return finish(*plan, "the row fits a block's shared memory");
       }
-      if (auto plan = with_storage(Storage::kSharedCluster)) {
+      // A cluster that has its multiprocessors to itself idles while it sums.
+      if (auto plan = with_storage(Storage::kSharedCluster);
+          plan && blocks_per_multiprocessor(*plan) > 1) {
         return finish(*plan, "the row fits a cluster's shared memory");
       }
     }
-    if (problem_.rows * problem_.groups >= int64_t{16} * gpu_.multiprocessors) {
+    if (problem_.rows * problem_.groups >= kFillingBlocks * gpu_.multiprocessors) {
       if (auto plan = with_storage(Storage::kStreamed)) {
         return finish(*plan, "the row fits nowhere on chip, and there are rows for every block");
       }
@@ -65,7 +73,7 @@ class Planner {
         GpuPlan plan{.storage = storage, .kernel = kernel, .launch = {}, .grid = {}};
         plan.grid.clustered = clustered;
         plan.grid.keeps_row = storage == Storage::kShared || storage == Storage::kSharedCluster;
-        if (lay_out(plan, tiles) && (!best || cost(plan) < cost(*best))) best = plan;
+        if (lay_out(plan, tiles) && (!best || merit(plan) > merit(*best))) best = plan;
       }
     }
     return best;
@@ -81,9 +89,12 @@ class Planner {
       if (!found.empty() && kernel.access > found.front().access) found.clear();
       if (found.empty() || kernel.access == found.front().access) found.push_back(kernel);
     }
-    for (const GpuKernel& kernel : found) {
-      if (kernel.packs == preferences_.packs) return {kernel};
-    }
+    const auto keep_if_any = [&](int GpuKernel::*field, int wanted) {
+      const auto differs = [&](const GpuKernel& kernel) { return kernel.*field != wanted; };
+      if (!std::ranges::all_of(found, differs)) std::erase_if(found, differs);
+    };
+    keep_if_any(&GpuKernel::packs, preferences_.packs);
+    keep_if_any(&GpuKernel::strip, preferences_.strip);
     return found;
   }
 
@@ -100,11 +111,11 @@ class Planner {
     }
     if (storage != Storage::kSplit) return {1};
 
-    const int64_t step = int64_t{std::min(kernel.resident_threads, kBackwardBlockThreads)} *
-                         kernel.packs * kPackSize;
+    const int64_t step =
+        int64_t{std::min(kernel.resident_threads, kBlockThreads)} * kernel.packs * kPackSize;
     const int64_t fewest = ceil_div(problem_.width, kernel.loops ? kMaxTileWidth : step);
-    const int64_t filling = ceil_div<int64_t>(
-        int64_t{16} * gpu_.multiprocessors, std::max<int64_t>(problem_.rows * problem_.groups, 1));
+    const int64_t filling = kFillingBlocks * gpu_.multiprocessors /
+                            std::max<int64_t>(problem_.rows * problem_.groups, 1);
     const int64_t wanted = preferences_.tiles > 0 ? preferences_.tiles
                            : kernel.loops ? std::min(filling, ceil_div(problem_.width, 2 * step))
                                           : 1;
@@ -126,11 +137,10 @@ class Planner {
     const bool one_team = kernel.loops || grid.clustered;
     lanes = lanes > kWarpSize || one_team ? round_up(lanes, kWarpSize)
                                           : static_cast<int>(std::bit_ceil<unsigned>(lanes));
-    const int wanted_threads = preferences_.threads > 0 ? round_up(preferences_.threads, kWarpSize)
-                               : kernel.loops           ? kLoopingBlockThreads
-                               : problem_.backward      ? backward_block_threads(kernel)
-                                                        : kForwardBlockThreads;
-    const int threads = std::min(wanted_threads, kernel.resident_threads);
+    const int threads =
+        std::min(preferences_.threads > 0 ? round_up(preferences_.threads, kWarpSize)
+                                          : block_threads(plan, lanes),
+                 kernel.resident_threads);
     if (kernel.loops) lanes = std::min(lanes, threads);
     if (lanes > kernel.resident_threads) return false;
     const int teams = one_team ? 1 : std::max(threads / lanes, 1);
@@ -138,10 +148,14 @@ class Planner {
     const int real_bytes = size_of(accumulation_dtype(problem_.dtype));
     const int warps = lanes * teams / kWarpSize;
     grid.scratch_offset = round_up(kClusterBytes + 2 * kMaxSums * warps * real_bytes, 16);
-    const int64_t scratch = grid.keeps_row
-                                ? round_up<int64_t>(tile_packs, lanes) * kernel.kept_bytes
-                            : problem_.backward ? lanes * teams * kPackSize * real_bytes
-                                                : 0;
+    int64_t scratch = 0;
+    if (grid.keeps_row) {
+      scratch = round_up<int64_t>(tile_packs, lanes) * kernel.kept_bytes;
+    } else if (problem_.backward) {
+      scratch = int64_t{lanes} * teams * kPackSize * real_bytes;
+    } else if (mask_access(kernel) == MaskAccess::kDrawFirst && !kernel.loops) {
+      scratch = int64_t{teams} * drawn_bytes_of_team(lanes * kernel.packs);
+    }
     if (grid.scratch_offset + scratch > gpu_.shared_bytes_per_block) return false;
     plan.launch = {.threads_x = lanes,
                    .threads_y = teams,
@@ -150,9 +164,53 @@ class Planner {
     return true;
   }
 
-  // Blocks that divide the multiprocessor's threads evenly leave none of its registers idle.
-  static int backward_block_threads(const GpuKernel& kernel) {
-    return kernel.resident_threads % kBackwardBlockThreads == 0 ? kBackwardBlockThreads : 128;
+  [[nodiscard]] int block_threads(const GpuPlan& plan, int lanes) const {
+    const GpuKernel& kernel = plan.kernel;
+    if (plan.grid.keeps_row) {
+      const int64_t kept =
+          std::max<int64_t>(plan.grid.tile_width / kPackSize * kernel.kept_bytes, 1);
+      const bool alone = 2 * kept > gpu_.shared_bytes_per_block;
+      return alone ? kernel.resident_threads : kBlockThreads;
+    }
+    if (kernel.loops) return kBlockThreads;
+    if (!problem_.backward) return kSmallBlockThreads;
+    // Teams in one block keep in step, and so do not flood the cache when they also prefetch.
+    if (lanes > kWarpSize)
+      return has_ample_loads(plan, lanes) ? kernel.resident_threads : kSmallBlockThreads;
+    // Large blocks write fewer partial sums, but share out a few steps less evenly.
+    const bool long_running = steps_for_each_team(kernel, lanes) >= 16;
+    if (long_running && kernel.strip == 1 && !prefetches(plan, lanes))
+      return kernel.resident_threads;
+    // Blocks that divide the multiprocessor's threads evenly leave none of its registers idle.
+    const bool divides = kernel.resident_threads % kBlockThreads == 0;
+    return divides && !prefetches(plan, lanes) ? kBlockThreads : kSmallBlockThreads;
+  }
+
+  [[nodiscard]] int64_t steps_for_each_team(const GpuKernel& kernel, int lanes) const {
+    return problem_.rows * problem_.groups * lanes / kernel.resident_threads / gpu_.multiprocessors;
+  }
+
+  [[nodiscard]] static bool has_ample_loads(const GpuPlan& plan, int lanes) {
+    const int64_t teams = plan.kernel.resident_threads / lanes;
+    return teams * plan.grid.tile_width / kPackSize * plan.kernel.loaded_bytes >=
+           kAmpleBytesInFlight;
+  }
+
+  // Prefetching keeps the memory busy while a team sums, at the price of some instructions.
+  [[nodiscard]] bool prefetches(const GpuPlan& plan, int lanes) const {
+    if (plan.kernel.loops) return false;
+    if (lanes > kWarpSize) return true;
+    const bool narrow = plan.kernel.access * size_of(problem_.dtype) < 16;
+    const bool short_of_instructions = narrow && problem_.dropout;
+    if (short_of_instructions || problem_.reads_once) return false;
+    return problem_.backward ? !has_ample_loads(plan, lanes)
+                             : steps_for_each_team(plan.kernel, lanes) >= 4;
+  }
+
+  [[nodiscard]] MaskAccess mask_access(const GpuKernel& kernel) const {
+    if (!problem_.dropout) return MaskAccess::kNone;
+    if (problem_.backward) return MaskAccess::kRead;
+    return kernel.access == kPackSize ? MaskAccess::kDrawInPlace : MaskAccess::kDrawFirst;
   }
 
   [[nodiscard]] int blocks_per_multiprocessor(const GpuPlan& plan) const {
@@ -168,34 +226,45 @@ class Planner {
            (size > 1 ? gpu_.clusters[size] * size : gpu_.multiprocessors);
   }
 
-  // Ranks the plans of one storage; lower is better.
-  [[nodiscard]] double cost(const GpuPlan& plan) const {
+  // Ranks the plans of one storage by the columns that a multiprocessor finishes in a unit of time:
+  // those that it holds, over a thread's work on a row. Addresses and sums cost about as much as
+  // three packs. Ties go to the first plan, which has the fewest packs and tiles.
+  [[nodiscard]] double merit(const GpuPlan& plan) const {
+    constexpr double kPacksOfOverhead = 3;
+    constexpr int kSectorBytes = 32;
+    // Forward runs at the memory's rate from here on, and fewer packs then end sooner.
+    constexpr double kAmpleBytes = 4600;
     const GpuKernel& kernel = plan.kernel;
+    const int lanes = plan.launch.threads_x;
+    const int64_t width = plan.grid.tile_width;
+    const double held = static_cast<double>(resident_blocks(plan) * plan.launch.threads_y * width) /
+                        gpu_.multiprocessors;
+    const auto packs = static_cast<double>(ceil_div(width, int64_t{lanes} * kPackSize));
+    double rate = held / (kPacksOfOverhead + packs);
+    // Half of each sector would be fetched twice.
+    if (kernel.packs > 1 && kernel.strip == 1 &&
+        lanes * kernel.access * size_of(problem_.dtype) < kSectorBytes)
+      rate /= 2;
+    if (problem_.backward) return rate;
+    // A block's loads pause while it sums, and only other blocks can fill the gap.
     const int blocks = blocks_per_multiprocessor(plan);
-    const double columns_in_flight = static_cast<double>(resident_blocks(plan)) /
-                                     gpu_.multiprocessors * plan.launch.threads_y *
-                                     static_cast<double>(plan.grid.tile_width);
-    double cost = 1 + 8192 / std::max(columns_in_flight, 1.0);
-    if (blocks == 1) cost *= 1.5;
-    if (plan.launch.threads_x * kernel.access * size_of(problem_.dtype) < 64) cost *= 1.5;
-    return cost * (1 + 0.01 * plan.grid.tiles);
+    rate *= blocks / (blocks + 0.5);
+    return plan.grid.clustered || problem_.reads_once
+               ? rate
+               : std::min(rate, kAmpleBytes / size_of(problem_.dtype));
   }
 
   [[nodiscard]] GpuPlan finish(GpuPlan plan, const char* reason) const {
     plan.reason = reason;
     GpuGrid& grid = plan.grid;
-    grid.mask = !problem_.dropout         ? MaskAccess::kNone
-                : problem_.backward       ? MaskAccess::kRead
-                : plan.kernel.access == 8 ? MaskAccess::kDrawInPlace
-                                          : MaskAccess::kDrawFirst;
+    grid.mask = mask_access(plan.kernel);
 
     const int64_t blocks_per_row = problem_.groups * grid.tiles;
     const int64_t teams = plan.launch.threads_y;
     const int64_t resident_row_blocks =
         std::max<int64_t>(resident_blocks(plan) / blocks_per_row, 1);
     grid.row_blocks = ceil_div(problem_.rows, teams);
-    const bool stays = problem_.backward || preferences_.waves > 0 || preferences_.row_blocks > 0;
-    if (stays && plan.kernel.stays && problem_.rows > 0) {
+    if (problem_.backward && problem_.rows > 0) {
       // A block stays for many rows, so that it writes its parameter gradients only once.
       const int64_t steps = grid.row_blocks;
       const int64_t waves = std::max<int64_t>(
@@ -207,8 +276,14 @@ class Planner {
     plan.launch.blocks = grid.row_blocks * blocks_per_row;
 
     const int ahead = preferences_.prefetch.value_or(
-        problem_.backward && blocks_per_multiprocessor(plan) == 1 ? 1 : 0);
-    grid.prefetch_rows = ahead * teams * std::min(grid.row_blocks, resident_row_blocks);
+        prefetches(plan, plan.launch.threads_x) ? kPrefetchKibibytes : 0);
+    if (ahead > 0 && problem_.backward) {
+      grid.prefetch_rows = teams * std::min(grid.row_blocks, resident_row_blocks);
+    } else if (ahead > 0 && problem_.width > 0) {
+      const int64_t row_bytes =
+          problem_.groups * ceil_div<int64_t>(problem_.width, kPackSize) * plan.kernel.loaded_bytes;
+      grid.prefetch_rows = ceil_div(int64_t{ahead} * 1024 * gpu_.multiprocessors, row_bytes);
+    }
     return plan;
   }
 

@@ -33,33 +33,60 @@ class Team {
   // Leaves each thread with the team's totals, added in a fixed order.
   template <class... Sums>
   FUSEGRAD_DEVICE void sum(Sums&... sums) {
+    sum_in_block(sums...);
+    if (grid_.clustered) add_slots(exchange(sums...), grid_.tiles, sums...);
+  }
+
+  template <class... Sums>
+  FUSEGRAD_DEVICE void sum_in_block(Sums&... sums) {
     static_assert(sizeof...(Sums) <= kMaxSums);
-    // A constant count for the commonest teams lets their shuffles run without branches.
-    if (cuda::threads_x() >= kWarpSize) {
+    if (cuda::threads_x() > kWarpSize) {
+      across_warps(sums...);
+    } else if (cuda::threads_x() == kWarpSize) {
+      // A constant count for the commonest team lets its shuffles run without branches.
       across_lanes(kWarpSize, sums...);
     } else {
       across_lanes(cuda::threads_x(), sums...);
     }
-    if (cuda::threads_x() > kWarpSize) across_warps(sums...);
-    if (grid_.clustered) across_blocks(sums...);
-    ++round_;
   }
 
-  // Chan's merge for many parts at once: their mean first, then their spread around it.
+  // From each thread's moments to the team's.
   FUSEGRAD_DEVICE Moments<T> merge(const Moments<T>& mine, bool centered) {
+    return merge_blocks(merge_by(mine, centered, [&](auto&... sums) { sum_in_block(sums...); }),
+                        centered);
+  }
+
+  // From each block's moments to the team's, which keep the block's pivot.
+  FUSEGRAD_DEVICE Moments<T> merge_blocks(const Moments<T>& mine, bool centered) {
+    if (!grid_.clustered) return mine;
+    const int rank = lane() & (kMaxClusterSize - 1);
+    const T* slot = exchange(mine.count, mine.pivot, mine.offset, mine.squares) + rank * kMaxSums;
+    const Moments<T> all =
+        merge_by(rank < grid_.tiles ? Moments<T>{slot[0], slot[1], slot[2], slot[3]} : Moments<T>{},
+                 centered, [](auto&... sums) { across_lanes(kMaxClusterSize, sums...); });
+    return {all.count, mine.pivot, (all.pivot - mine.pivot) + all.offset, all.squares};
+  }
+
+ private:
+  // A slot holds one warp's or one block's sums.
+  template <class... Sums>
+  static constexpr int kSlot = sizeof...(Sums) == 3 ? 4 : sizeof...(Sums);
+
+  // Chan's merge for many parts at once: their mean first, then their spread around it.
+  template <class Add>
+  static FUSEGRAD_DEVICE Moments<T> merge_by(const Moments<T>& mine, bool centered, Add add) {
     T count = mine.count;
     T total = mine.count * (mine.pivot + mine.offset);
-    sum(count, total);
-    const T inverse_count = count > 0 ? 1 / count : 0;
+    add(count, total);
+    const T inverse_count = count > 0 ? cuda::reciprocal(count) : 0;
     const T pivot = total * inverse_count;
     const T distance = mine.count > 0 ? (mine.pivot - pivot) + mine.offset : 0;
     T distances = mine.count * distance;
     T squares = mine.squares + distances * distance;
-    sum(distances, squares);
+    add(distances, squares);
     return Moments<T>::around(pivot, count, inverse_count, distances, squares, centered);
   }
 
- private:
   template <class... Sums>
   static FUSEGRAD_DEVICE void across_lanes(int lanes, Sums&... sums) {
     FUSEGRAD_UNROLL
@@ -69,49 +96,78 @@ class Team {
     }
   }
 
+  // Shuffles are scarce when many warps reduce at once. So lanes first trade sums, until each has
+  // only the one at its place in a slot, and one shuffle then serves them all.
+  static FUSEGRAD_DEVICE T trade(int mask, T low, T high) {
+    const bool is_high = (lane() & mask) != 0;
+    return (is_high ? high : low) + cuda::shuffle_xor(is_high ? low : high, mask);
+  }
+  static FUSEGRAD_DEVICE T share_out(T a) { return a; }
+  static FUSEGRAD_DEVICE T share_out(T a, T b) { return trade(1, a, b); }
+  static FUSEGRAD_DEVICE T share_out(T a, T b, T c) {
+    return trade(2, trade(1, a, b), trade(1, c, c));
+  }
+
+  template <int kPlaces>
+  static FUSEGRAD_DEVICE T add_same_places(T value) {
+    FUSEGRAD_UNROLL
+    for (int mask = kPlaces; mask < kWarpSize; mask *= 2) value += cuda::shuffle_xor(value, mask);
+    return value;
+  }
+
   // Rounds alternate between two sets of slots. A warp can start round n + 2 only after every
   // warp has joined round n + 1, and so has read round n: one barrier a round is enough.
   template <class... Sums>
   FUSEGRAD_DEVICE void across_warps(Sums&... sums) {
     const int warps = cuda::threads_x() >> 5;
     T* const slots = reinterpret_cast<T*>(cuda::shared_memory() + kClusterBytes) +
-                     ((round_ & 1) * cuda::threads_y() + cuda::thread_y()) * warps * kMaxSums;
-    T* mine = slots + (cuda::thread_x() >> 5) * kMaxSums;
-    if (lane() == 0) ((*mine++ = sums), ...);
+                     ((rounds_++ & 1) * cuda::threads_y() + cuda::thread_y()) * warps * kMaxSums;
+    constexpr int kPlaces = kSlot<Sums...>;
+    const T mine = add_same_places<kPlaces>(share_out(sums...));
+    if (lane() < kPlaces) slots[(cuda::thread_x() >> 5) * kPlaces + lane()] = mine;
     cuda::sync_block();
     add_slots(slots, warps, sums...);
   }
 
+  // Sends the block's values to every block of the cluster, and returns the slots that hold theirs.
   // Here too the sets alternate: a block sends round n + 1 only when all its warps have read n.
-  template <class... Sums>
-  FUSEGRAD_DEVICE void across_blocks(Sums&... sums) {
+  template <class... Values>
+  FUSEGRAD_DEVICE const T* exchange(const Values&... values) {
     // Waiting only now for the others to open their mailboxes lets the first loads go ahead.
-    if (round_ == 0) cuda::wait_for_cluster();
-    cuda::Mailbox& box = mailbox(round_ & 1);
+    if (exchanges_ == 0) cuda::wait_for_cluster();
+    cuda::Mailbox& box = mailbox(exchanges_ & 1);
     T* const slots = reinterpret_cast<T*>(cuda::shared_memory() + kMailboxBytes) +
-                     (round_ & 1) * kMaxClusterSize * kMaxSums;
-    T* mine = slots + tile_ * kMaxSums;
-    if (cuda::thread_x() == 0) box.expect(grid_.tiles * sizeof...(Sums) * sizeof(T));
-    if (cuda::thread_x() < grid_.tiles) (box.send(cuda::thread_x(), mine++, sums), ...);
-    box.wait(round_ >> 1);
-    add_slots(slots, grid_.tiles, sums...);
+                     (exchanges_ & 1) * kMaxClusterSize * kMaxSums;
+    T* mine = slots + tile_ * kSlot<Values...>;
+    if (cuda::thread_x() == 0) box.expect(grid_.tiles * sizeof...(Values) * sizeof(T));
+    if (cuda::thread_x() < grid_.tiles) (box.send(cuda::thread_x(), mine++, values), ...);
+    box.wait(exchanges_++ >> 1);
+    return slots;
   }
 
   template <class... Sums>
   static FUSEGRAD_DEVICE void add_slots(const T* slots, int count, Sums&... sums) {
+    constexpr int kPlaces = kSlot<Sums...>;
     // A few slots are quicker read by every lane than shuffled.
     if (count <= 4) {
       ((sums = 0), ...);
       FUSEGRAD_NO_UNROLL
-      for (; count > 0; --count, slots += kMaxSums) {
+      for (; count > 0; --count, slots += kPlaces) {
         const T* theirs = slots;
         ((sums += *theirs++), ...);
       }
-    } else {
-      const T* theirs = slots + lane() * kMaxSums;
-      ((sums = lane() < count ? *theirs++ : 0), ...);
-      across_lanes(kWarpSize, sums...);
+      return;
     }
+    T total = 0;
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < kPlaces; ++i) {
+      const int index = i * kWarpSize + lane();
+      if (index < count * kPlaces) total += slots[index];
+    }
+    total = add_same_places<kPlaces>(total);
+    int place = 0;
+    ((sums = kPlaces == 1 ? total : cuda::shuffle_xor(total, (lane() & (kPlaces - 1)) ^ place++)),
+     ...);
   }
 
   static FUSEGRAD_DEVICE int lane() { return cuda::thread_x() & (kWarpSize - 1); }
@@ -123,7 +179,8 @@ class Team {
 
   const GpuGrid& grid_;
   int tile_;
-  int round_ = 0;
+  int rounds_ = 0;
+  int exchanges_ = 0;
 };
 
 }  // namespace fusegrad::row::gpu

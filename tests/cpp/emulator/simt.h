@@ -112,6 +112,10 @@ uint32_t pack_halves(float low, float high) {
   return narrow<T>(low).bits | uint32_t{narrow<T>(high).bits} << 16;
 }
 
+inline uint32_t spread_to_halves(uint32_t word) {
+  return (word >> 7 & 1) * 0xFFFFU | (word >> 23 & 1) * 0xFFFF0000U;
+}
+
 class Mailbox {
  public:
   void open() { *this = {}; }
