@@ -157,9 +157,18 @@ void Call::run_on_gpu([[maybe_unused]] const void* program,
     report(plan);
     allocate_partials(plan.grid, plan.storage == Storage::kSplit,
                       size_of(accumulation_dtype(problem_.dtype)));
+    plan.grid.narrows_weight_partials =
+        is_its_own_partial(d_weight_, plan.grid) && size_of(d_weight_.view->dtype) == 2;
+    plan.grid.narrows_bias_partials =
+        is_its_own_partial(d_bias_, plan.grid) && size_of(d_bias_.view->dtype) == 2;
     gpu::run(context_, program, norm_, plan);
     finish(plan.grid);
   }
+}
+
+bool Call::is_its_own_partial(const ParameterGradient& gradient, const Grid& grid) const {
+  return context_.device == Device::kCuda && grid.row_blocks == 1 && gradient.view != nullptr &&
+         gradient.view->numel() == norm_.columns();
 }
 
 void Call::allocate_partials(Grid& grid, bool split, int sum_bytes) {
@@ -171,11 +180,14 @@ void Call::allocate_partials(Grid& grid, bool split, int sum_bytes) {
   const int64_t bytes = round_up<int64_t>(
       grid.row_blocks * norm_.columns() * size_of(accumulation_dtype(problem_.dtype)),
       kWidestAccessBytes);
-  const int64_t weight_bytes = d_weight_.view != nullptr ? bytes : 0;
-  const int64_t bias_bytes = d_bias_.view != nullptr ? bytes : 0;
+  const auto bytes_for = [&](const ParameterGradient& gradient) {
+    return gradient.view == nullptr || is_its_own_partial(gradient, grid) ? 0 : bytes;
+  };
+  const int64_t weight_bytes = bytes_for(d_weight_);
+  const int64_t bias_bytes = bytes_for(d_bias_);
   auto* partials = static_cast<char*>(staging_.allocate(weight_bytes + bias_bytes));
-  if (weight_bytes > 0) grid.weight_partials = partials;
-  if (bias_bytes > 0) grid.bias_partials = partials + weight_bytes;
+  grid.weight_partials = weight_bytes > 0 ? partials : d_weight_.data;
+  grid.bias_partials = bias_bytes > 0 ? partials + weight_bytes : d_bias_.data;
 }
 
 void Call::finish(const Grid& grid) {
@@ -185,7 +197,7 @@ void Call::finish(const Grid& grid) {
   std::vector<StridedSum> over_groups;
   for (const auto& [gradient, partials] :
        {std::pair{d_weight_, grid.weight_partials}, std::pair{d_bias_, grid.bias_partials}}) {
-    if (gradient.view == nullptr) continue;
+    if (gradient.view == nullptr || is_its_own_partial(gradient, grid)) continue;
     StridedSum per_column{partials,        gradient.data, gradient.view->dtype, columns, 1,
                           grid.row_blocks, columns};
     if (gradient.view->numel() != columns) {

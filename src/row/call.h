@@ -80,6 +80,8 @@ class Call {
 
   void run_on_cpu(const void* program, cpu::Kernel (*kernel)(Isa, DType));
   void run_on_gpu(const void* program, std::span<const GpuKernel> kernels);
+  // One block of rows on a GPU writes such a gradient itself, which saves a launch.
+  [[nodiscard]] bool is_its_own_partial(const ParameterGradient& gradient, const Grid& grid) const;
   void allocate_partials(Grid& grid, bool split, int sum_bytes);
   void finish(const Grid& grid);
   void sum(std::span<const StridedSum> sums) const;

@@ -55,7 +55,6 @@ struct Preferences {
   int threads = 0;
   int tiles = 0;
   int row_blocks = 0;
-  int waves = 0;
   // Kibibytes ahead for each multiprocessor; backward takes any but zero as one step.
   std::optional<int> prefetch;
 };
@@ -119,6 +118,9 @@ struct GpuGrid : Grid {
   bool clustered = false;
   // Whether a looping kernel keeps the row in shared memory.
   bool keeps_row = false;
+  // Whether these partials are the gradients themselves, and of the call's dtype.
+  bool narrows_weight_partials = false;
+  bool narrows_bias_partials = false;
   // Shared memory starts with the reductions' slots; the rest starts here.
   int scratch_offset = 0;
   // How many rows ahead to ask the L2 cache for; zero for none.

@@ -43,8 +43,6 @@ Preferences parse_preferences(std::string_view words) {
       result.tiles = std::stoi(value);
     } else if (key == "row_blocks") {
       result.row_blocks = std::stoi(value);
-    } else if (key == "waves") {
-      result.waves = std::stoi(value);
     } else if (key == "prefetch") {
       result.prefetch = std::stoi(value);
     } else {

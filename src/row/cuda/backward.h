@@ -29,10 +29,11 @@ FUSEGRAD_DEVICE Real sum_over_teams(const Real* first, int stride) {
 
 // Adds up the block's teams, in order, into its row of `partials`.
 template <class Lane, class Real, int kPacks>
-FUSEGRAD_DEVICE void write_partials(void* partials, const Pack<Real> (&sums)[kPacks],
+FUSEGRAD_DEVICE void write_partials(void* partials, bool narrows, const Pack<Real> (&sums)[kPacks],
                                     const Norm& norm, const GpuGrid& grid, const Tile& tile) {
   if (partials == nullptr) return;
-  Real* out = static_cast<Real*>(partials) + (tile.row_block * norm.columns() + tile.first_column);
+  using T = typename Lane::Element;
+  const int64_t first = tile.row_block * norm.columns() + tile.first_column;
   auto* shared = reinterpret_cast<Real*>(cuda::shared_memory() + grid.scratch_offset);
   const int lanes = cuda::threads_x();
   const int span = lanes * kPackSize;
@@ -48,7 +49,13 @@ FUSEGRAD_DEVICE void write_partials(void* partials, const Pack<Real> (&sums)[kPa
     FUSEGRAD_NO_UNROLL
     for (int column = cuda::thread_y() * lanes + cuda::thread_x(); column < live;
          column += lanes * cuda::threads_y()) {
-      out[pack * span + column] = sum_over_teams(shared + column, span);
+      const Real total = sum_over_teams(shared + column, span);
+      const int64_t index = first + (pack * span + column);
+      if (sizeof(T) == 2 && narrows) {
+        static_cast<T*>(partials)[index] = narrow<T>(total);
+      } else {
+        static_cast<Real*>(partials)[index] = total;
+      }
     }
     cuda::sync_block();
   }
@@ -118,8 +125,10 @@ backward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm
   uint32_t block = cuda::block_index();
   cuda::forget(block);
   const Tile same_tile(norm, grid, block);
-  write_partials<Lane>(grid.weight_partials, d_weight, norm, grid, same_tile);
-  write_partials<Lane>(grid.bias_partials, d_bias, norm, grid, same_tile);
+  write_partials<Lane>(grid.weight_partials, grid.narrows_weight_partials, d_weight, norm, grid,
+                       same_tile);
+  write_partials<Lane>(grid.bias_partials, grid.narrows_bias_partials, d_bias, norm, grid,
+                       same_tile);
 }
 
 }  // namespace fusegrad::row::gpu

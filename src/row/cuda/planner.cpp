@@ -8,7 +8,8 @@
 namespace fusegrad::row {
 namespace {
 
-constexpr int kSmallBlockThreads = 128;
+// A small block frees its registers as soon as its own rows are done.
+constexpr int kSmallBlockThreads = 64;
 constexpr int kBlockThreads = 256;
 constexpr int kMaxBlocksPerMultiprocessor = 16;
 // The driver sets this much shared memory aside for each block.
@@ -22,6 +23,8 @@ constexpr int64_t kMaxTileWidth = int64_t{1} << 28;
 constexpr int kAmpleBytesInFlight = 44 * 1024;
 // How far ahead a forward kernel prefetches, for each multiprocessor.
 constexpr int kPrefetchKibibytes = 24;
+// One block takes this many steps in about the time of launching a kernel to add up several.
+constexpr int64_t kStepsOfOneBlock = 4;
 // Blocks for each multiprocessor that leave the last wave a small share of the time.
 constexpr int64_t kFillingBlocks = 8;
 
@@ -174,16 +177,23 @@ class Planner {
     }
     if (kernel.loops) return kBlockThreads;
     if (!problem_.backward) return kSmallBlockThreads;
+    if (fits_one_block(kernel, lanes)) {
+      const int64_t wanted = std::max<int64_t>(problem_.rows, 1) * lanes;
+      return static_cast<int>(
+          std::min<int64_t>(round_up<int64_t>(wanted, kWarpSize), kernel.resident_threads));
+    }
     // Teams in one block keep in step, and so do not flood the cache when they also prefetch.
-    if (lanes > kWarpSize)
-      return has_ample_loads(plan, lanes) ? kernel.resident_threads : kSmallBlockThreads;
+    if (lanes > kWarpSize && has_ample_loads(plan, lanes)) return kernel.resident_threads;
+    if (prefetches(plan, lanes)) return kSmallBlockThreads;
     // Large blocks write fewer partial sums, but share out a few steps less evenly.
-    const bool long_running = steps_for_each_team(kernel, lanes) >= 16;
-    if (long_running && kernel.strip == 1 && !prefetches(plan, lanes))
+    if (kernel.strip == 1 && steps_for_each_team(kernel, lanes) >= 16)
       return kernel.resident_threads;
     // Blocks that divide the multiprocessor's threads evenly leave none of its registers idle.
-    const bool divides = kernel.resident_threads % kBlockThreads == 0;
-    return divides && !prefetches(plan, lanes) ? kBlockThreads : kSmallBlockThreads;
+    return kernel.resident_threads % kBlockThreads == 0 ? kBlockThreads : kBlockThreads / 2;
+  }
+
+  [[nodiscard]] bool fits_one_block(const GpuKernel& kernel, int lanes) const {
+    return problem_.rows <= kStepsOfOneBlock * (kernel.resident_threads / lanes);
   }
 
   [[nodiscard]] int64_t steps_for_each_team(const GpuKernel& kernel, int lanes) const {
@@ -201,10 +211,9 @@ class Planner {
     if (plan.kernel.loops) return false;
     if (lanes > kWarpSize) return true;
     const bool narrow = plan.kernel.access * size_of(problem_.dtype) < 16;
-    const bool short_of_instructions = narrow && problem_.dropout;
-    if (short_of_instructions || problem_.reads_once) return false;
-    return problem_.backward ? !has_ample_loads(plan, lanes)
-                             : steps_for_each_team(plan.kernel, lanes) >= 4;
+    if (problem_.backward) return !(narrow && problem_.dropout) && !has_ample_loads(plan, lanes);
+    if (narrow || problem_.reads_once || steps_for_each_team(plan.kernel, lanes) < 4) return false;
+    return lanes == kWarpSize || !has_ample_loads(plan, lanes);
   }
 
   [[nodiscard]] MaskAccess mask_access(const GpuKernel& kernel) const {
@@ -231,9 +240,6 @@ class Planner {
   // three packs. Ties go to the first plan, which has the fewest packs and tiles.
   [[nodiscard]] double merit(const GpuPlan& plan) const {
     constexpr double kPacksOfOverhead = 3;
-    constexpr int kSectorBytes = 32;
-    // Forward runs at the memory's rate from here on, and fewer packs then end sooner.
-    constexpr double kAmpleBytes = 4600;
     const GpuKernel& kernel = plan.kernel;
     const int lanes = plan.launch.threads_x;
     const int64_t width = plan.grid.tile_width;
@@ -241,17 +247,12 @@ class Planner {
                         gpu_.multiprocessors;
     const auto packs = static_cast<double>(ceil_div(width, int64_t{lanes} * kPackSize));
     double rate = held / (kPacksOfOverhead + packs);
-    // Half of each sector would be fetched twice.
-    if (kernel.packs > 1 && kernel.strip == 1 &&
-        lanes * kernel.access * size_of(problem_.dtype) < kSectorBytes)
-      rate /= 2;
+    // So few lanes come back to each cache line many times.
+    if (lanes < packs) rate /= 2;
     if (problem_.backward) return rate;
     // A block's loads pause while it sums, and only other blocks can fill the gap.
     const int blocks = blocks_per_multiprocessor(plan);
-    rate *= blocks / (blocks + 0.5);
-    return plan.grid.clustered || problem_.reads_once
-               ? rate
-               : std::min(rate, kAmpleBytes / size_of(problem_.dtype));
+    return rate * blocks / (blocks + 0.5);
   }
 
   [[nodiscard]] GpuPlan finish(GpuPlan plan, const char* reason) const {
@@ -267,10 +268,10 @@ class Planner {
     if (problem_.backward && problem_.rows > 0) {
       // A block stays for many rows, so that it writes its parameter gradients only once.
       const int64_t steps = grid.row_blocks;
-      const int64_t waves = std::max<int64_t>(
-          ceil_div(steps, resident_row_blocks * kMaxRowsPerTeam), preferences_.waves);
-      const int64_t wanted =
-          preferences_.row_blocks > 0 ? preferences_.row_blocks : resident_row_blocks * waves;
+      const int64_t waves = ceil_div(steps, resident_row_blocks * kMaxRowsPerTeam);
+      const int64_t wanted = preferences_.row_blocks > 0 ? preferences_.row_blocks
+                             : steps <= kStepsOfOneBlock ? 1
+                                                         : resident_row_blocks * waves;
       grid.row_blocks = ceil_div(steps, ceil_div(steps, wanted));
     }
     plan.launch.blocks = grid.row_blocks * blocks_per_row;

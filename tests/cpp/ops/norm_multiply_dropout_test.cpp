@@ -206,8 +206,8 @@ TEST(GateSpec, RefusesBadOutputsBeforeWriting) {
   EXPECT_TRUE(std::isnan(y.values()[0]) && std::isnan(mean.values()[0]));
 }
 
-TEST(GateLaunches, AreOneForwardAndOneMoreForParameters) {
-  const Owned x = Owned::random({DType::kBFloat16, {4, 64}});
+void expect_launches(int64_t rows, int64_t with_parameter_gradients) {
+  const Owned x = Owned::random({DType::kBFloat16, {rows, 64}});
   const Owned weight = Owned::random({DType::kBFloat16, {64}});
   const NormMultiplyDropout op{x.view(), x.view(), weight.view(), weight.view(), 1e-5, 0.1};
   const auto specs = infer(op);
@@ -226,7 +226,12 @@ TEST(GateLaunches, AreOneForwardAndOneMoreForParameters) {
   EXPECT_EQ(std::exchange(launches, 0), 1);
   backward(gpu, op, y.view(), mean.view(), var.view(), mask.view(),
            {.parameters = {d_weight.view(), d_bias.view()}});
-  EXPECT_EQ(launches, 2);
+  EXPECT_EQ(launches, with_parameter_gradients);
+}
+
+TEST(GateLaunches, AreOneEachWayAndOneMoreToAddUpSeveralBlocks) {
+  expect_launches(4, 1);
+  expect_launches(1000, 2);
 }
 
 }  // namespace

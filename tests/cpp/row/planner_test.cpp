@@ -74,6 +74,16 @@ TEST(GpuPlanner, NarrowRowsShareAWarp) {
   EXPECT_GT(narrow.launch.threads_y, 1);
 }
 
+TEST(GpuPlanner, PrefersTheKernelThatLeavesFewestLanesIdle) {
+  const GpuPlan chosen = plan(problem(1 << 20, 768));
+  EXPECT_EQ(chosen.launch.threads_x * chosen.kernel.packs * kPackSize, 768);
+}
+
+TEST(GpuPlanner, GivesAFewRowsToOneBlockBackward) {
+  EXPECT_EQ(plan(problem(32, 512, true)).launch.blocks, 1);
+  EXPECT_GE(plan(problem(8192, 512, true)).launch.blocks, kH100.multiprocessors);
+}
+
 TEST(GpuPlanner, TouchesAMaskOnlyWithDropout) {
   EXPECT_EQ(plan(problem(64, 512)).grid.mask, MaskAccess::kNone);
   EXPECT_EQ(plan(problem(64, 512, false, true)).grid.mask, MaskAccess::kDrawInPlace);
