@@ -13,16 +13,22 @@ import fusegrad
 from fusegrad._native import prefer_plan
 
 DROPOUT = {"dropout_ratio": 0.5, "seed": seed_on("cpu")}
+CONCAT = {"concat_u": True, "concat_x": True, "u_activation": "silu"}
 # Each takes fusegrad or the oracle, then its tensors: full-size ones first, parameters last.
 CALLS = {
     "gate": (2, 2, lambda m, *t: m.norm_multiply_dropout(*t, **DROPOUT)),
+    "gate concat": (2, 2, lambda m, *t: m.norm_multiply_dropout(*t, **DROPOUT, **CONCAT)),
     "layer_norm": (1, 2, lambda m, x, *t: m.layer_norm(x, x.shape[-1:], *t)),
     "rms_norm": (1, 1, lambda m, x, weight: m.rms_norm(x, x.shape[-1:], weight, 1e-5)),
     "add_norm": (2, 2, lambda m, *t: m.add_norm(*t, **DROPOUT)),
-    "add_norm rms": (2, 2, lambda m, *t: m.add_norm(*t, kind="rms")),
+    "add_norm rms": (2, 2, lambda m, x, r, *t: m.add_norm(x, widened(r), *t, kind="rms")),
     "var_mean of rows": (1, 0, lambda m, x: m.var_mean(x, -1)),
     "var_mean of columns": (1, 0, lambda m, x: m.var_mean(x, 0)),
 }
+
+
+def widened(tensor):
+    return tensor.to(oracle.wide(tensor.dtype))
 
 
 class Call:
@@ -30,9 +36,9 @@ class Call:
         self.full_size, self.parameters, self._call = CALLS[name]
         self.device = device
 
-    def tensors(self, shape):
+    def tensors(self, shape, dtype=torch.float32):
         shapes = [shape] * self.full_size + [shape[-1:]] * self.parameters
-        return [random(each, device=self.device) for each in shapes]
+        return [random(each, dtype, self.device) for each in shapes]
 
     def ours(self, *tensors):
         return oracle.as_tuple(self._call(fusegrad, *tensors))
@@ -73,6 +79,26 @@ def test_each_argument_misplaced_in_turn(call, layout, width):
         tensors[index] = random(tensors[index].shape, device=call.device, layout=layout)
         call.assert_matches(tensors)
     call.assert_matches(call.tensors((5, width)), lay_out=inputs.LAYOUTS[layout])
+
+
+@pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
+def test_all_plans_agree(call, dtype):
+    """Reaches every kernel with few launches besides, which suits `tools/sanitize-gpu`."""
+    for width in (50, 1096):
+        tensors = call.tensors((11, width), dtype)
+        incoming = [torch.randn_like(output) for output in call.ours(*tensors)]
+        runs = []
+        for plan in ["", *inputs.PLANS[call.device]]:
+            with prefer_plan(plan):
+                outputs = call.ours(*tensors)
+                results = [*outputs, *torch.autograd.grad(outputs, tensors, incoming)]
+            runs.append(torch.cat([each.detach().flatten() for each in results]))
+        # Each may round a sum the other way.
+        slack = 256 * torch.finfo(oracle.wide(dtype)).eps
+        rtol = torch.finfo(dtype).eps
+        torch.testing.assert_close(
+            torch.stack(runs), runs[0].expand(len(runs), -1), rtol=rtol, atol=slack
+        )
 
 
 def test_gradient_of_a_sum(call):

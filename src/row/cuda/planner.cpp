@@ -240,7 +240,6 @@ class Planner {
   // three packs. Ties go to the first plan, which has the fewest packs and tiles.
   [[nodiscard]] double merit(const GpuPlan& plan) const {
     constexpr double kPacksOfOverhead = 3;
-    const GpuKernel& kernel = plan.kernel;
     const int lanes = plan.launch.threads_x;
     const int64_t width = plan.grid.tile_width;
     const double held = static_cast<double>(resident_blocks(plan) * plan.launch.threads_y * width) /
