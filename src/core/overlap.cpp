@@ -9,7 +9,7 @@ namespace {
 struct Axis {
   int64_t stride;
   int64_t size;
-  auto operator<=>(const Axis&) const = default;
+  auto operator<=>(const Axis&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
 // The dimensions that matter, innermost first, with strides in bytes and neighbours merged.

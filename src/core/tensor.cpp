@@ -6,6 +6,18 @@
 #include "core/layout.h"
 
 namespace fusegrad {
+namespace {
+
+void check_sizes(const TensorView& view) {
+  const Check check{"TensorView"};
+  check(view.strides.size() == view.sizes.size(), "sizes ", view.sizes,
+        " need as many strides, but got ", view.strides);
+  for (const int64_t size : view.sizes) {
+    check(size >= 0, "sizes must not be negative, but are ", view.sizes);
+  }
+}
+
+}  // namespace
 
 int size_of(DType dtype) {
   switch (dtype) {
@@ -36,14 +48,13 @@ const char* name_of(DType dtype) {
 int64_t TensorSpec::numel() const { return product(sizes); }
 
 TensorView::TensorView(const void* data, TensorSpec spec)
-    : TensorView(data, spec, contiguous_strides(spec.sizes)) {}
+    : TensorSpec(std::move(spec)), data(data), strides(contiguous_strides(sizes)) {
+  check_sizes(*this);
+}
 
 TensorView::TensorView(const void* data, TensorSpec spec, Dims strides)
     : TensorSpec(std::move(spec)), data(data), strides(std::move(strides)) {
-  const Check check{"TensorView"};
-  check(this->strides.size() == sizes.size(), "sizes ", sizes, " need as many strides, but got ",
-        this->strides);
-  for (const int64_t size : sizes) check(size >= 0, "sizes must not be negative, but are ", sizes);
+  check_sizes(*this);
 }
 
 OutputView::OutputView(void* data, TensorSpec spec) : TensorView(data, std::move(spec)) {}

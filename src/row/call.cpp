@@ -177,7 +177,7 @@ void Call::allocate_partials(Grid& grid, bool split, int sum_bytes) {
     grid.tile_sums =
         staging_.allocate(norm_.rows * norm_.groups * grid.tiles * kMostSums * sum_bytes);
   }
-  const int64_t bytes = round_up<int64_t>(
+  const auto bytes = round_up<int64_t>(
       grid.row_blocks * norm_.columns() * size_of(accumulation_dtype(problem_.dtype)),
       kWidestAccessBytes);
   const auto bytes_for = [&](const ParameterGradient& gradient) {

@@ -142,7 +142,7 @@ int64_t slice_rows(const Shape& shape) {
   // Eight blocks for each multiprocessor fill the chip twice over. A thread merges a bounded
   // number of chunks, which bounds the error.
   const int64_t threads = int64_t{8} * kThreads * cuda::profile().multiprocessors;
-  const int64_t across = ceil_div<int64_t>(shape.columns(), kWidestAccess);
+  const auto across = ceil_div<int64_t>(shape.columns(), kWidestAccess);
   const int64_t down = block_for(across, shape.strided, kWarpSize).threads_y;
   const int64_t chunks = ceil_div(shape.outer * across * shape.strided, threads * kChunkRows);
   return std::clamp<int64_t>(chunks, 4, 256) * kChunkRows * down;

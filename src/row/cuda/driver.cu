@@ -85,7 +85,7 @@ void sum(const Context& context, std::span<const StridedSum> sums) {
   const auto sharers = static_cast<int>(
       std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(first.terms / 4, kSumThreads / 8))));
   const int outputs = kSumThreads / sharers;
-  const int64_t blocks = ceil_div<int64_t>(first.outputs, outputs);
+  const auto blocks = ceil_div<int64_t>(first.outputs, outputs);
   const cuda::Kernel kernel = first.dtype == DType::kFloat64
                                   ? cuda::handle_of<&sum_kernel<double>>()
                                   : cuda::handle_of<&sum_kernel<float>>();
