@@ -118,8 +118,8 @@ class Operator:
         try:
             with below_autograd():
                 return self._dispatch(*arguments)
-        except RuntimeError as error:
-            # Every C++ exception arrives as a RuntimeError, so the wording tells them apart.
+        except (RuntimeError, ValueError) as error:
+            # A C++ exception's class varies with PyTorch's version, so the wording decides.
             message = str(error)
             if message.startswith("CUDA out of memory"):
                 raise torch.OutOfMemoryError(message) from None
