@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <utility>
 
 #include "core/copy.h"
 #include "core/layout.h"
@@ -52,6 +53,11 @@ WideRows Call::narrow_access_to_fit(const void* data, int64_t stride, DType dtyp
   const auto bits = reinterpret_cast<int64_t>(data) | stride * size_of(dtype);
   int& access = problem_.widest_access;
   while (bits % std::min(access * size_of(dtype), kWidestAccessBytes) != 0) access /= 2;
+  const Skew skew{
+      static_cast<uint32_t>(reinterpret_cast<uintptr_t>(data) / size_of(dtype) % kPackSize),
+      static_cast<uint32_t>(stride) % kPackSize};
+  if (!std::exchange(has_operands_, true)) problem_.skew = skew;
+  if (problem_.skew != skew) problem_.skew.reset();
   return {const_cast<void*>(data), stride};
 }
 
@@ -150,6 +156,19 @@ void Call::run_on_cpu(const void* program, cpu::Kernel (*kernel)(Isa, DType)) {
   finish(plan.grid);
 }
 
+void Call::rotate_parameters() {
+  if constexpr (kCudaBuilt) {
+    const int64_t length = kPackSize * rotated_length(norm_.width);
+    const int64_t weight_bytes = length * norm_.weight.element_bytes;
+    const int64_t bytes = weight_bytes + length * norm_.bias.element_bytes;
+    if (bytes == 0) return;
+    auto* copies = static_cast<char*>(staging_.allocate(bytes));
+    gpu::rotate_parameters(context_, norm_, copies, copies + weight_bytes);
+    norm_.weight.data = copies;
+    norm_.bias.data = copies + weight_bytes;
+  }
+}
+
 void Call::run_on_gpu([[maybe_unused]] const void* program,
                       [[maybe_unused]] std::span<const GpuKernel> kernels) {
   if constexpr (kCudaBuilt) {
@@ -161,6 +180,7 @@ void Call::run_on_gpu([[maybe_unused]] const void* program,
         is_its_own_partial(d_weight_, plan.grid) && size_of(d_weight_.view->dtype) == 2;
     plan.grid.narrows_bias_partials =
         is_its_own_partial(d_bias_, plan.grid) && size_of(d_bias_.view->dtype) == 2;
+    if (plan.kernel.rotates) rotate_parameters();
     gpu::run(context_, program, norm_, plan);
     finish(plan.grid);
   }

@@ -26,6 +26,11 @@ class Call {
     return {rows.data, rows.stride, true};
   }
 
+  // For what a program reads by itself.
+  const void* read_contiguous(const char* name, const TensorView& view) {
+    return staging_.read_contiguous(name, view);
+  }
+
   // Each has a value per column or per group.
   void read_parameters(const OptionalView& weight, const OptionalView& bias,
                        double weight_offset = 0);
@@ -78,6 +83,8 @@ class Call {
   WideRows narrow_access_to_fit(const void* data, int64_t stride, DType dtype);
   Parameter read_parameter(const char* name, const TensorView& view);
 
+  void rotate_parameters();
+
   void run_on_cpu(const void* program, cpu::Kernel (*kernel)(Isa, DType));
   void run_on_gpu(const void* program, std::span<const GpuKernel> kernels);
   // One block of rows on a GPU writes such a gradient itself, which saves a launch.
@@ -94,6 +101,7 @@ class Call {
   size_t row_dims_;
   Norm norm_;
   Problem problem_;
+  bool has_operands_ = false;
   ParameterGradient d_weight_;
   ParameterGradient d_bias_;
 };

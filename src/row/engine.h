@@ -57,6 +57,8 @@ std::span<const GpuKernel> kernels(DType dtype);
 
 void run(const Context& context, const void* program, const Norm& norm, const GpuPlan& plan);
 void draw_mask(const Context& context, const Dropout& dropout, int64_t rows);
+// Writes a rotated copy for each head (see rotation.h) of each parameter that the norm has.
+void rotate_parameters(const Context& context, const Norm& norm, void* weights, void* biases);
 // Takes one sum, or two of the same shape, in one launch.
 void sum(const Context& context, std::span<const StridedSum> sums);
 

@@ -49,15 +49,20 @@ struct Moments {
   }
 };
 
+// Maps a value's distance from the pivot to its norm.
 template <class T>
 struct Scaling {
   T pivot;
-  T offset;
-  T inverse_deviation;
+  T factor;
+  T shift;
+
+  static FUSEGRAD_INLINE Scaling around(T pivot, T offset, T factor) {
+    return {pivot, factor, -offset * factor};
+  }
 
   template <class Value>
   [[nodiscard]] FUSEGRAD_INLINE Value normalize(const Value& distance) const {
-    return fma(distance, inverse_deviation, -offset * inverse_deviation);
+    return fma(distance, factor, shift);
   }
 };
 
@@ -71,9 +76,10 @@ FUSEGRAD_INLINE void save_statistics(const Norm& norm, int64_t index, T mean, T 
 template <class At>
 FUSEGRAD_INLINE typename At::Value parameter_at(const At& at, const Parameter& parameter,
                                                 typename At::Real if_absent) {
-  if (parameter.element_bytes == At::kElementBytes) return at.widen(at.load(Rows{parameter.data}));
+  if (parameter.element_bytes == At::kElementBytes)
+    return at.widen(at.load_parameter(Rows{parameter.data}));
   if (At::kElementBytes > 2 || parameter.element_bytes == 0) return if_absent;
-  return at.widen(at.load(WideRows{parameter.data}));
+  return at.widen(at.load_parameter(WideRows{parameter.data}));
 }
 
 template <class At, class Value>
@@ -97,8 +103,8 @@ FUSEGRAD_INLINE Value affine(const At& at, const Value& normalized) {
   // With no branch between them, the commonest parameters' loads wait at the same time.
   if (at.weight().element_bytes == At::kElementBytes &&
       at.bias().element_bytes == At::kElementBytes) {
-    const auto weight = at.load(Rows{at.weight().data});
-    const auto bias = at.load(Rows{at.bias().data});
+    const auto weight = at.load_parameter(Rows{at.weight().data});
+    const auto bias = at.load_parameter(Rows{at.bias().data});
     return fma(normalized, with_offset(at, at.widen(weight)), at.widen(bias));
   }
   return fma(normalized, weight_at(at), bias_at(at));
@@ -142,9 +148,8 @@ struct GradientScaling {
     const Sum offset = norm.centered ? sums.d * inverse_width : 0;
     const Sum mean_g = norm.centered ? sums.g * inverse_width : 0;
     const Sum covariance = (sums.g_times_d - offset * sums.g) * inverse_width;
-    return {{mean, static_cast<T>(offset), inverse_deviation},
-            static_cast<T>(mean_g),
-            static_cast<T>(covariance * inverse_deviation)};
+    return {Scaling<T>::around(mean, static_cast<T>(offset), inverse_deviation),
+            static_cast<T>(mean_g), static_cast<T>(covariance * inverse_deviation)};
   }
 };
 
@@ -160,9 +165,8 @@ FUSEGRAD_INLINE void finish_backward(const Program& program, const At& at, const
   d_bias = d_bias + upstream;
   // The product is rounded as it was in the sums, so a row of one column gets exactly zero.
   const Value centered_g = upstream * weight - row.mean_g;
-  program.finish(
-      at, loaded, fma(normalized, weight, bias_at(at)),
-      fma(normalized, -row.mean_g_times_normalized, centered_g) * row.scaling.inverse_deviation);
+  program.finish(at, loaded, fma(normalized, weight, bias_at(at)),
+                 fma(normalized, -row.mean_g_times_normalized, centered_g) * row.scaling.factor);
 }
 
 }  // namespace fusegrad::row

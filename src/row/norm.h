@@ -63,8 +63,12 @@ using WideRows = Matrix<true>;
 struct AnyProgram {
   // Whether it is compiled for the 16-bit dtypes alone.
   static constexpr bool kOnlyHalves = false;
+  // Whether it gets kernels that rotate (see rotation.h), which have no dropout or groups.
+  static constexpr bool kMayRotate = false;
   // Such a forward program has no `finish`: each row's moments go to its `sink`.
   static constexpr bool kOnlyMoments = false;
+  // Such a one saves no statistics, and its `scaling(row, moments)` replaces the norm's.
+  static constexpr bool kOwnScaling = false;
 };
 
 // Its defaults suit a program that normalises what it loads.

@@ -12,6 +12,7 @@
 #include "core/gpu_profile.h"
 #include "fusegrad/tensor.h"
 #include "row/norm.h"
+#include "row/rotation.h"
 
 namespace fusegrad::row {
 
@@ -26,6 +27,8 @@ struct Problem {
   bool dropout = false;
   // Whether only the moments are wanted, so that nothing need be kept.
   bool reads_once = false;
+  // Set if all the operands have the same.
+  std::optional<Skew> skew;
 };
 
 // Where a row waits while its sums are taken.
@@ -57,6 +60,7 @@ struct Preferences {
   int row_blocks = 0;
   // Kibibytes ahead for each multiprocessor; backward takes any but zero as one step.
   std::optional<int> prefetch;
+  std::optional<bool> rotate;
 };
 
 // Reads words such as "storage=split tiles=3".
@@ -76,9 +80,6 @@ struct CpuPlan {
 // The thread count plays no part, so results are the same at any.
 CpuPlan plan_for_cpu(const Problem& problem, Isa best, const Preferences& preferences = {});
 
-// A GPU thread works on eight columns at a time: a pack.
-inline constexpr int kPackSize = 8;
-
 // One compiled variant of a program.
 struct GpuKernel {
   // Adjacent columns in one access, and packs that a thread has in flight.
@@ -88,6 +89,8 @@ struct GpuKernel {
   int strip = 1;
   // Whether a thread loops along the row, rather than holding its share in registers.
   bool loops = false;
+  // See rotation.h.
+  bool rotates = false;
   // How many threads the register budget lets a multiprocessor hold; also the largest block.
   int resident_threads = 0;
   // What a pack reads from memory, and what it takes in shared memory.
@@ -125,6 +128,8 @@ struct GpuGrid : Grid {
   int scratch_offset = 0;
   // How many rows ahead to ask the L2 cache for; zero for none.
   int64_t prefetch_rows = 0;
+  // For a kernel that rotates.
+  Skew skew;
 };
 
 struct GpuPlan {

@@ -45,6 +45,8 @@ Preferences parse_preferences(std::string_view words) {
       result.row_blocks = std::stoi(value);
     } else if (key == "prefetch") {
       result.prefetch = std::stoi(value);
+    } else if (key == "rotate") {
+      result.rotate = std::stoi(value) != 0;
     } else {
       Check{"plan preferences"}.fail("unknown choice ", word);
     }
@@ -73,8 +75,9 @@ std::string describe(const GpuPlan& plan) {
   constexpr std::array kMasks{"no dropout", "mask read", "mask drawn in place", "mask drawn first"};
   return text(name_of(plan.storage), ", ", plan.launch.blocks, " blocks of ", plan.launch.threads_y,
               " rows x ", plan.launch.threads_x, " lanes x ", plan.kernel.packs, " packs, ",
-              plan.kernel.access, " columns an access, strips of ", plan.kernel.strip, ", ",
-              plan.grid.tiles, " tiles a row, ", plan.launch.shared_bytes, " bytes shared, ",
+              plan.kernel.access, " columns an access, strips of ", plan.kernel.strip,
+              plan.kernel.rotates ? ", rotated, " : ", ", plan.grid.tiles, " tiles a row, ",
+              plan.launch.shared_bytes, " bytes shared, ",
               kMasks[static_cast<size_t>(plan.grid.mask)], ", prefetch ", plan.grid.prefetch_rows,
               ": ", plan.reason);
 }

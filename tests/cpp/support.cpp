@@ -93,6 +93,17 @@ std::vector<Backend> all_backends() {
   return backends;
 }
 
+std::vector<Backend> rotating_backends() {
+  std::vector<Backend> backends;
+  for (const char* plan : {"packs=2 prefetch=1", "packs=4 threads=32 row_blocks=1",
+                           "storage=cluster tiles=3 row_blocks=1", "storage=shared threads=32",
+                           "storage=shared-cluster tiles=2 threads=32",
+                           "storage=streamed threads=32", "storage=split tiles=3 threads=32"}) {
+    backends.push_back({Device::kCuda, text("rotate=1 ", plan)});
+  }
+  return backends;
+}
+
 std::string name_of_backend(const ::testing::TestParamInfo<Backend>& info) {
   const Backend& backend = info.param;
   std::string name = backend.device == Device::kCpu ? "cpu_" + text(backend).substr(4)

@@ -55,6 +55,9 @@ struct Backend {
 // Every instruction set and plan on the CPU; every storage and kernel variant on the emulator.
 std::vector<Backend> all_backends();
 
+// The emulator's plans for rows that are rotated (see row/rotation.h).
+std::vector<Backend> rotating_backends();
+
 std::string name_of_backend(const ::testing::TestParamInfo<Backend>& info);
 
 class BackendTest : public ::testing::TestWithParam<Backend> {
@@ -69,3 +72,6 @@ class BackendTest : public ::testing::TestWithParam<Backend> {
 
 #define FUSEGRAD_RUN_ON_ALL_BACKENDS(suite) \
   INSTANTIATE_TEST_SUITE_P(Backends, suite, ::testing::ValuesIn(all_backends()), name_of_backend)
+#define FUSEGRAD_RUN_ROTATED(suite)                                                   \
+  INSTANTIATE_TEST_SUITE_P(Backends, suite, ::testing::ValuesIn(rotating_backends()), \
+                           name_of_backend)

@@ -51,6 +51,8 @@ PLANS = {
             "access=1",
             "access=2 strip=4",
             "access=2 strip=32",
+            "rotate=1 packs=2",
+            "rotate=1 packs=4 prefetch=1",
         )
     ],
 }
@@ -61,6 +63,7 @@ LARGE_SHAPES = [
     (65536, 8),
     (65537, 8),
     (3000, 512),
+    (4200, 1023),
     (200, 16384),
     (40, 70001),
     (3, 1100000),

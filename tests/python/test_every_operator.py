@@ -84,7 +84,7 @@ def test_each_argument_misplaced_in_turn(call, layout, width):
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
 def test_all_plans_agree(call, dtype):
     """Reaches every kernel with few launches besides, which suits `tools/sanitize-gpu`."""
-    for width in (50, 1096):
+    for width in (50, 201, 1096):
         tensors = call.tensors((11, width), dtype)
         incoming = [torch.randn_like(output) for output in call.ours(*tensors)]
         runs = []

@@ -6,6 +6,8 @@
 namespace fusegrad::layer_norm {
 
 struct Forward : row::ForwardProgram {
+  static constexpr bool kMayRotate = true;
+
   row::Rows input;
   row::Rows y;
 
@@ -26,6 +28,8 @@ struct Forward : row::ForwardProgram {
 };
 
 struct Backward : row::BackwardProgram {
+  static constexpr bool kMayRotate = true;
+
   row::Rows input;
   row::Rows d_out;
   // Absent if not wanted.

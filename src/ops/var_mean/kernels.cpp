@@ -3,3 +3,4 @@
 #include "ops/var_mean/program.h"
 
 FUSEGRAD_CPU_KERNELS(fusegrad::var_mean::AlongRows);
+FUSEGRAD_CPU_KERNELS(fusegrad::var_mean::RowGradient);

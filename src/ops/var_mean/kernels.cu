@@ -2,3 +2,4 @@
 #include "row/cuda/kernels.h"
 
 FUSEGRAD_CUDA_KERNELS(fusegrad::var_mean::AlongRows);
+FUSEGRAD_CUDA_KERNELS(fusegrad::var_mean::RowGradient);

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "core/layout.h"
 #include "core/staging.h"
@@ -150,21 +151,29 @@ void backward(const Context& context, const VarMean& op, const OptionalView& d_v
 
   Reduction reduction(context, op);
   const var_mean::Arrangement& arrangement = reduction.arrangement;
-  reduction.stage_input(true);
   const TensorView var_gradient = d_var ? arrangement.of_results(*d_var) : TensorView();
   const TensorView mean_gradient = d_mean ? arrangement.of_results(*d_mean) : TensorView();
   const OutputView out = writable(arrangement.of_input(d_input));
-  // The mean that forward gave was rounded, so the moments are taken afresh.
+  const auto slopes = [&](auto& reader) {
+    return var_mean::Slopes{d_var ? reader.read_contiguous("d_var", var_gradient) : nullptr,
+                            d_mean ? reader.read_contiguous("d_mean", mean_gradient) : nullptr,
+                            1 / reduction.count, reduction.inverse_divisor};
+  };
+  // The mean that forward gave was rounded, so both ways take the moments afresh. The row
+  // engine's arithmetic would turn an infinite slope into NaN.
+  if (d_var && arrangement.shape.strided == 1 && std::isfinite(reduction.inverse_divisor)) {
+    row::Call call(kCheck, context, reduction.input, arrangement.row_dims, 0);
+    const row::Rows input = call.read("input", reduction.input);
+    const var_mean::Slopes per_row = slopes(call);
+    return call.run(var_mean::RowGradient{{}, input, call.write("d_input", out), per_row});
+  }
+  reduction.stage_input(true);
   const Sink moments = reduction.moments_for(d_var ? specs.var.numel() : 0);
-  const var_mean::Gradient pass{
-      .input = reduction.input.data,
-      .shape = arrangement.shape,
-      .moments = moments.moments,
-      .d_var = d_var ? reduction.staging.read_contiguous("d_var", var_gradient) : nullptr,
-      .d_mean = d_mean ? reduction.staging.read_contiguous("d_mean", mean_gradient) : nullptr,
-      .inverse_count = 1 / reduction.count,
-      .inverse_divisor = reduction.inverse_divisor,
-      .d_input = reduction.staging.write_contiguous("d_input", out)};
+  const var_mean::Gradient pass{.input = reduction.input.data,
+                                .shape = arrangement.shape,
+                                .moments = moments.moments,
+                                .slopes = slopes(reduction.staging),
+                                .d_input = reduction.staging.write_contiguous("d_input", out)};
   if (d_var) reduction.reduce_into(moments);
   reduction.run(pass);
   reduction.staging.deliver();

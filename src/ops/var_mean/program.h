@@ -1,5 +1,5 @@
-// The arithmetic of var_mean. Reductions along rows run on the row engine; the column passes
-// declared here serve the other dimensions, and backward.
+// The arithmetic of var_mean. Reductions along rows and their gradients run on the row engine;
+// the passes declared here serve the other dimensions.
 #pragma once
 
 #include <cstdint>
@@ -39,6 +39,7 @@ struct Sink {
 
 struct AlongRows : row::ForwardProgram {
   static constexpr bool kOnlyMoments = true;
+  static constexpr bool kMayRotate = true;
 
   row::Rows input;
   Sink sink;
@@ -51,6 +52,58 @@ struct AlongRows : row::ForwardProgram {
   template <class At>
   [[nodiscard]] FUSEGRAD_INLINE auto load(const At& at) const {
     return at.load(input);
+  }
+};
+
+// The gradient of a result is linear in each of its values' distances from their mean.
+struct Slopes {
+  // One per result, or null.
+  const void* d_var;
+  const void* d_mean;
+  row::Scalar inverse_count;
+  row::Scalar inverse_divisor;
+
+  template <class T>
+  [[nodiscard]] FUSEGRAD_INLINE Wide<T> slope(int64_t result) const {
+    return 2 * widen(static_cast<const T*>(d_var)[result]) * inverse_divisor.as<Wide<T>>();
+  }
+
+  template <class T>
+  [[nodiscard]] FUSEGRAD_INLINE Wide<T> at_mean(int64_t result) const {
+    if (d_mean == nullptr) return 0;
+    return widen(static_cast<const T*>(d_mean)[result]) * inverse_count.as<Wide<T>>();
+  }
+};
+
+// Takes each row's mean and writes its gradient, in one pass. It needs a `d_var`.
+struct RowGradient : row::ForwardProgram {
+  static constexpr bool kOwnScaling = true;
+  static constexpr bool kMayRotate = true;
+
+  row::Rows input;
+  row::Rows d_input;
+  Slopes slopes;
+
+  template <class Visit>
+  FUSEGRAD_INLINE void for_each_operand(Visit visit) {
+    visit(input, d_input);
+  }
+
+  template <class At>
+  [[nodiscard]] FUSEGRAD_INLINE auto load(const At& at) const {
+    return at.load(input);
+  }
+
+  template <class T, class Real>
+  [[nodiscard]] FUSEGRAD_INLINE row::Scaling<Real> scaling(int64_t row,
+                                                           const Moments<Real>& found) const {
+    const Real slope = slopes.slope<T>(row);
+    return {found.pivot, slope, slopes.at_mean<T>(row) - found.offset * slope};
+  }
+
+  template <class At, class In, class Value>
+  FUSEGRAD_INLINE void finish(const At& at, const In& /*in*/, const Value& gradient) const {
+    at.store(d_input, gradient);
   }
 };
 
@@ -101,26 +154,18 @@ struct Merge {
 struct Gradient {
   const void* input;
   Shape shape;
-  // One of each per result. Without `d_var` there are no moments.
+  // One per result; none without a `d_var`.
   const void* moments;
-  const void* d_var;
-  const void* d_mean;
-  row::Scalar inverse_count;
-  row::Scalar inverse_divisor;
+  Slopes slopes;
   void* d_input;
 
   template <class T>
   [[nodiscard]] FUSEGRAD_INLINE T of(T value, int64_t result) const {
     using Real = Wide<T>;
-    Real gradient = 0;
-    if (d_mean != nullptr) {
-      gradient = widen(static_cast<const T*>(d_mean)[result]) * inverse_count.as<Real>();
-    }
-    if (d_var != nullptr) {
+    Real gradient = slopes.at_mean<T>(result);
+    if (slopes.d_var != nullptr) {
       const Moments<Real>& found = static_cast<const Moments<Real>*>(moments)[result];
-      const Real slope =
-          2 * widen(static_cast<const T*>(d_var)[result]) * inverse_divisor.as<Real>();
-      gradient += ((widen(value) - found.pivot) - found.offset) * slope;
+      gradient += ((widen(value) - found.pivot) - found.offset) * slopes.slope<T>(result);
     }
     return narrow<T>(gradient);
   }

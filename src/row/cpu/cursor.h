@@ -31,6 +31,11 @@ struct Cursor {
                                                                count());
   }
 
+  template <class Operand>
+  [[nodiscard]] FUSEGRAD_INLINE auto load_parameter(const Operand& values) const {
+    return load(values);
+  }
+
   template <class Element>
   [[nodiscard]] FUSEGRAD_INLINE Value widen(const Stored<Element>& stored) const {
     return stored.widen();

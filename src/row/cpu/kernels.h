@@ -54,6 +54,20 @@ FUSEGRAD_INLINE Moments<double> moments_of(const Program& program, const Norm& n
   return moments;
 }
 
+template <class T, class Program>
+FUSEGRAD_INLINE Scaling<Wide<T>> conclude(const Program& program, const Norm& norm,
+                                          const Task& task, int64_t index,
+                                          const Moments<double>& moments) {
+  using Real = Wide<T>;
+  const Moments<Real> rounded = moments.as<Real>();
+  if constexpr (Program::kOwnScaling) return program.template scaling<T>(index, rounded);
+  const double mean = norm.width == 0 ? __builtin_nan("") : moments.pivot + moments.offset;
+  const double variance = moments.squares * norm.inverse_width.as<double>();
+  if (task.tile == 0) save_statistics<Real>(norm, index, mean, variance);
+  const double inverse_deviation = 1 / __builtin_sqrt(variance + norm.eps.as<double>());
+  return Scaling<Real>::around(rounded.pivot, rounded.offset, static_cast<Real>(inverse_deviation));
+}
+
 // Both kernels copy their arguments, so that the compiler knows no store can change them. They
 // inline everything, so that no shared function is compiled for this instruction set.
 template <class Program, class T>
@@ -82,16 +96,10 @@ __attribute__((flatten)) void forward(const void* erased, const Norm& shared_nor
         continue;
       }
 
-      const double mean = norm.width == 0 ? __builtin_nan("") : moments.pivot + moments.offset;
-      const double variance = moments.squares * norm.inverse_width.as<double>();
-      if (task.tile == 0) save_statistics<Real>(norm, index, mean, variance);
-      const auto pivot = static_cast<Real>(mean);
-      const Scaling<Real> scaling{
-          pivot, static_cast<Real>((moments.pivot - pivot) + moments.offset),
-          static_cast<Real>(1 / __builtin_sqrt(variance + norm.eps.as<double>()))};
+      const Scaling<Real> scaling = conclude<T>(program, norm, task, index, moments);
       for_each_vector<T>(norm, span, [&](const auto& at) {
         const auto kept = program.prepare(at, program.load(at));
-        finish_forward(program, at, kept, program.source(at, kept) - pivot, scaling);
+        finish_forward(program, at, kept, program.source(at, kept) - scaling.pivot, scaling);
       });
     }
   }

@@ -33,7 +33,8 @@ FUSEGRAD_DEVICE void write_partials(void* partials, bool narrows, const Pack<Rea
                                     const Norm& norm, const GpuGrid& grid, const Tile& tile) {
   if (partials == nullptr) return;
   using T = typename Lane::Element;
-  const int64_t first = tile.row_block * norm.columns() + tile.first_column;
+  const int64_t first = tile.row_block * norm.columns();
+  const int head = Lane::kRotates ? grid.skew.head_of(tile.first_row(grid.skew.period())) : 0;
   auto* shared = reinterpret_cast<Real*>(cuda::shared_memory() + grid.scratch_offset);
   const int lanes = cuda::threads_x();
   const int span = lanes * kPackSize;
@@ -50,7 +51,9 @@ FUSEGRAD_DEVICE void write_partials(void* partials, bool narrows, const Pack<Rea
     for (int column = cuda::thread_y() * lanes + cuda::thread_x(); column < live;
          column += lanes * cuda::threads_y()) {
       const Real total = sum_over_teams(shared + column, span);
-      const int64_t index = first + (pack * span + column);
+      const int64_t turned = tile.first_column + (pack * span + column + head);
+      const int64_t index =
+          first + turned - (Lane::kRotates && turned >= norm.width ? norm.width : 0);
       if (sizeof(T) == 2 && narrows) {
         static_cast<T*>(partials)[index] = narrow<T>(total);
       } else {
@@ -75,15 +78,17 @@ backward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm
   Value d_weight[kPacks];
   Value d_bias[kPacks];
 
+  // A block's rows all have one head, so that each of its sums stays with one column.
+  const int period = Lane::kRotates ? grid.skew.period() : 1;
   // Teams past the last row still join their warp's shuffles and their block's barriers.
-  for (int64_t first_row = tile.first_row(); first_row < norm.rows;
+  for (int64_t first_row = tile.first_row(period); first_row < norm.rows;
        first_row += grid.row_blocks * cuda::threads_y()) {
-    const Lane lane(norm, tile, first_row + cuda::thread_y());
+    const Lane lane(norm, grid, tile, first_row + (cuda::thread_y() * period));
     const auto each_pack = [&](auto visit) { for_each_pack<kPacks, false>(norm, lane, visit); };
     const Program moved = lane.seek(program);
 
     LoadedBy<Program, At> loaded[kPacks];
-    each_pack([&](int pack, const At& at) { loaded[pack] = moved.load(at); });
+    load_packs<kPacks, false>(moved, norm, lane, loaded);
     const bool live = lane.row < norm.rows;
     const int64_t index = lane.row * norm.groups + tile.group;
     const Real mean = live && norm.centered ? static_cast<const Real*>(norm.mean)[index] : 0;

@@ -10,6 +10,7 @@ namespace fusegrad::row::gpu {
 namespace {
 
 constexpr int kMaskThreads = 256;
+constexpr int kRotateThreads = 256;
 constexpr int kSumThreads = 512;
 
 FUSEGRAD_KERNEL(kMaskThreads)
@@ -19,6 +20,29 @@ mask_kernel(FUSEGRAD_CONSTANT Dropout dropout, int64_t rows) {
   if (index >= rows * dropout.row_bytes) return;
   dropout.mask[index] = draw_live_byte(dropout, dropout.read_seed(), index / dropout.row_bytes,
                                        index % dropout.row_bytes);
+}
+
+template <class Bits>
+FUSEGRAD_DEVICE void copy_rotated(const void* from, void* to, int64_t width, int64_t column) {
+  FUSEGRAD_UNROLL
+  for (int head = 0; head < kPackSize; ++head) {
+    const int64_t source = column + head - (column + head < width ? 0 : width);
+    static_cast<Bits*>(to)[head * rotated_length(width) + column] =
+        column < width ? static_cast<const Bits*>(from)[source] : 0;
+  }
+}
+
+FUSEGRAD_KERNEL(kRotateThreads)
+rotate_kernel(FUSEGRAD_CONSTANT Norm norm, void* weights, void* biases) {
+  cuda::await_earlier_kernels();
+  cuda::admit_next_kernel();
+  const bool is_bias = cuda::thread_y() == 1;
+  const Parameter& from = is_bias ? norm.bias : norm.weight;
+  void* to = is_bias ? biases : weights;
+  const int64_t column = int64_t{cuda::block_index()} * cuda::threads_x() + cuda::thread_x();
+  if (column >= rotated_length(norm.width)) return;
+  if (from.element_bytes == 2) copy_rotated<uint16_t>(from.data, to, norm.width, column);
+  if (from.element_bytes == 4) copy_rotated<uint32_t>(from.data, to, norm.width, column);
 }
 
 struct SumPair {
@@ -77,6 +101,12 @@ void draw_mask(const Context& context, const Dropout& dropout, int64_t rows) {
   cuda::launch(context, cuda::handle_of<&mask_kernel>(),
                {ceil_div<int64_t>(rows * dropout.row_bytes, kMaskThreads), kMaskThreads}, dropout,
                rows);
+}
+
+void rotate_parameters(const Context& context, const Norm& norm, void* weights, void* biases) {
+  constexpr int kColumns = kRotateThreads / 2;
+  cuda::launch(context, cuda::handle_of<&rotate_kernel>(),
+               {ceil_div<int64_t>(norm.width, kColumns), kColumns, 2}, norm, weights, biases);
 }
 
 void sum(const Context& context, std::span<const StridedSum> sums) {

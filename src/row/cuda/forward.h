@@ -43,6 +43,9 @@ FUSEGRAD_DEVICE void draw_tile_mask(const Norm& norm, const GpuGrid& grid, const
 template <class T, class Program, class Real>
 FUSEGRAD_DEVICE Scaling<Real> conclude(const Program& program, const Norm& norm, const Tile& tile,
                                        int64_t row, const Moments<Real>& moments) {
+  if constexpr (Program::kOwnScaling) {
+    return program.template scaling<T>(lesser(row, norm.rows - 1), moments);
+  }
   const Real variance = moments.squares * norm.inverse_width.as<Real>();
   if (cuda::thread_x() == 0 && tile.index == 0 && row < norm.rows) {
     if constexpr (Program::kOnlyMoments) {
@@ -53,7 +56,8 @@ FUSEGRAD_DEVICE Scaling<Real> conclude(const Program& program, const Norm& norm,
       save_statistics(norm, row * norm.groups + tile.group, mean, variance);
     }
   }
-  return {moments.pivot, moments.offset, cuda::reciprocal_sqrt(variance + norm.eps.as<Real>())};
+  return Scaling<Real>::around(moments.pivot, moments.offset,
+                               cuda::reciprocal_sqrt(variance + norm.eps.as<Real>()));
 }
 
 // With this many packs a thread, registers hold the row as it is stored rather than widened.
@@ -69,14 +73,14 @@ forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
   const Tile tile(norm, grid);
   Team<Real> team(grid, tile.index);
   // A team past the last row still joins its warp's shuffles and its block's barriers.
-  Lane lane(norm, tile, tile.first_row() + cuda::thread_y(), norm.dropout.read_seed());
+  Lane lane(norm, grid, tile, tile.first_row() + cuda::thread_y(), norm.dropout.read_seed());
   const int drawn_bytes = drawn_bytes_of_team(kPacks * cuda::threads_x());
   lane.drawn = cuda::shared_memory() + (grid.scratch_offset + cuda::thread_y() * drawn_bytes);
   const auto each_pack = [&](auto visit) { for_each_pack<kPacks, true>(norm, lane, visit); };
   const Program moved = lane.seek(program);
 
   LoadedBy<Program, At> loaded[kPacks];
-  each_pack([&](int pack, const At& at) { loaded[pack] = moved.load(at); });
+  load_packs<kPacks, true>(moved, norm, lane, loaded);
   prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows);
   draw_tile_mask<true>(norm, grid, tile, lane);
 
@@ -139,7 +143,7 @@ struct Walk {
 
   FUSEGRAD_DEVICE void fetch(int first, Kept (&kept)[kPacks]) const {
     LoadedBy<Program, At> loaded[kPacks];
-    each_pack(first, [&](int i, const At& at) { loaded[i] = moved.load(at); });
+    load_packs<kPacks, kDraws>(moved, norm, lane, loaded, first);
     each_pack(first, [&](int i, const At& at) { kept[i] = moved.prepare(at, loaded[i]); });
   }
 
@@ -160,7 +164,7 @@ struct Walk {
       Real count = 0;
       Real total = 0;
       each_pack(first, [&](int i, const At& at) {
-        for (int run = 0; run < At::kRuns; ++run) count += at.is_live(run) ? At::kAccess : 0;
+        count += at.live_columns();
         moved.source(at, kept[i]).add_to(total);
         if constexpr (kKeepsRow) {
           const auto raw = bit_cast<Words<Kept>>(kept[i]);
@@ -216,7 +220,7 @@ forward_looping(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
   using Real = Wide<T>;
   cuda::await_earlier_kernels();
   const Tile tile(norm, grid);
-  const Lane lane(norm, tile, tile.row_block, norm.dropout.read_seed());
+  const Lane lane(norm, grid, tile, tile.row_block, norm.dropout.read_seed());
   const Walk<Program, Lane, kPacks> walk{lane.seek(program), norm, grid, lane};
   const int64_t first_tile = (lane.row * norm.groups + tile.group) * grid.tiles;
   auto* tile_moments = static_cast<Moments<Real>*>(grid.tile_sums);

@@ -49,6 +49,7 @@ GpuKernel variant() {
                    .packs = kPacks,
                    .strip = std::max(Lane::kStrip, 1),
                    .loops = kLoops,
+                   .rotates = Lane::kRotates,
                    .resident_threads = kThreads,
                    .loaded_bytes = sizeof(LoadedBy<Program, WholePack>)};
   if constexpr (Program::kBackward) {
@@ -83,6 +84,11 @@ std::vector<GpuKernel> variants() {
     all.insert(all.end(),
                {variant<Program, Lane<T, 2, kWarpSize>, 2>(), variant<Program, Lane<T, 2, 4>, 2>(),
                 variant<Program, Aligned, kMostPacks>()});
+    if constexpr (Program::kMayRotate) {
+      using Rotated = Lane<T, kPackSize, 0, true>;
+      all.insert(all.end(), {variant<Program, Rotated, 2>(), variant<Program, Rotated, 4>()});
+      if constexpr (!Program::kBackward) all.push_back(variant<Program, Rotated, 4, true>());
+    }
   }
   return all;
 }

@@ -16,17 +16,23 @@ namespace fusegrad::row::gpu {
 // The 64-bit arithmetic of a row, done once so that each access only adds a small offset.
 // A strip of a constant `kStrip` lanes makes the offsets of a pack's runs constants; with zero,
 // the whole team is one strip.
-template <class T, int kColumnsPerAccess, int kStripLanes>
+template <class T, int kColumnsPerAccess, int kStripLanes, bool kRotatesRow = false>
 struct Lane {
   using Element = T;
   static constexpr int kAccess = kColumnsPerAccess;
   static constexpr int kStrip = kStripLanes;
+  static constexpr bool kRotates = kRotatesRow;
+  static_assert(!kRotates || (kAccess == kPackSize && sizeof(T) == 2));
 
   int64_t row;
   // Of its first access.
   int64_t column;
+  // A lane that rotates counts its columns from this one.
+  int head;
   // From there to the end of the tile; not positive for a lane with nothing to do.
   int room;
+  // Likewise to the end of the row in memory, where rotated columns wrap round.
+  int unwrapped;
   uint8_t* mask_row;
   Parameter weight;
   Parameter bias;
@@ -34,15 +40,17 @@ struct Lane {
   // Where its team shares the mask bytes that it draws, if it does: see `drawn_index`.
   uint8_t* drawn = nullptr;
 
-  FUSEGRAD_DEVICE Lane(const Norm& norm, const Tile& tile, int64_t row, uint64_t seed = 0)
+  FUSEGRAD_DEVICE Lane(const Norm& norm, const GpuGrid& grid, const Tile& tile, int64_t row,
+                       uint64_t seed = 0)
       : row(row),
         column(tile.first_column + start()),
+        head(kRotates ? grid.skew.head_of(row) : 0),
         room(row < norm.rows ? tile.width - start() : 0),
+        unwrapped(kRotates ? static_cast<int>(lesser<int64_t>(room, norm.width - head - column))
+                           : room),
         mask_row(cuda::advance(norm.dropout.mask, row * norm.dropout.row_bytes)),
-        weight{cuda::advance(norm.weight.data, column * norm.weight.element_bytes),
-               norm.weight.element_bytes},
-        bias{cuda::advance(norm.bias.data, column * norm.bias.element_bytes),
-             norm.bias.element_bytes},
+        weight(moved(norm.weight, norm.width)),
+        bias(moved(norm.bias, norm.width)),
         seed(seed) {
     cuda::assume(cuda::threads_x() >= kStrip);
   }
@@ -69,10 +77,16 @@ struct Lane {
   }
 
  private:
+  [[nodiscard]] FUSEGRAD_DEVICE Parameter moved(const Parameter& parameter, int64_t width) const {
+    const int64_t first = head * rotated_length(width) + column;
+    return {cuda::advance(parameter.data, first * parameter.element_bytes),
+            parameter.element_bytes};
+  }
+
   template <class Operand>
   FUSEGRAD_INLINE void move(Operand& rows) const {
     constexpr int64_t kBytes = sizeof(typename Operand::template Element<T>);
-    rows.data = cuda::advance(rows.data, (row * rows.stride + column) * kBytes);
+    rows.data = cuda::advance(rows.data, (row * rows.stride + column + head) * kBytes);
   }
 };
 

@@ -70,6 +70,15 @@ struct Stored {
     *reinterpret_cast<Run*>(to) = stored;
   }
 
+  // For a pack of 16-bit floats that starts as zeros.
+  FUSEGRAD_DEVICE void load_element(int i, const T* from) {
+    words[i / 2] |= uint32_t{*reinterpret_cast<const uint16_t*>(from)} << (i % 2 * 16);
+  }
+
+  FUSEGRAD_DEVICE void store_element(int i, T* to) const {
+    *reinterpret_cast<uint16_t*>(to) = static_cast<uint16_t>(words[i / 2] >> (i % 2 * 16));
+  }
+
   [[nodiscard]] FUSEGRAD_DEVICE Pack<Wide<T>> widen() const {
     Pack<Wide<T>> pack;
     for (int i = 0; i < kPackSize; ++i) {

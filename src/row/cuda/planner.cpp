@@ -27,6 +27,11 @@ constexpr int kPrefetchKibibytes = 24;
 constexpr int64_t kStepsOfOneBlock = 4;
 // Blocks for each multiprocessor that leave the last wave a small share of the time.
 constexpr int64_t kFillingBlocks = 8;
+// In narrower rows too many of the packs wrap. Fewer rows or elements do not repay the launch that
+// copies the parameters.
+constexpr int64_t kNarrowestRotated = 64;
+constexpr int64_t kFewestRowsRotated = 32;
+constexpr int64_t kFewestElementsRotated = int64_t{1} << 22;
 
 class Planner {
  public:
@@ -82,13 +87,27 @@ class Planner {
     return best;
   }
 
+  [[nodiscard]] bool should_rotate() const {
+    const bool can = problem_.skew && problem_.widest_access < kPackSize &&
+                     problem_.width >= kPackSize && preferences_.access == 0 &&
+                     std::ranges::any_of(kernels_, &GpuKernel::rotates);
+    return can && preferences_.rotate.value_or(
+                      problem_.width >= kNarrowestRotated && problem_.rows >= kFewestRowsRotated &&
+                      problem_.rows * problem_.width >= kFewestElementsRotated);
+  }
+
+  // Backward's blocks of rows come in sets of this many.
+  [[nodiscard]] int period(const GpuPlan& plan) const {
+    return plan.kernel.rotates ? problem_.skew.value_or(Skew{}).period() : 1;
+  }
+
   [[nodiscard]] std::vector<GpuKernel> candidates(bool loops) const {
-    const int limit = preferences_.access > 0
-                          ? std::min(problem_.widest_access, preferences_.access)
-                          : problem_.widest_access;
+    const bool rotates = should_rotate();
+    const int widest = rotates ? kPackSize : problem_.widest_access;
+    const int limit = preferences_.access > 0 ? std::min(widest, preferences_.access) : widest;
     std::vector<GpuKernel> found;
     for (const GpuKernel& kernel : kernels_) {
-      if (kernel.loops != loops || kernel.access > limit) continue;
+      if (kernel.loops != loops || kernel.rotates != rotates || kernel.access > limit) continue;
       if (!found.empty() && kernel.access > found.front().access) found.clear();
       if (found.empty() || kernel.access == found.front().access) found.push_back(kernel);
     }
@@ -248,7 +267,12 @@ class Planner {
     double rate = held / (kPacksOfOverhead + packs);
     // So few lanes come back to each cache line many times.
     if (lanes < packs) rate /= 2;
-    if (problem_.backward) return rate;
+    if (problem_.backward) {
+      const int64_t row_blocks = resident_blocks(plan) / plan.grid.tiles;
+      if (row_blocks <= period(plan)) return rate;
+      return rate *
+             (1 - static_cast<double>(row_blocks % period(plan)) / static_cast<double>(row_blocks));
+    }
     // A block's loads pause while it sums, and only other blocks can fill the gap.
     const int blocks = blocks_per_multiprocessor(plan);
     return rate * blocks / (blocks + 0.5);
@@ -258,6 +282,7 @@ class Planner {
     plan.reason = reason;
     GpuGrid& grid = plan.grid;
     grid.mask = mask_access(plan.kernel);
+    grid.skew = problem_.skew.value_or(Skew{});
 
     const int64_t blocks_per_row = problem_.groups * grid.tiles;
     const int64_t teams = plan.launch.threads_y;
@@ -271,7 +296,9 @@ class Planner {
       const int64_t wanted = preferences_.row_blocks > 0 ? preferences_.row_blocks
                              : steps <= kStepsOfOneBlock ? 1
                                                          : resident_row_blocks * waves;
-      grid.row_blocks = ceil_div(steps, ceil_div(steps, wanted));
+      const int64_t sets = ceil_div<int64_t>(steps, period(plan));
+      const int64_t wanted_sets = std::max<int64_t>(wanted / period(plan), 1);
+      grid.row_blocks = ceil_div(sets, ceil_div(sets, wanted_sets)) * period(plan);
     }
     plan.launch.blocks = grid.row_blocks * blocks_per_row;
 

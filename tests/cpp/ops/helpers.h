@@ -21,6 +21,11 @@ inline const std::vector<TensorSpec> kMatrices{
     {DType::kFloat32, {2, 1}},    {DType::kFloat64, {2, 7}},   {DType::kFloat16, {2, 50}},
     {DType::kBFloat16, {2, 136}}, {DType::kFloat32, {1, 260}}, {DType::kFloat16, {1, 1048}}};
 
+// Each period of the heads; the narrowest row; wrapped packs in two tiles; several packs a lane.
+inline const std::vector<TensorSpec> kRaggedMatrices{
+    {DType::kBFloat16, {19, 9}},  {DType::kFloat16, {3, 8}},     {DType::kFloat16, {9, 50}},
+    {DType::kBFloat16, {5, 100}}, {DType::kBFloat16, {17, 129}}, {DType::kFloat16, {9, 1103}}};
+
 // Random float32 values with a mean of 100,000 and a variance of 1.
 Owned far_from_zero(const Dims& sizes);
 

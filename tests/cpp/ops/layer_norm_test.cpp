@@ -12,7 +12,9 @@ namespace {
 
 class LayerAndRmsNorm : public BackendTest {
  protected:
-  void expect_matches(const LayerNorm& op) { expect_matches(op, Owned::random(op.input).view()); }
+  void expect_matches(const LayerNorm& op) {
+    expect_matches(op, Owned::random(op.input, offset_).view());
+  }
 
   void expect_matches(const LayerNorm& op, const TensorView& d_out) {
     SCOPED_TRACE(text(op.input.dtype, ' ', op.input.sizes, " strides ", op.input.strides,
@@ -22,18 +24,21 @@ class LayerAndRmsNorm : public BackendTest {
                                        op.weight_offset);
 
     const auto specs = infer(op);
-    const Owned y(specs.y);
+    const Owned y(specs.y, offset_);
     const OwnedStatistics statistics(specs.statistics);
     forward(context_, op, {y.view(), statistics.outputs()});
     EXPECT_TRUE(is_rounded(y.view(), expected.y));
     statistics.expect(expected);
 
-    const Owned d_input(op.input);
+    const Owned d_input(op.input, offset_);
     const OwnedParameterGradients parameters(op.weight, op.bias);
     backward(context_, op, d_out, statistics.inputs(), {d_input.view(), parameters.views()});
     EXPECT_TRUE(is_rounded(d_input.view(), expected.d_source, 4));
     parameters.expect(expected.d_weight, expected.d_bias);
   }
+
+  // Of the matrices that `expect_matches` makes.
+  int offset_ = 0;
 };
 
 TEST_P(LayerAndRmsNorm, MatchesTheFormulaAtEveryWidth) {
@@ -110,6 +115,34 @@ TEST_P(LayerAndRmsNorm, OutputsMayOverlapInputs) {
 }
 
 FUSEGRAD_RUN_ON_ALL_BACKENDS(LayerAndRmsNorm);
+
+using RotatedNorm = LayerAndRmsNorm;
+
+TEST_P(RotatedNorm, MatchesTheFormulaAtEveryHead) {
+  for (const TensorSpec& spec : kRaggedMatrices) {
+    const Dims shape{spec.sizes[1]};
+    const Owned input = Owned::random(spec, offset_);
+    const Owned narrow = Owned::random({spec.dtype, shape});
+    const Owned wide = Owned::random({DType::kFloat32, shape});
+    expect_matches({input.view(), shape, narrow.view(), (offset_ % 2 == 0 ? wide : narrow).view()});
+    expect_matches({input.view(), shape, wide.view(), {}, 0.25, NormKind::kRms, 1});
+    offset_ += 3;
+  }
+}
+
+TEST_P(RotatedNorm, OperandsMayDifferInAlignmentOrOverlap) {
+  const TensorSpec spec{DType::kBFloat16, {9, 27}};
+  const Dims shape{27};
+  const Owned input = Owned::random(spec, 1);
+  expect_matches({input.view(), shape});
+  const OwnedStatistics statistics(infer(LayerNorm{input.view(), shape}).statistics);
+  const Owned y(spec, 1);
+  forward(context_, LayerNorm{input.view(), shape}, {y.view(), statistics.outputs()});
+  forward(context_, LayerNorm{input.view(), shape}, {input.view(), statistics.outputs()});
+  EXPECT_EQ(input.values(), y.values());
+}
+
+FUSEGRAD_RUN_ROTATED(RotatedNorm);
 
 TEST(LayerNormSpec, InfersEveryOutput) {
   LayerNorm op{{nullptr, {DType::kBFloat16, {2, 5, 3, 4}}}, {3, 4}};

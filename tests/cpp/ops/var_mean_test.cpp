@@ -148,6 +148,14 @@ TEST_P(VarianceAndMean, OutputsMayOverlapTheInput) {
 
 FUSEGRAD_RUN_ON_ALL_BACKENDS(VarianceAndMean);
 
+using RotatedVariance = VarianceAndMean;
+
+TEST_P(RotatedVariance, MatchesTheFormulaAtEveryHead) {
+  for (const TensorSpec& spec : kRaggedMatrices) expect_matches({Owned::random(spec).view(), {1}});
+}
+
+FUSEGRAD_RUN_ROTATED(RotatedVariance);
+
 // The column passes take no plan and no instruction set, so three backends cover them.
 class VarianceDownColumns : public VarianceAndMean {};
 
