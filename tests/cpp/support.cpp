@@ -95,7 +95,7 @@ std::vector<Backend> all_backends() {
 
 std::vector<Backend> rotating_backends() {
   std::vector<Backend> backends;
-  for (const char* plan : {"packs=2 prefetch=1", "packs=4 threads=32 row_blocks=1",
+  for (const char* plan : {"packs=2 prefetch=1", "packs=3", "packs=4 threads=32 row_blocks=1",
                            "storage=cluster tiles=3 row_blocks=1", "storage=shared threads=32",
                            "storage=shared-cluster tiles=2 threads=32",
                            "storage=streamed threads=32", "storage=split tiles=3 threads=32"}) {

@@ -52,6 +52,7 @@ PLANS = {
             "access=2 strip=4",
             "access=2 strip=32",
             "rotate=1 packs=2",
+            "rotate=1 packs=3",
             "rotate=1 packs=4 prefetch=1",
         )
     ],

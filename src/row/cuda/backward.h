@@ -88,12 +88,15 @@ backward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm
     const Program moved = lane.seek(program);
 
     LoadedBy<Program, At> loaded[kPacks];
-    load_packs<kPacks, false>(moved, norm, lane, loaded);
     const bool live = lane.row < norm.rows;
     const int64_t index = lane.row * norm.groups + tile.group;
-    const Real mean = live && norm.centered ? static_cast<const Real*>(norm.mean)[index] : 0;
-    const Real variance = live ? static_cast<const Real*>(norm.variance)[index] : 1;
-    prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows);
+    Real mean = 0;
+    Real variance = 1;
+    load_packs<kPacks, false>(moved, norm, lane, loaded, [&] {
+      mean = live && norm.centered ? static_cast<const Real*>(norm.mean)[index] : 0;
+      variance = live ? static_cast<const Real*>(norm.variance)[index] : 1;
+      prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows);
+    });
 
     GradientSums<Real> sums;
     if (grid.phase == Phase::kFinish) {

@@ -230,10 +230,11 @@ FUSEGRAD_DEVICE void for_each_pack(const Norm& norm, const Lane& lane, Visit vis
   }
 }
 
-// Packs that wrap come last, since putting their elements together waits for them.
-template <int kPacks, bool kDraws, class Program, class Lane, class Loaded>
+// Putting a wrapped pack together waits for its elements. So those packs are loaded last, after
+// `meanwhile` has issued any other loads.
+template <int kPacks, bool kDraws, class Program, class Lane, class Loaded, class Meanwhile>
 FUSEGRAD_DEVICE void load_packs(const Program& moved, const Norm& norm, const Lane& lane,
-                                Loaded (&loaded)[kPacks], int first = 0) {
+                                Loaded (&loaded)[kPacks], Meanwhile meanwhile, int first = 0) {
   const auto load_if = [&](bool wraps) {
     const auto load = [&](int i, const auto& at) {
       if (at.wraps() == wraps) loaded[i] = moved.load(at);
@@ -241,6 +242,7 @@ FUSEGRAD_DEVICE void load_packs(const Program& moved, const Norm& norm, const La
     for_each_pack<kPacks, kDraws>(norm, lane, load, first);
   };
   load_if(false);
+  meanwhile();
   if constexpr (Lane::kRotates) load_if(true);
 }
 
@@ -255,7 +257,7 @@ struct Prefetcher {
 
   template <class Operand>
   [[nodiscard]] FUSEGRAD_DEVICE auto load(const Operand& rows) const {
-    cuda::prefetch_to_l2(at.address(rows, 0) + rows_ahead * rows.stride);
+    cuda::prefetch_to_l2(at.address(rows, 0) + (rows_ahead * rows.stride - at.lane.head));
     return decltype(at.load(rows)){};
   }
 
@@ -278,7 +280,7 @@ FUSEGRAD_DEVICE void prefetch(const Program& moved, const Norm& norm, const Lane
   FUSEGRAD_UNROLL
   for (int pack = 0; pack < kPacks; ++pack) {
     const int offset = Lane::offset_of(pack) + spread;
-    if (offset + (Lane::kRotates ? kPackSize : 0) >= lane.unwrapped) continue;
+    if (offset >= lane.room) continue;
     static_cast<void>(moved.load(Prefetcher<Lane>{{norm, lane, offset}, rows_ahead}));
   }
 }

@@ -80,8 +80,8 @@ forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
   const Program moved = lane.seek(program);
 
   LoadedBy<Program, At> loaded[kPacks];
-  load_packs<kPacks, true>(moved, norm, lane, loaded);
-  prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows);
+  load_packs<kPacks, true>(moved, norm, lane, loaded,
+                           [&] { prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows); });
   draw_tile_mask<true>(norm, grid, tile, lane);
 
   KeptBy<Program, At> kept[kPacks];
@@ -143,7 +143,8 @@ struct Walk {
 
   FUSEGRAD_DEVICE void fetch(int first, Kept (&kept)[kPacks]) const {
     LoadedBy<Program, At> loaded[kPacks];
-    load_packs<kPacks, kDraws>(moved, norm, lane, loaded, first);
+    load_packs<kPacks, kDraws>(
+        moved, norm, lane, loaded, [] {}, first);
     each_pack(first, [&](int i, const At& at) { kept[i] = moved.prepare(at, loaded[i]); });
   }
 

@@ -32,7 +32,10 @@ constexpr int registers_needed() {
     constexpr int kHeld = std::max(kLoaded, Words<KeptBy<Program, At>>::kCount);
     constexpr int kBesideSource = kHeld - Words<Stored<typename At::T, At::kAccess>>::kCount;
     constexpr int kRunAddresses = At::kRuns > 1 && kBesideSource > 0 ? 36 : 0;
-    if constexpr (kLoops) return (kHeld + kBesideSource) * kPacks + 3 * kValue + 40 + kRunAddresses;
+    constexpr int kWrapped = Lane::kRotates ? 16 : 0;
+    if constexpr (kLoops) {
+      return (kHeld + kBesideSource) * kPacks + 3 * kValue + 40 + kRunAddresses + kWrapped;
+    }
     constexpr int kWidened = kPacks < kPacksOfWideRows ? kValue / 2 : 0;
     return (kHeld + kWidened) * kPacks + 3 * kValue + 16 + kOffsets +
            (kBesideSource > 6                    ? 6
@@ -86,7 +89,8 @@ std::vector<GpuKernel> variants() {
                 variant<Program, Aligned, kMostPacks>()});
     if constexpr (Program::kMayRotate) {
       using Rotated = Lane<T, kPackSize, 0, true>;
-      all.insert(all.end(), {variant<Program, Rotated, 2>(), variant<Program, Rotated, 4>()});
+      all.insert(all.end(), {variant<Program, Rotated, 2>(), variant<Program, Rotated, 3>(),
+                             variant<Program, Rotated, 4>()});
       if constexpr (!Program::kBackward) all.push_back(variant<Program, Rotated, 4, true>());
     }
   }

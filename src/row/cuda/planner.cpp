@@ -29,15 +29,19 @@ constexpr int64_t kStepsOfOneBlock = 4;
 constexpr int64_t kFillingBlocks = 8;
 // In narrower rows too many of the packs wrap. Fewer rows or elements do not repay the launch that
 // copies the parameters.
-constexpr int64_t kNarrowestRotated = 64;
+constexpr int64_t kWidestUnrotated = 64;
 constexpr int64_t kFewestRowsRotated = 32;
 constexpr int64_t kFewestElementsRotated = int64_t{1} << 22;
 
 class Planner {
  public:
   Planner(const Problem& problem, std::span<const GpuKernel> kernels, const GpuProfile& gpu,
-          const Preferences& preferences)
-      : problem_(problem), kernels_(kernels), gpu_(gpu), preferences_(preferences) {}
+          const Preferences& preferences, bool rotates)
+      : problem_(problem),
+        kernels_(kernels),
+        gpu_(gpu),
+        preferences_(preferences),
+        rotates_(rotates) {}
 
   [[nodiscard]] GpuPlan plan() const {
     if (preferences_.storage) {
@@ -87,27 +91,17 @@ class Planner {
     return best;
   }
 
-  [[nodiscard]] bool should_rotate() const {
-    const bool can = problem_.skew && problem_.widest_access < kPackSize &&
-                     problem_.width >= kPackSize && preferences_.access == 0 &&
-                     std::ranges::any_of(kernels_, &GpuKernel::rotates);
-    return can && preferences_.rotate.value_or(
-                      problem_.width >= kNarrowestRotated && problem_.rows >= kFewestRowsRotated &&
-                      problem_.rows * problem_.width >= kFewestElementsRotated);
-  }
-
   // Backward's blocks of rows come in sets of this many.
   [[nodiscard]] int period(const GpuPlan& plan) const {
     return plan.kernel.rotates ? problem_.skew.value_or(Skew{}).period() : 1;
   }
 
   [[nodiscard]] std::vector<GpuKernel> candidates(bool loops) const {
-    const bool rotates = should_rotate();
-    const int widest = rotates ? kPackSize : problem_.widest_access;
+    const int widest = rotates_ ? kPackSize : problem_.widest_access;
     const int limit = preferences_.access > 0 ? std::min(widest, preferences_.access) : widest;
     std::vector<GpuKernel> found;
     for (const GpuKernel& kernel : kernels_) {
-      if (kernel.loops != loops || kernel.rotates != rotates || kernel.access > limit) continue;
+      if (kernel.loops != loops || kernel.rotates != rotates_ || kernel.access > limit) continue;
       if (!found.empty() && kernel.access > found.front().access) found.clear();
       if (found.empty() || kernel.access == found.front().access) found.push_back(kernel);
     }
@@ -195,6 +189,7 @@ class Planner {
       return alone ? kernel.resident_threads : kBlockThreads;
     }
     if (kernel.loops) return kBlockThreads;
+    if (kernel.rotates) return kBlockThreads / 2;
     if (!problem_.backward) return kSmallBlockThreads;
     if (fits_one_block(kernel, lanes)) {
       const int64_t wanted = std::max<int64_t>(problem_.rows, 1) * lanes;
@@ -228,7 +223,7 @@ class Planner {
   // Prefetching keeps the memory busy while a team sums, at the price of some instructions.
   [[nodiscard]] bool prefetches(const GpuPlan& plan, int lanes) const {
     if (plan.kernel.loops) return false;
-    if (lanes > kWarpSize) return true;
+    if (lanes > kWarpSize || (plan.kernel.rotates && problem_.backward)) return true;
     const bool narrow = plan.kernel.access * size_of(problem_.dtype) < 16;
     if (problem_.backward) return !(narrow && problem_.dropout) && !has_ample_loads(plan, lanes);
     if (narrow || problem_.reads_once || steps_for_each_team(plan.kernel, lanes) < 4) return false;
@@ -268,6 +263,8 @@ class Planner {
     // So few lanes come back to each cache line many times.
     if (lanes < packs) rate /= 2;
     if (problem_.backward) {
+      // A warp of many rotated rows, which lie apart, writes many partial sectors.
+      if (plan.kernel.rotates && lanes <= 2 * packs) rate /= 2;
       const int64_t row_blocks = resident_blocks(plan) / plan.grid.tiles;
       if (row_blocks <= period(plan)) return rate;
       return rate *
@@ -318,13 +315,28 @@ class Planner {
   std::span<const GpuKernel> kernels_;
   const GpuProfile& gpu_;
   const Preferences& preferences_;
+  bool rotates_;
 };
+
+bool repays_rotation(const Problem& problem) {
+  return problem.width > (problem.backward ? 2 : 1) * kWidestUnrotated &&
+         problem.rows >= kFewestRowsRotated &&
+         problem.rows * problem.width >= kFewestElementsRotated;
+}
 
 }  // namespace
 
 GpuPlan plan_for_gpu(const Problem& problem, std::span<const GpuKernel> kernels,
                      const GpuProfile& gpu, const Preferences& preferences) {
-  return Planner(problem, kernels, gpu, preferences).plan();
+  const bool can_rotate = problem.skew && problem.widest_access < kPackSize &&
+                          problem.width >= kPackSize && preferences.access == 0 &&
+                          std::ranges::any_of(kernels, &GpuKernel::rotates);
+  if (can_rotate && preferences.rotate.value_or(repays_rotation(problem))) {
+    const GpuPlan plan = Planner(problem, kernels, gpu, preferences, true).plan();
+    // A split row leaves too few blocks of rows to share out among the heads.
+    if (preferences.rotate || !problem.backward || plan.storage != Storage::kSplit) return plan;
+  }
+  return Planner(problem, kernels, gpu, preferences, false).plan();
 }
 
 }  // namespace fusegrad::row

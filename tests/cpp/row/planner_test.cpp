@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "core/check.h"
+#include "ops/layer_norm/program.h"
 #include "ops/norm_multiply_dropout/program.h"
 #include "row/engine.h"
 #include "row/plan.h"
@@ -89,6 +90,21 @@ TEST(GpuPlanner, TouchesAMaskOnlyWithDropout) {
   EXPECT_EQ(plan(problem(64, 512, false, true)).grid.mask, MaskAccess::kDrawInPlace);
   EXPECT_EQ(plan(problem(64, 50, false, true)).grid.mask, MaskAccess::kDrawFirst);
   EXPECT_EQ(plan(problem(64, 50, true, true)).grid.mask, MaskAccess::kRead);
+}
+
+TEST(GpuPlanner, RotatesLargeProblemsWhoseOperandsShareASkew) {
+  const auto plan_of = [](int64_t rows, int64_t width, bool shared = true) {
+    Problem ragged = problem(rows, width, true);
+    if (shared) ragged.skew = Skew{0, static_cast<uint32_t>(width % kPackSize)};
+    return plan_for_gpu(ragged, gpu::kernels<layer_norm::Backward>(ragged.dtype), kH100);
+  };
+  EXPECT_TRUE(plan_of(1 << 16, 1023).kernel.rotates);
+  EXPECT_EQ(plan_of(1 << 16, 1023).grid.row_blocks % kPackSize, 0);
+  EXPECT_FALSE(plan_of(1 << 16, 1023, false).kernel.rotates);
+  EXPECT_FALSE(plan_of(1 << 16, 1024).kernel.rotates);
+  EXPECT_FALSE(plan_of(64, 1023).kernel.rotates);
+  EXPECT_FALSE(plan_of(1 << 20, 63).kernel.rotates);
+  EXPECT_FALSE(plan_of(1 << 10, 1000001).kernel.rotates);
 }
 
 TEST(CpuPlanner, SharesRowsAndSplitsOnlyAFewHugeOnes) {
