@@ -293,7 +293,7 @@ class Planner {
       const int64_t wanted = preferences_.row_blocks > 0 ? preferences_.row_blocks
                              : steps <= kStepsOfOneBlock ? 1
                                                          : resident_row_blocks * waves;
-      const int64_t sets = ceil_div<int64_t>(steps, period(plan));
+      const auto sets = ceil_div<int64_t>(steps, period(plan));
       const int64_t wanted_sets = std::max<int64_t>(wanted / period(plan), 1);
       grid.row_blocks = ceil_div(sets, ceil_div(sets, wanted_sets)) * period(plan);
     }
