@@ -138,7 +138,7 @@ const GpuProfile& profile() {
 
 std::string obstacle() {
   cudaFuncAttributes code{};
-  const cudaError_t status = cudaFuncGetAttributes(&code, probe);
+  const cudaError_t status = cudaFuncGetAttributes(&code, reinterpret_cast<Kernel>(probe));
   cudaGetLastError();
   return status == cudaSuccess ? "" : cudaGetErrorString(status);
 }
