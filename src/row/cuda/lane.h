@@ -29,7 +29,7 @@ struct Lane {
   int64_t column;
   // A lane that rotates counts its columns from this one.
   int head;
-  // From there to the end of the tile; not positive for a lane with nothing to do.
+  // From `column` to the end of the tile; not positive for a lane with nothing to do.
   int room;
   // Likewise to the end of the row in memory, where rotated columns wrap round.
   int unwrapped;
