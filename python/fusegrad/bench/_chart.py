@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from ._report import Report, Result, contenders, headline
+from ._report import Report, Result, contenders, headline, is_wall_time
 
 FORMATS = sorted(FigureCanvasBase.get_supported_filetypes())
 
@@ -24,8 +24,9 @@ def draw(report: Report, path: Path) -> None:
     """One row of panels an operator, one column a phase."""
     results = [result for result in report["results"] if not result["error"]]
     # Beside device times, a wall time is mostly host overhead and its percentage says nothing.
-    results = [result for result in results if "forward" in result["floor_us"]] or results
-    phases = list(results[0]["floor_us"])
+    results = [result for result in results if not is_wall_time(result)] or results
+    timed = {phase for result in results for phase in result["floor_us"]}
+    phases = [phase for phase in ("both", "forward", "backward") if phase in timed]
     groups: dict[str, list[Result]] = {}
     for result in results:
         groups.setdefault(result["operator"], []).append(result)
@@ -37,7 +38,11 @@ def draw(report: Report, path: Path) -> None:
     )
     legend: dict[str, Artist] = {}
     for row, (operator, group) in zip(panels, groups.items(), strict=True):
-        for axes, phase in zip(row, phases, strict=True):
+        for column, (axes, phase) in enumerate(zip(row, phases, strict=True)):
+            if not any(phase in result["floor_us"] for result in group):
+                axes.set_visible(False)
+                continue
+            axes.tick_params(labelleft=not any(left.get_visible() for left in row[:column]))
             (_lines if report["sweep"] else _bars)(axes, group, phase)
             axes.set_title(f"{operator}, {'forward + backward' if phase == 'both' else phase}")
             axes.spines[["top", "right"]].set_visible(False)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from types import EllipsisType
 
 import torch
 from torch import Tensor
@@ -28,27 +29,29 @@ def check(problem: Problem) -> list[Tensor]:
     outputs = as_tuple(call(*problem.inputs.values()))
     d_outputs = [torch.randn_like(output) for output in outputs]
     leaves = problem.leaves
-    computed = torch.autograd.grad(outputs, list(leaves.values()), d_outputs)
+    computed = _gradients(outputs, list(leaves.values()), d_outputs)
     gradients = dict(zip(leaves, computed, strict=True))
 
     compare = partial(_compare, absolute_tolerance=problem.absolute_tolerance)
-    sums = {
-        name: torch.zeros_like(leaf, dtype=torch.float64)
-        for name, leaf in leaves.items()
-        if name not in problem.row_inputs
-    }
+    sums: dict[str, Tensor] = {}
     for rows in _chunks(problem):
         expected_outputs, expected_gradients = _reference(problem, rows, d_outputs, kept)
         for index, (output, expected) in enumerate(zip(outputs, expected_outputs, strict=True)):
             compare(f"output {index}", output[rows], expected)
         for name, expected in zip(leaves, expected_gradients, strict=True):
-            if name in sums:
-                sums[name] += expected
-            else:
+            if name in problem.row_inputs:
                 compare(f"the gradient of {name}", gradients[name][rows], expected)
+            else:
+                sums[name] = sums[name] + expected if name in sums else expected
     for name, expected in sums.items():
         compare(f"the gradient of {name}", gradients[name], expected)
     return d_outputs
+
+
+def _gradients(
+    outputs: Sequence[Tensor], leaves: Sequence[Tensor], d_outputs: Sequence[Tensor]
+) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(outputs, leaves, d_outputs) if leaves else ()
 
 
 def _kept(dropout: Dropout, seed: Tensor) -> Tensor:
@@ -63,27 +66,29 @@ def _kept(dropout: Dropout, seed: Tensor) -> Tensor:
     return kept
 
 
-def _chunks(problem: Problem) -> list[slice]:
+def _chunks(problem: Problem) -> Sequence[slice | EllipsisType]:
+    if not problem.row_inputs:
+        return [...]
     tensors = [problem.inputs[name] for name in problem.row_inputs]
     step = max(1, _CHUNK_ELEMENTS // max(tensor[0].numel() for tensor in tensors))
     return [slice(start, start + step) for start in range(0, len(tensors[0]), step)]
 
 
 def _reference(
-    problem: Problem, rows: slice, d_outputs: Sequence[Tensor], kept: Tensor | None
+    problem: Problem, rows: slice | EllipsisType, d_outputs: Sequence[Tensor], kept: Tensor | None
 ) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
     inputs = []
     for name, tensor in problem.inputs.items():
         part = (tensor[rows] if name in problem.row_inputs else tensor).detach()
         part = part.double() if part.is_floating_point() else part
         inputs.append(part.requires_grad_(tensor.requires_grad))
-    formula = problem.formula
+    formula = problem.definition or problem.formula
     if problem.dropout and kept is not None:
         scale = kept[rows].double() / (1 - problem.dropout.ratio)
         formula = partial(formula, dropout=scale.mul)
     outputs = as_tuple(formula(*inputs))
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
-    return outputs, torch.autograd.grad(outputs, leaves, [d[rows].double() for d in d_outputs])
+    return outputs, _gradients(outputs, leaves, [d[rows].double() for d in d_outputs])
 
 
 @torch.no_grad()
@@ -94,7 +99,9 @@ def _compare(what: str, actual: Tensor, expected: Tensor, absolute_tolerance: fl
     relative = _TOLERANCE[actual.dtype]
     typical = float(expected.norm()) / math.sqrt(expected.numel())
     absolute = relative * (typical + torch.finfo(actual.dtype).tiny) + absolute_tolerance
-    close = torch.isclose(actual.double(), expected, rtol=relative, atol=absolute)
-    if not close.all():
-        got, wanted = float(actual[~close][0]), float(expected[~close][0])
-        raise WrongResultError(f"{what} has {got:.6g} where the formula gives {wanted:.6g}")
+    pieces = (tensor.flatten().split(_CHUNK_ELEMENTS) for tensor in (actual, expected))
+    for piece, truth in zip(*pieces, strict=True):
+        close = torch.isclose(piece.double(), truth, rtol=relative, atol=absolute)
+        if not close.all():
+            got, wanted = float(piece[~close][0]), float(truth[~close][0])
+            raise WrongResultError(f"{what} has {got:.6g} where the formula gives {wanted:.6g}")

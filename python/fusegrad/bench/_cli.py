@@ -12,7 +12,7 @@ import torch
 from ._measure import PEERS
 from ._report import Report
 from ._runner import run_cases
-from ._selection import OPERATORS, select, sweep_shapes
+from ._selection import OPERATORS, ShapeError, select, sweep_shapes
 from ._table import table
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
@@ -46,7 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=_shape,
         metavar="ROWSxWIDTH",
-        help="time these shapes instead of the usual cases",
+        help="time these shapes instead of the usual cases, for the norms unless --op says "
+        "otherwise; embedding takes ROWSxWIDTHxIDS, and the loss ROWSxWIDTHxQUERIESxNEGATIVES",
     )
     source.add_argument(
         "--sweep",
@@ -83,16 +84,16 @@ def run(arguments: argparse.Namespace) -> int:
         print(json.dumps(report, indent=2) if arguments.json else table(report), flush=True)
         if arguments.chart:
             _draw(report, arguments.chart)
-    except _UsageError as error:
+    except (_UsageError, ShapeError) as error:
         print(f"fusegrad bench: {error}", file=sys.stderr)
         return 2
     return int(any(result["error"] for result in report["results"]))
 
 
-def _shape(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"([1-9][0-9]*)x([1-9][0-9]*)", text)):
+def _shape(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*)+", text):
         raise argparse.ArgumentTypeError(f"expected positive sizes such as 8192x512, got {text!r}")
-    return int(match[1]), int(match[2])
+    return tuple(map(int, text.split("x")))
 
 
 def _device(text: str) -> torch.device:

@@ -1,21 +1,23 @@
 """Checks one case, then times fusegrad and its peers on it."""
 
 import importlib.util
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from ._check import check
-from ._model import Case, Function, Operator, Problem
+from ._model import Case, Function, Linear, Operator, Problem
 from ._report import Result
 from ._timing import Call, device_time_us, wall_times_us
 
 PEERS = ("eager", "compile", "liger")
 
-# These calls take a fraction of a millisecond, and the host's clock is noisy.
+# These calls may take a fraction of a millisecond, and the host's clock is noisy.
 _GPU_WALL_REPEATS = 200
+_GPU_WALL_SECONDS = 2.0
 
 
 def measure(
@@ -39,20 +41,22 @@ def measure(
         recorded=[],
         failed_peers={},
         verdicts={},
+        wall_time=device.type != "cuda" or case.wall_time,
+        peak_bytes={},
     )
     try:
         problem = operator.build(case, device)
         d_outputs = check(problem)
-        forward, backward = (
-            work.floor_us(copy_rate) for work in (problem.forward, problem.backward)
-        )
-        names = ["fusegrad", *_available(peers, problem, device)]
-        if device.type == "cuda" and not case.wall_time:
-            result["floor_us"] = {"forward": forward, "backward": backward}
-            _time_each_way(names, problem, d_outputs, result)
-        else:
-            result["floor_us"] = {"both": forward + backward}
-            _time_together(names, problem, d_outputs, result, seconds)
+        floors = {phase: work.floor_us(copy_rate) for phase, work in problem.work.items()}
+        if result["wall_time"] and len(floors) == 2:
+            floors = {"both": sum(floors.values())}
+        result["floor_us"] = floors
+        names = ["fusegrad", *_available(peers if case.with_peers else (), problem, device)]
+        with _tf32(case.tf32 and device.type == "cuda"):
+            if result["wall_time"]:
+                _time_on_the_host(names, case, problem, d_outputs, result, seconds)
+            else:
+                _time_on_the_device(names, problem, d_outputs, result)
         result["time_us"].update({name: dict(times) for name, times in case.recorded.items()})
         result["recorded"] = list(case.recorded)
     except Exception as error:
@@ -81,56 +85,99 @@ def _contender(name: str, problem: Problem) -> Function:
     return torch.compile(problem.formula, fullgraph=True, dynamic=False)
 
 
-def _time_each_way(
-    names: Sequence[str], problem: Problem, d_outputs: list[Tensor], result: Result
-) -> None:
-    # Imported here because a CPU run need not pay for it.
+@contextmanager
+def _tf32(allowed: bool) -> Iterator[None]:
+    if not allowed:
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@contextmanager
+def _repeatable_backward(needed: bool = True) -> Iterator[None]:
+    if not needed:
+        yield
+        return
+    # Imported here because most CPU runs need not pay for it.
     from torch._functorch import config
 
     # A compiled backward overwrites donated buffers, so it could not run twice on one graph.
     # The setting can be local to a thread, so backward has to stay on this one.
     with config.patch(donated_buffer=False), torch.autograd.set_multithreading_enabled(False):
-        for name in names:
-            try:
-                function = _contender(name, problem)
-                result["time_us"][name] = _device_times(function, problem, d_outputs)
-            except Exception as error:
-                if name == "fusegrad":
-                    raise
-                result["failed_peers"][name] = _summary(error)
+        yield
 
 
-def _device_times(
-    function: Function, problem: Problem, d_outputs: list[Tensor]
-) -> dict[str, float]:
+def _call(phase: str, function: Function, problem: Problem, d_outputs: list[Tensor]) -> Call:
     forward = partial(function, *problem.inputs.values())
     leaves = list(problem.leaves.values())
-    backward = partial(torch.autograd.grad, forward(), leaves, d_outputs, retain_graph=True)
-    return {"forward": device_time_us(forward), "backward": device_time_us(backward)}
+    if phase == "forward":
+        return forward
+    if phase == "backward":
+        return partial(torch.autograd.grad, forward(), leaves, d_outputs, retain_graph=True)
+    return lambda: torch.autograd.grad(forward(), leaves, d_outputs)
 
 
-def _time_together(
-    names: Sequence[str], problem: Problem, d_outputs: list[Tensor], result: Result, seconds: float
+def _for_each(
+    names: Sequence[str], problem: Problem, result: Result, use: Callable[[str, Function], None]
 ) -> None:
-    inputs, leaves = list(problem.inputs.values()), list(problem.leaves.values())
-
-    def step(function: Function) -> None:
-        torch.autograd.grad(function(*inputs), leaves, d_outputs)
-
-    steps: dict[str, Call] = {}
+    """A peer that fails is noted and passed over."""
     for name in names:
         try:
-            function = _contender(name, problem)
-            step(function)
-            steps[name] = partial(step, function)
+            use(name, _contender(name, problem))
         except Exception as error:
             if name == "fusegrad":
                 raise
             result["failed_peers"][name] = _summary(error)
-    device = d_outputs[0].device
-    repeats = _GPU_WALL_REPEATS if device.type == "cuda" else 20
-    for name, time in wall_times_us(steps, device, repeats, seconds).items():
-        result["time_us"][name] = {"both": time}
+
+
+def _time_on_the_device(
+    names: Sequence[str], problem: Problem, d_outputs: list[Tensor], result: Result
+) -> None:
+    def time(name: str, function: Function) -> None:
+        calls = {phase: _call(phase, function, problem, d_outputs) for phase in problem.work}
+        result["time_us"][name] = {phase: device_time_us(call) for phase, call in calls.items()}
+
+    with _repeatable_backward():
+        _for_each(names, problem, result, time)
+
+
+def _time_on_the_host(
+    names: Sequence[str],
+    case: Case,
+    problem: Problem,
+    d_outputs: list[Tensor],
+    result: Result,
+    seconds: float,
+) -> None:
+    (phase,), device = result["floor_us"], d_outputs[0].device
+    on_gpu = device.type == "cuda"
+    calls: dict[str, Call] = {}
+
+    def warm_up(name: str, function: Function) -> None:
+        call = _call(phase, function, problem, d_outputs)
+        call()
+        if on_gpu and (case.most_bytes or isinstance(case.target, Linear)):
+            inputs = sum(tensor.nbytes for tensor in problem.inputs.values())
+            result["peak_bytes"][name] = inputs + _gpu_memory_growth(call)
+        calls[name] = call
+
+    limits = (_GPU_WALL_REPEATS, _GPU_WALL_SECONDS) if on_gpu else (20, seconds)
+    with _repeatable_backward(phase == "backward" and "compile" in names):
+        _for_each(names, problem, result, warm_up)
+        for name, time in wall_times_us(calls, device, *limits).items():
+            result["time_us"][name] = {phase: time}
+
+
+def _gpu_memory_growth(call: Call) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def _summary(error: Exception) -> str:

@@ -38,17 +38,33 @@ class Near:
 
 
 @dataclass(frozen=True)
+class Linear:
+    """A target: at most `factor` times the time and memory of another case of the same operator."""
+
+    case: str
+    factor: float
+
+
+@dataclass(frozen=True)
 class Case:
     """One row of the table."""
 
     shape: tuple[int, ...]
-    target: Percent | Speedup | Near | None = None
+    target: Percent | Speedup | Near | Linear | None = None
     dtype: torch.dtype = torch.bfloat16
     variant: str = ""
     # Time forward plus backward on the host's clock even on a GPU, as the CPU always does.
     wall_time: bool = False
     # Microseconds on an H100, by peer and phase, of peers that cannot be installed.
     recorded: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+    # A target for the most GPU memory that a `wall_time` case holds at once, inputs included.
+    most_bytes: float | None = None
+    # Off for a case that only fusegrad has the memory for.
+    with_peers: bool = True
+    # Lets the peers' float32 products use TF32 on a GPU.
+    tf32: bool = False
+    # Takes too long for the brief run, the one without arguments on a CPU.
+    slow: bool = False
 
     @property
     def dtype_name(self) -> str:
@@ -88,15 +104,25 @@ class Problem:
 
     inputs: Mapping[str, Tensor]
     # The inputs that, like every output, can be cut along dimension 0 into independent parts.
+    # With none, the check takes the problem whole.
     row_inputs: tuple[str, ...]
     fusegrad: Function
     formula: Function
-    forward: Work
-    backward: Work
+    # None for a direction that is not timed.
+    forward: Work | None
+    backward: Work | None
     liger: Function | None = None
     dropout: Dropout | None = None
     # For results that cancel to nearly nothing, where a relative error means nothing.
     absolute_tolerance: float = 0.0
+    # Stands in for `formula` in the check, where that would need too much memory in float64.
+    definition: Function | None = None
+
+    @property
+    def work(self) -> dict[str, Work]:
+        """By direction, for those that are timed."""
+        directions = {"forward": self.forward, "backward": self.backward}
+        return {name: work for name, work in directions.items() if work is not None}
 
     @property
     def leaves(self) -> dict[str, Tensor]:
@@ -109,6 +135,9 @@ class Operator:
     build: Callable[[Case, torch.device], Problem]
     gpu_cases: tuple[Case, ...]
     cpu_cases: tuple[Case, ...]
+    # What the sizes of a `--shape` mean, and the variants that such a shape is timed in.
+    sizes: tuple[str, ...] = ("ROWS", "WIDTH")
+    variants: tuple[str, ...] = ("",)
 
 
 def random_leaf(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,6 +1,7 @@
 """The results of a run, in the shape that `--json` prints.
 
-A phase is "forward" or "backward" (device time), or "both" (wall time of the two together).
+A phase is "forward", "backward" or "both", the two together. A result's times are the device's,
+or wall times if it says so; those of "both" always are.
 """
 
 import importlib.metadata
@@ -17,7 +18,14 @@ class Verdict(TypedDict):
     met: bool | None  # None when that depends on something that was not timed
 
 
-class Result(TypedDict):
+class _Later(TypedDict, total=False):
+    """Fields that a saved report may lack."""
+
+    wall_time: bool
+    peak_bytes: dict[str, int]  # by contender: the inputs, and the most GPU memory held besides
+
+
+class Result(_Later):
     operator: str
     case: str
     shape: list[int]
@@ -28,7 +36,7 @@ class Result(TypedDict):
     percent: dict[str, dict[str, float]]  # floor / time, likewise
     recorded: list[str]  # contenders whose times come from an H100, not from this run
     failed_peers: dict[str, str]  # the reason, by peer
-    verdicts: dict[str, Verdict]  # by phase
+    verdicts: dict[str, Verdict]  # by phase, or "memory"
 
 
 class Report(TypedDict):
@@ -57,6 +65,10 @@ def contenders(results: list[Result]) -> list[str]:
     """Everything that was timed or tried, fusegrad first."""
     names = [name for result in results for name in (*result["time_us"], *result["failed_peers"])]
     return list(dict.fromkeys(["fusegrad", *names]))
+
+
+def is_wall_time(result: Result) -> bool:
+    return result.get("wall_time", "both" in result["floor_us"])
 
 
 def headline(report: Report) -> str:

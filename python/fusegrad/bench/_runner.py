@@ -36,9 +36,10 @@ def run_cases(
     seconds = _BRIEF_TIMING_SECONDS if brief else _TIMING_SECONDS
     report = new_report(device, copy_rate(device), sweep)
     results, notes = report["results"], report["notes"]
+    chosen = [(operator, case) for operator, case in cases if not (brief and case.slow)]
     try:
         with (
-            tqdm(cases, unit="case", leave=False, file=sys.stderr) as progress,
+            tqdm(chosen, unit="case", leave=False, file=sys.stderr) as progress,
             _quick_compiles() if brief else nullcontext(),
         ):
             for operator, case in progress:
@@ -61,7 +62,7 @@ def run_cases(
         notes.append("Interrupted.")
     if brief:
         notes.append("To be brief, this run compiled one case; --peers eager compile does all.")
-    if left_out := cases[len(results) :]:
+    if left_out := [each for each in cases if each not in chosen[: len(results)]]:
         names = " ".join(dict.fromkeys(operator.name for operator, _ in left_out))
         notes.append(f"{len(left_out)} of {len(cases)} cases were not run; see --op {names}")
     return report

@@ -8,7 +8,9 @@ from ._model import Case, Operator
 from ._norm_multiply_dropout import NORM_MULTIPLY_DROPOUT
 from ._norms import NORMS
 
-OPERATORS = {operator.name: operator for operator in (NORM_MULTIPLY_DROPOUT, *NORMS)}
+# To these a shape means the same thing, so they take `--shape` and `--sweep` without being named.
+_ROW_OPERATORS = (NORM_MULTIPLY_DROPOUT, *NORMS)
+OPERATORS = {operator.name: operator for operator in (*_ROW_OPERATORS,)}
 
 _SWEEP_WIDTHS = sorted(
     [2**power for power in range(4, 19)]
@@ -23,19 +25,33 @@ def sweep_shapes(device: torch.device) -> list[tuple[int, int]]:
     return [(_SWEEP_ELEMENTS[device.type] // width, width) for width in _SWEEP_WIDTHS]
 
 
+class ShapeError(ValueError):
+    """A shape with too many or too few sizes for an operator."""
+
+
 def select(
     device: torch.device,
     operators: Sequence[str],
     substrings: Sequence[str],
-    shapes: Sequence[tuple[int, int]],
+    shapes: Sequence[tuple[int, ...]],
     dtype: torch.dtype,
 ) -> list[tuple[Operator, Case]]:
     """An empty filter keeps everything; `shapes` replace the operators' own cases."""
-    custom = [Case(shape, dtype=dtype) for shape in shapes]
+    named = [operator for operator in OPERATORS.values() if operator.name in operators]
     return [
         (operator, case)
-        for operator in OPERATORS.values()
-        if not operators or operator.name in operators
-        for case in custom or (operator.gpu_cases if device.type == "cuda" else operator.cpu_cases)
+        for operator in named or (_ROW_OPERATORS if shapes else OPERATORS.values())
+        for case in _custom_cases(operator, shapes, dtype)
+        or (operator.gpu_cases if device.type == "cuda" else operator.cpu_cases)
         if not substrings or any(substring in case.name for substring in substrings)
+    ]
+
+
+def _custom_cases(
+    operator: Operator, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
+) -> list[Case]:
+    if any(len(shape) != len(operator.sizes) for shape in shapes):
+        raise ShapeError(f"{operator.name} takes --shape {'x'.join(operator.sizes)}")
+    return [
+        Case(shape, dtype=dtype, variant=each) for shape in shapes for each in operator.variants
     ]

@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from ._report import Report, Result, contenders, headline
+from ._report import Report, Result, contenders, headline, is_wall_time
 
 _OUTCOME = {True: "met", False: "missed", None: "undecided"}
 
@@ -19,6 +19,10 @@ def table(report: Report) -> str:
     notes = []
     if any("both" in result["floor_us"] for result in results):
         notes.append(f"both: wall time of forward plus backward, {report['threads']} CPU threads.")
+    if any(is_wall_time(result) and {*result["floor_us"]} - {"both"} for result in results):
+        notes.append(f"A direction alone: its wall time, {report['threads']} CPU threads.")
+    if any(result.get("peak_bytes") for result in results):
+        notes.append("memory: the inputs, and the most that forward plus backward holds besides.")
     recorded = dict.fromkeys(name for result in results for name in result["recorded"])
     notes += [f"{name}: recorded on an H100, not timed in this run." for name in recorded]
     if any(verdict["met"] is None for result in results for verdict in result["verdicts"].values()):
@@ -51,10 +55,16 @@ def _operator_table(operator: str, results: list[Result]) -> list[str]:
         for index, phase in enumerate(result["floor_us"]):
             row = ["" if index else result["case"], phase]
             row += [_cell(result, name, phase) for name in names]
-            if verdict := result["verdicts"].get(phase):
-                row += [verdict["measured"], verdict["target"], _OUTCOME[verdict["met"]]]
-            rows.append(row)
+            rows.append(row + _verdict_cells(result, phase))
+        if peaks := result.get("peak_bytes"):
+            cells = [f"{peaks[name] / 1e9:.2f} GB" if name in peaks else "-" for name in names]
+            rows.append(["", "memory", *cells, *_verdict_cells(result, "memory")])
     return _align(rows, right=range(2, 2 + len(names)))
+
+
+def _verdict_cells(result: Result, phase: str) -> list[str]:
+    verdict = result["verdicts"].get(phase)
+    return [verdict["measured"], verdict["target"], _OUTCOME[verdict["met"]]] if verdict else []
 
 
 def _cell(result: Result, name: str, phase: str) -> str:

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from ._model import Case, Near, Percent, Speedup
+from ._model import Case, Linear, Near, Percent, Speedup
 from ._report import Result, Verdict
 
 
 def judge(case: Case, result: Result, earlier: Sequence[Result]) -> dict[str, Verdict]:
-    """The verdict on each phase that has a target; a `Near` one looks among `earlier` results."""
+    """The verdict on each phase that has a target; some look among the `earlier` results."""
     verdicts = {}
     for phase, percent in result["percent"].get("fusegrad", {}).items():
         match case.target:
@@ -19,7 +19,39 @@ def judge(case: Case, result: Result, earlier: Sequence[Result]) -> dict[str, Ve
                 verdicts[phase] = _near(near, result, phase, earlier)
             case Speedup() as speedup:
                 verdicts[phase] = _speedup(speedup, result, phase)
+            case Linear() as linear:
+                other = _baseline(linear.case, result, earlier)
+                base = other and other["time_us"]["fusegrad"][phase]
+                verdicts[phase] = _growth(linear, result["time_us"]["fusegrad"][phase], base)
+    if peak := result.get("peak_bytes", {}).get("fusegrad"):
+        if case.most_bytes:
+            verdicts["memory"] = Verdict(
+                target=f"under {case.most_bytes / 1e9:g} GB",
+                measured=f"{peak / 1e9:.2f} GB",
+                met=peak < case.most_bytes,
+            )
+        elif isinstance(case.target, Linear):
+            other = _baseline(case.target.case, result, earlier)
+            verdicts["memory"] = _growth(
+                case.target, peak, other and other["peak_bytes"]["fusegrad"]
+            )
     return verdicts
+
+
+def _baseline(case: str, result: Result, earlier: Sequence[Result]) -> Result | None:
+    for other in earlier:
+        if (other["operator"], other["case"]) == (result["operator"], case) and not other["error"]:
+            return other
+    return None
+
+
+def _growth(target: Linear, value: float, base: float | None) -> Verdict:
+    wanted = f"at most {target.factor:g}x {target.case}"
+    if base is None:
+        return Verdict(target=wanted, measured="", met=None)
+    return Verdict(
+        target=wanted, measured=f"{value / base:.2f}x", met=value <= target.factor * base
+    )
 
 
 def _at_least(percent: float, least: float | None, target: str) -> Verdict:
@@ -29,13 +61,9 @@ def _at_least(percent: float, least: float | None, target: str) -> Verdict:
 
 def _near(target: Near, result: Result, phase: str, earlier: Sequence[Result]) -> Verdict:
     percent = result["percent"]["fusegrad"][phase]
-    for other in earlier:
-        is_baseline = (other["operator"], other["case"]) == (result["operator"], target.case)
-        if is_baseline and not other["error"]:
-            baseline = other["percent"]["fusegrad"][phase]
-            return _at_least(
-                percent, baseline - target.points, f"{baseline:.1f}% - {target.points:g}"
-            )
+    if other := _baseline(target.case, result, earlier):
+        baseline = other["percent"]["fusegrad"][phase]
+        return _at_least(percent, baseline - target.points, f"{baseline:.1f}% - {target.points:g}")
     return _at_least(percent, None, f"{target.case} - {target.points:g}")
 
 
