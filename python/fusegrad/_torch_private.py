@@ -8,6 +8,8 @@ from torch.autograd import forward_ad
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 any_autocast_enabled = torch._C._is_any_autocast_enabled
+# As `torch.compiler.disable`, but it imports the compiler only when first called.
+outside_compile: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
 _functorch_active = torch._C._are_functorch_transforms_active
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 
@@ -15,6 +17,10 @@ _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 def transforms_active() -> bool:
     """Whether `torch.func` or forward-mode differentiation is watching."""
     return _functorch_active() or forward_ad._current_level >= 0
+
+
+def forward_mode_active() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def defaults_and_written(overload: Any) -> tuple[list[Any], list[int]]:

@@ -4,10 +4,28 @@ import torch
 from torch import Tensor
 
 from ._ops.checks import Check
+from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
 
-__all__ = ["LayerNorm", "NormMultiplyDropout", "RMSNorm"]
+__all__ = ["Embedding", "LayerNorm", "NormMultiplyDropout", "RMSNorm"]
+
+
+class Embedding(torch.nn.Embedding):
+    """`torch.nn.Embedding` on fusegrad's kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.max_norm is not None:
+            torch.embedding_renorm_(
+                self.weight.detach(), input.contiguous(), self.max_norm, self.norm_type
+            )
+        return embedding(
+            input,
+            self.weight,
+            self.padding_idx,
+            scale_grad_by_freq=self.scale_grad_by_freq,
+            sparse=self.sparse,
+        )
 
 
 class LayerNorm(torch.nn.LayerNorm):

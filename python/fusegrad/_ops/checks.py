@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_OUT_OF_RANGE = re.compile(r"\w+: dim must be in ")
+_OUT_OF_RANGE = re.compile(r"\w+: (dim|indices|positives|negatives|candidates) must be in ")
 
 
 def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -39,6 +39,16 @@ class Check:
 
     def error(self, message: str) -> ArgumentError:
         return argument_error(f"{self.op}: {message}")
+
+    def tensor(self, name: str, given: object) -> None:
+        if not isinstance(given, Tensor):
+            raise self.error(f"'{name}' must be a tensor, but is {type(given).__name__}")
+
+    def dimensions(self, name: str, tensor: Tensor, count: int) -> None:
+        if tensor.dim() != count:
+            raise self.error(
+                f"{name} must have {count} dimensions, but has shape {list(tensor.shape)}"
+            )
 
     def floating(self, name: str, tensor: Tensor) -> None:
         if tensor.dtype not in FLOATS:

@@ -39,9 +39,9 @@ class Operator:
 
     `fake` validates the arguments and makes empty outputs. `formula` computes the outputs from
     differentiable ATen calls. When gradients are recorded, `node` is attached to the kernel's
-    outputs. Without one `differentiate` runs instead, or else the formula, as for every backward
-    operator. These functions get every argument, by position. `trace` may rewrite the arguments
-    of a call through `torch.ops`.
+    outputs. Without one, or in a call that `unless` picks, `differentiate` runs instead, or else
+    the formula, as for most backward operators. These functions get every argument, by position.
+    `trace` may rewrite the arguments of a call through `torch.ops`.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class Operator:
         fake: Callable[..., Any],
         formula: Callable[..., Any],
         node: type[Node] | None = None,
+        unless: Callable[..., bool] | None = None,
         differentiate: Callable[..., Any] | None = None,
         trace: Callable[..., Sequence[Any]] = lambda *arguments: arguments,
     ) -> None:
@@ -62,6 +63,7 @@ class Operator:
         self._dispatch = direct_call(self.overload)
         self._attach = None if node is None else direct_apply(node)
         self._inputs = 0 if node is None else node.inputs
+        self._unless = unless
         self._differentiate = differentiate or formula
         defaults, self._written = defaults_and_written(self.overload)
 
@@ -105,7 +107,7 @@ class Operator:
             return self.formula(*arguments)
         if not records_gradients(arguments):
             return self._kernel(arguments)
-        if self._attach is None:
+        if self._attach is None or (self._unless and self._unless(*arguments)):
             return self._differentiate(*arguments)
         outputs, inputs = self._kernel(arguments), self._inputs
         # Autograd gives the very tensors that the node returns their history.

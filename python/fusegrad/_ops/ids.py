@@ -1,0 +1,51 @@
+"""What the operators that index a table share: checks of their ids, and counts of them."""
+
+import torch
+from torch import Tensor
+
+from .._torch_private import transforms_active
+from .checks import Check
+
+ID_DTYPES = (torch.int32, torch.int64)
+
+
+def is_concrete(tensor: Tensor) -> bool:
+    """Whether Python may branch on the tensor's values and sizes: no tracer or transform has it."""
+    if torch.compiler.is_compiling() or transforms_active():
+        return False
+    return type(tensor) is Tensor and not tensor.is_meta
+
+
+def check_ids(check: Check, name: str, ids: Tensor, like: Tensor) -> None:
+    check.device(name, ids, like)
+    check.dtype(name, ids, *ID_DTYPES)
+
+
+def check_range(check: Check, name: str, ids: Tensor, rows: int) -> None:
+    """On the CPU only. Elsewhere this would wait for the device, so ATen's own assert serves."""
+    if ids.is_cpu and is_concrete(ids):
+        # In int64, since the number of rows need not fit in the ids' dtype.
+        outside = ids[(ids < 0) | (ids.long() >= rows)]
+        if len(outside) > 0:
+            raise check.error(f"{name} must be in [0, {rows}), but holds {int(outside[0])}")
+
+
+def check_padding(check: Check, padding_idx: int, rows: int) -> None:
+    if not -1 <= padding_idx < rows:
+        raise check.error(f"padding_idx must be -1 or in [0, {rows}), but is {padding_idx}")
+
+
+def padding_row(check: Check, padding_idx: int, weight: Tensor) -> int:
+    """A public function's `padding_idx`, which may count from the end, as a row's number."""
+    check.tensor("weight", weight)
+    check.dimensions("weight", weight, 2)
+    rows = weight.shape[0]
+    if not -rows <= padding_idx < rows:
+        raise check.error(f"padding_idx must be in [{-rows}, {rows}), but is {padding_idx}")
+    return padding_idx + rows if padding_idx < 0 else padding_idx
+
+
+def occurrences(ids: Tensor, rows: int) -> Tensor:
+    """`[rows, 1]`: how often each row is named. Unlike `bincount`, it does not synchronise."""
+    flat = ids.reshape(-1, 1).long()
+    return flat.new_zeros(rows, 1).scatter_add(0, flat, torch.ones_like(flat))

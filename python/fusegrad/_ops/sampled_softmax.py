@@ -1,0 +1,182 @@
+"""The cross-entropy of a positive row of a table against sampled negative ones."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .checks import Check, accumulation_dtype
+from .embedding_dot import (
+    check_candidates,
+    check_factors,
+    dot_backward,
+    dot_forward,
+    empty_gradients,
+    empty_scales,
+    factor_gradients,
+    in_one_dtype,
+)
+from .ids import ID_DTYPES, check_ids, check_range, padding_row
+from .operator import Node, Operator
+
+_check = Check("sampled_softmax_loss")
+_OPTIONS = "bool normalize=False, SymInt padding_idx=-1"
+_EPS = 1e-6
+
+
+def _fake_forward(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    positives, negatives, weights, temperature, normalize, padding_idx = arguments
+    wide, count = accumulation_dtype(queries.dtype), queries.shape[:1]
+    check_factors(_check, queries, weight, padding_idx)
+    check_ids(_check, "positives", positives, queries)
+    _check.shape("positives", positives, count)
+    check_candidates(_check, "negatives", negatives, queries)
+    _check.dtype("negatives", negatives, positives.dtype, positives.dtype)
+    if weights is not None:
+        _check.matches("weights", weights, queries.new_empty(count, dtype=wide))
+    if not temperature > 0:
+        raise _check.error(f"temperature must be positive, but is {temperature:g}")
+    candidates = negatives.new_empty(negatives.shape[0], negatives.shape[1] + 1)
+    return (
+        queries.new_empty((), dtype=wide),
+        candidates,
+        queries.new_empty(candidates.shape, dtype=wide),
+        empty_scales(queries, candidates, normalize),
+    )
+
+
+def _log_probabilities(
+    queries: Tensor, weight: Tensor, candidates: Tensor, *options: Any
+) -> tuple[Tensor, Tensor]:
+    """Of each candidate; and the rows' scales."""
+    temperature, normalize, padding_idx = options
+    dots, scales = dot_forward(queries, weight, candidates, normalize, _EPS, padding_idx, True)
+    left_out = functional.pad(candidates[:, 1:] == candidates[:, :1], (1, 0))
+    return (dots / temperature).masked_fill(left_out, -torch.inf).log_softmax(1), scales
+
+
+def _slopes(log_probabilities: Tensor, weights: Tensor | None, temperature: float) -> Tensor:
+    negative = log_probabilities[:, 1:].exp()
+    # The positive's probability less one, without the cancellation.
+    slopes = torch.cat([-negative.sum(1, keepdim=True), negative], 1) / temperature
+    return (
+        slopes / slopes.shape[0] if weights is None else slopes * (weights / weights.sum())[:, None]
+    )
+
+
+def _forward_formula(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """Also the way to a gradient for `weights`; the dots then still come from their kernels."""
+    positives, negatives, weights, *options = arguments
+    _fake_forward(queries, weight, *arguments)
+    check_range(_check, "positives", positives, weight.shape[0])
+    check_range(_check, "negatives", negatives, weight.shape[0])
+    candidates = torch.cat([positives[:, None], negatives], 1)
+    log_probabilities, scales = _log_probabilities(queries, weight, candidates, *options)
+    losses = -log_probabilities[:, 0]
+    loss = losses.mean() if weights is None else (losses * weights).sum() / weights.sum()
+    return loss, candidates, _slopes(log_probabilities, weights, options[0]).detach(), scales
+
+
+def _fake_backward(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    queries, weight, candidates, slopes, scales, normalize, padding_idx, wanted = arguments
+    check_factors(_check, queries, weight, padding_idx)
+    check_candidates(_check, "candidates", candidates, queries)
+    like_slopes = queries.new_empty(candidates.shape, dtype=accumulation_dtype(queries.dtype))
+    _check.all_match(
+        {"d_loss": d_loss, "slopes": slopes, "scales": scales},
+        (like_slopes.new_empty(()), like_slopes, empty_scales(queries, candidates, normalize)),
+    )
+    return empty_gradients(queries, weight, wanted)
+
+
+def _backward_formula(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    _fake_backward(d_loss, *arguments)
+    queries, weight, candidates, slopes, scales, normalize, padding_idx, wanted = arguments
+    return dot_backward(
+        d_loss * slopes, queries, weight, candidates, scales, normalize, _EPS, padding_idx, wanted
+    )
+
+
+class SampledSoftmax(Node):
+    inputs = 2
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        queries, weight, ((_, _, weights, *ctx.options), (loss, *saved)) = arguments
+        ctx.save_for_backward(queries, weight, *saved, weights)
+        ctx.set_materialize_grads(False)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, d_loss: Tensor | None) -> tuple[Tensor | None, ...]:
+        if d_loss is None:
+            return None, None, None
+        queries, weight, candidates, slopes, scales, weights = ctx.saved_tensors
+        temperature, *options = ctx.options
+        if torch.is_grad_enabled():
+            # The kernel's slopes have no history, and the next order needs theirs.
+            log_probabilities, _ = _log_probabilities(queries, weight, candidates, *ctx.options)
+            slopes = _slopes(log_probabilities, weights, temperature)
+        needs = ctx.needs_input_grad
+        arguments = (d_loss, queries, weight, candidates, slopes, scales, *options)
+        return *factor_gradients(_backward, needs[0], needs[1], *arguments), None
+
+
+def _trains_weights(*arguments: Any) -> bool:
+    weights = arguments[4]
+    return weights is not None and weights.requires_grad
+
+
+_forward = Operator(
+    "sampled_softmax_forward(Tensor queries, Tensor weight, Tensor positives, Tensor negatives, "
+    f"Tensor? weights, float temperature=1., {_OPTIONS}) "
+    "-> (Tensor loss, Tensor candidates, Tensor slopes, Tensor scales)",
+    fake=_fake_forward,
+    formula=_forward_formula,
+    node=SampledSoftmax,
+    unless=_trains_weights,
+)
+_backward = Operator(
+    "sampled_softmax_backward(Tensor d_loss, Tensor queries, Tensor weight, Tensor candidates, "
+    f"Tensor slopes, Tensor scales, {_OPTIONS}, int wanted=3) "
+    "-> (Tensor d_queries, Tensor d_weight)",
+    fake=_fake_backward,
+    formula=_backward_formula,
+)
+
+
+def sampled_softmax_loss(
+    queries: Tensor,
+    weight: Tensor,
+    positives: Tensor,
+    negatives: Tensor,
+    *,
+    temperature: float = 1.0,
+    normalize: bool = False,
+    weights: Tensor | None = None,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """The cross-entropy of `positives [T]` against `negatives [T, N]`, both rows of `weight`.
+
+    The logits are `embedding_dot(queries, weight, ...) / temperature`, and a negative equal to its
+    positive is left out. The result is the mean over T, weighted by `weights [T]` if given, in
+    float32 (float64 for float64 input). Nothing of size T×N×D is allocated.
+    """
+    queries, weight = in_one_dtype(_check, queries, weight)
+    _check.tensor("positives", positives)
+    _check.tensor("negatives", negatives)
+    if isinstance(temperature, Tensor):
+        # The dispatcher would take its value, and silently drop its gradient.
+        raise _check.error("temperature must be a number, but is a tensor")
+    if positives.dtype != negatives.dtype and positives.dtype in ID_DTYPES:
+        _check.dtype("negatives", negatives, *ID_DTYPES)
+        positives, negatives = positives.long(), negatives.long()
+    if weights is not None:
+        _check.tensor("weights", weights)
+        if not weights.is_complex():
+            weights = weights.to(accumulation_dtype(queries.dtype))
+    padding = -1 if padding_idx is None else padding_row(_check, padding_idx, weight)
+    return _forward(
+        queries, weight, positives, negatives, weights, temperature, normalize, padding
+    )[0]
