@@ -10,13 +10,15 @@ import torch
 
 import fusegrad
 from fusegrad import bench
-from fusegrad.bench import _check, _measure, _runner, _selection
-from fusegrad.bench._model import Case, Near, Percent, Speedup, Work
+from fusegrad.bench import _check, _embeddings, _measure, _runner, _selection
+from fusegrad.bench._model import Case, Linear, Near, Percent, Speedup, Work
+from fusegrad.bench._table import table
 from fusegrad.bench._targets import judge
 
 CPU = torch.device("cpu")
 COPY_RATE = 1e10
 GATE = _selection.OPERATORS["norm_multiply_dropout"]
+LOSS = _selection.OPERATORS["sampled_softmax_loss"]
 SMALL = ("--op", GATE.name, "--shape", "33x50", "--peers", "eager")
 
 
@@ -128,11 +130,13 @@ def test_default_cpu_run_compiles_once_and_stops_in_time(cli, monkeypatch):
 
     def measure_small(operator, case, device, rate, peers, seconds):
         compiled.append("compile" in peers)
-        return _measure.measure(operator, Case((4, 8)), device, rate)
+        return _measure.measure(operator, Case((4, 8, 6, 2)[: len(operator.sizes)]), device, rate)
 
     monkeypatch.setattr(_runner, "measure", measure_small)
     monkeypatch.setattr(_runner, "_quick_compiles", nullcontext)
-    assert "--peers eager compile" in cli()[1]
+    out = cli()[1]
+    assert "--peers eager compile" in out
+    assert "were not run; see --op embedding sampled_softmax_loss" in out
     assert compiled == [True] + [False] * (len(compiled) - 1)
     assert len(compiled) > 1
     monkeypatch.setattr(_runner, "_BRIEF_RUN_SECONDS", -1)
@@ -201,6 +205,8 @@ def test_missing_matplotlib_is_reported_before_the_run(cli, monkeypatch, tmp_pat
     [
         ("--op softmax", "invalid choice"),
         ("--shape 0x8", "positive sizes"),
+        ("--shape 8x8x8", "norm_multiply_dropout takes --shape ROWSxWIDTH"),
+        ("--op embedding --sweep", "embedding takes --shape ROWSxWIDTHxIDS"),
         ("--shape 8x8 --sweep", "not allowed with"),
         ("--dtype float32", "needs --shape or --sweep"),
         ("--device tpu", "expected cpu, cuda"),
@@ -222,6 +228,97 @@ def test_bad_flags(cli, monkeypatch, tmp_path, flags, message):
     status, out, err = cli(*flags.split())
     assert (status, out) == (2, "")
     assert message in err
+
+
+def test_a_shape_alone_times_the_norms_only():
+    cases = _selection.select(CPU, [], [], [(8, 16)], torch.float32)
+    names = ["norm_multiply_dropout", "layer_norm", "rms_norm", "add_norm", "var_mean"]
+    assert [operator.name for operator, _ in cases] == names
+
+
+def test_embedding_on_a_cpu_times_backward_alone_at_each_skew(cli):
+    status, out, _ = cli("--op", "embedding", "--shape", "30x8x500", "--peers", "eager", "--json")
+    report = json.loads(out)
+    assert status == 0
+    assert [result["case"].split()[-1] for result in report["results"]] == [
+        "uniform",
+        "zipf",
+        "equal",
+    ]
+    floor = 1e6 * (500 * 8 + 500 * 8 * 2 + 30 * 8 * 2) / COPY_RATE
+    for result in report["results"]:
+        assert result["floor_us"] == {"backward": pytest.approx(floor)}
+        assert list(result["time_us"]["eager"]) == ["backward"]
+    assert "A direction alone" in table(report)
+
+
+def test_zipf_ids_have_their_exponent():
+    counts = _embeddings._ids("zipf", 1000, 10**6, CPU).bincount().sort(descending=True).values
+    assert float(counts[0] / counts[9]) == pytest.approx(10**1.05, rel=0.04)
+
+
+@pytest.mark.parametrize("variant", ["", "table-first"])
+def test_the_loss_is_checked_against_what_its_peers_compute(monkeypatch, variant):
+    monkeypatch.setitem(_embeddings._GATHERED_ELEMENTS, "cpu", 1)
+    problem = LOSS.build(Case((40, 8, 30, 5), dtype=torch.float64, variant=variant), CPU)
+    results = []
+    for function in (problem.formula, problem.definition):
+        loss = function(*problem.inputs.values())
+        results.append((loss, torch.autograd.grad(loss, list(problem.leaves.values()))))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("embedding", "30x8x500"), ("sampled_softmax_loss", "40x8x30x5")]
+)
+def test_wrong_gradient_of_a_table_is_caught(cli, monkeypatch, name, shape):
+    flags, right = ("--op", name, "--shape", shape, "--peers=none"), getattr(fusegrad, name)
+    assert cli(*flags)[0] == 0
+    monkeypatch.setattr(fusegrad, name, lambda a, w, *r, **k: right(a, spoil_gradient(w), *r, **k))
+    status, out, _ = cli(*flags)
+    assert status == 1
+    assert "the gradient of weight has" in out
+
+
+@pytest.mark.parametrize(
+    ("case", "time", "peak", "met"),
+    [
+        (Case((1,), most_bytes=1e9), 1, 9e8, {"memory": True}),
+        (Case((1,), most_bytes=1e9), 1, 1e9, {"memory": False}),
+        (Case((1,), Linear("small", 10)), 99, 1001, {"forward": True, "memory": False}),
+        (Case((1,), Linear("small", 10)), 101, 999, {"forward": False, "memory": True}),
+        (Case((1,), Linear("not run", 10)), 1, 1, {"forward": None, "memory": None}),
+    ],
+)
+def test_targets_for_memory_and_growth(case, time, peak, met):
+    earlier = [{**figures("small", fusegrad=10), "peak_bytes": {"fusegrad": 100}}]
+    verdicts = judge(case, {**figures(fusegrad=time), "peak_bytes": {"fusegrad": peak}}, earlier)
+    assert {phase: verdict["met"] for phase, verdict in verdicts.items()} == met
+
+
+def test_saved_report_loads_with_or_without_the_later_fields(cli, tmp_path):
+    pytest.importorskip("matplotlib")
+    report = json.loads(cli(*SMALL, "--json")[1])
+    (older,) = report["results"]
+    del older["wall_time"], older["peak_bytes"]
+    flags = ("--op", "embedding", "--shape", "30x8x50", "--peers", "none", "--json")
+    report["results"] += json.loads(cli(*flags)[1])["results"]
+    report["results"][-1]["peak_bytes"] = {"fusegrad": 25 * 10**7}
+    (tmp_path / "run.json").write_text(json.dumps(report))
+    status, out, _ = cli("--load", tmp_path / "run.json", "--chart", tmp_path / "bars.svg")
+    assert status == 0
+    assert all(text in out for text in ("33x50 bfloat16", "30x8x50 bfloat16 zipf", "0.25 GB"))
+    chart = (tmp_path / "bars.svg").read_text()
+    assert all(text in chart for text in ("embedding, backward", "30x8x50 bfloat16 zipf"))
+
+
+def test_gpu_measures_the_memory_of_the_loss(gpu):
+    case = Case((500, 256, 400, 64), dtype=torch.float32, wall_time=True, most_bytes=1e9, tf32=True)
+    precision = torch.get_float32_matmul_precision()
+    result = _measure.measure(LOSS, case, torch.device(gpu), COPY_RATE, ["eager"])
+    assert result["error"] is None
+    assert 0 < result["peak_bytes"]["fusegrad"] < 400 * 64 * 256 * 4 < result["peak_bytes"]["eager"]
+    assert torch.get_float32_matmul_precision() == precision
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

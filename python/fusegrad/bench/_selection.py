@@ -4,13 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
+from ._embeddings import EMBEDDINGS
 from ._model import Case, Operator
 from ._norm_multiply_dropout import NORM_MULTIPLY_DROPOUT
 from ._norms import NORMS
+from ._slices import SLICES
 
 # To these a shape means the same thing, so they take `--shape` and `--sweep` without being named.
 _ROW_OPERATORS = (NORM_MULTIPLY_DROPOUT, *NORMS)
-OPERATORS = {operator.name: operator for operator in (*_ROW_OPERATORS,)}
+OPERATORS = {operator.name: operator for operator in (*_ROW_OPERATORS, *EMBEDDINGS, *SLICES)}
 
 _SWEEP_WIDTHS = sorted(
     [2**power for power in range(4, 19)]
