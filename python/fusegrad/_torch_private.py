@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 from torch.autograd import forward_ad
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 # As `torch.compiler.disable`, but it imports the compiler only when first called.
-outside_compile: Callable[[Callable[..., Any]], Callable[..., Any]] = torch._disable_dynamo
+outside_compile: Callable[[Callable[..., Any]], Callable[..., Any]] = _disable_dynamo
 _functorch_active = torch._C._are_functorch_transforms_active
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 

@@ -51,8 +51,9 @@ def _fake_backward(
     grad: Tensor, indices: Tensor, num_weights: int, padding_idx: int, _: bool
 ) -> Tensor:
     check = _check_backward
-    check.has_columns("grad", grad)
+    check.floating("grad", grad)
     check_ids(check, "indices", indices, grad)
+    check.dimensions("grad", grad, indices.dim() + 1)
     check.shape("grad", grad, (*indices.shape, grad.shape[-1]))
     if num_weights < 0:
         raise check.error(f"num_weights must not be negative, but is {num_weights}")
@@ -104,7 +105,8 @@ class Embedding(Node):
         if grad is None:
             return None, None, None
         padding_idx, by_frequency, sparse = ctx.options
-        arguments = (grad, *ctx.saved_tensors, ctx.num_weights, padding_idx, by_frequency)
+        (indices,) = ctx.saved_tensors
+        arguments = (grad, indices, ctx.num_weights, padding_idx, by_frequency)
         if not sparse:
             return _backward(*arguments), None, None
         gradient = _sparse_backward(*arguments)

@@ -17,7 +17,7 @@ from .embedding_dot import (
     factor_gradients,
     in_one_dtype,
 )
-from .ids import ID_DTYPES, check_ids, check_range, padding_row
+from .ids import ID_DTYPES, check_range, padding_row
 from .operator import Node, Operator
 
 _check = Check("sampled_softmax_loss")
@@ -29,10 +29,10 @@ def _fake_forward(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Ten
     positives, negatives, weights, temperature, normalize, padding_idx = arguments
     wide, count = accumulation_dtype(queries.dtype), queries.shape[:1]
     check_factors(_check, queries, weight, padding_idx)
-    check_ids(_check, "positives", positives, queries)
-    _check.shape("positives", positives, count)
     check_candidates(_check, "negatives", negatives, queries)
-    _check.dtype("negatives", negatives, positives.dtype, positives.dtype)
+    _check.device("positives", positives, queries)
+    _check.shape("positives", positives, count)
+    _check.dtype("positives", positives, negatives.dtype, negatives.dtype)
     if weights is not None:
         _check.matches("weights", weights, queries.new_empty(count, dtype=wide))
     if not temperature > 0:
@@ -169,7 +169,8 @@ def sampled_softmax_loss(
     if isinstance(temperature, Tensor):
         # The dispatcher would take its value, and silently drop its gradient.
         raise _check.error("temperature must be a number, but is a tensor")
-    if positives.dtype != negatives.dtype and positives.dtype in ID_DTYPES:
+    if positives.dtype != negatives.dtype:
+        _check.dtype("positives", positives, *ID_DTYPES)
         _check.dtype("negatives", negatives, *ID_DTYPES)
         positives, negatives = positives.long(), negatives.long()
     if weights is not None:
