@@ -4,8 +4,8 @@
 #include <string>
 
 #include "core/check.h"
+#include "core/choices.h"
 #include "fusegrad/info.h"
-#include "row/plan.h"
 
 #define FUSEGRAD_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -39,7 +39,7 @@ FUSEGRAD_EXPORT const char* fusegrad_cuda_obstacle() { return answer(fusegrad::c
 
 FUSEGRAD_EXPORT const char* fusegrad_prefer_plan(const char* words) {
   return answer([&] {
-    fusegrad::row::set_preferences(fusegrad::row::parse_preferences(words));
+    fusegrad::set_choices(fusegrad::Choices(words));
     return "";
   });
 }

@@ -5,8 +5,8 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 
+#include "core/choices.h"
 #include "core/cpu.h"
 #include "core/cuda/runtime.h"
 #include "core/gpu_profile.h"
@@ -47,8 +47,7 @@ enum class Storage : uint8_t {
   kSplit,
 };
 
-// Choices that tests and tuning take away from the planners. Zero leaves a number to them, and
-// they pass over a choice that cannot hold the problem.
+// The row planners' share of the choices. Zero leaves a number to them.
 struct Preferences {
   std::optional<Storage> storage;
   std::optional<Isa> isa;
@@ -63,12 +62,7 @@ struct Preferences {
   std::optional<bool> rotate;
 };
 
-// Reads words such as "storage=split tiles=3".
-Preferences parse_preferences(std::string_view words);
-
-// They hold for the whole process, because autograd runs backward on threads of its own.
-void set_preferences(const Preferences& preferences);
-Preferences preferences();
+Preferences preferences_in(const Choices& chosen);
 
 struct CpuPlan {
   Storage storage = Storage::kStreamed;

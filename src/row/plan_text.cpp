@@ -1,8 +1,6 @@
 // Plans and preferences as text.
-#include <algorithm>
 #include <array>
-#include <mutex>
-#include <sstream>
+#include <string_view>
 
 #include "core/check.h"
 #include "row/plan.h"
@@ -15,53 +13,20 @@ constexpr std::array<std::string_view, 6> kStorageNames{"registers",      "clust
 
 std::string_view name_of(Storage storage) { return kStorageNames[static_cast<size_t>(storage)]; }
 
-std::mutex preferences_mutex;
-Preferences current_preferences;
-
 }  // namespace
 
-Preferences parse_preferences(std::string_view words) {
-  Preferences result;
-  std::istringstream stream{std::string(words)};
-  for (std::string word; stream >> word;) {
-    const std::string key = word.substr(0, word.find('='));
-    const std::string value = word.substr(word.find('=') + 1);
-    const auto* storage = std::find(kStorageNames.begin(), kStorageNames.end(), value);
-    if (key == "storage" && storage != kStorageNames.end()) {
-      result.storage = static_cast<Storage>(storage - kStorageNames.begin());
-    } else if (key == "isa") {
-      result.isa = parse_isa(value);
-    } else if (key == "access") {
-      result.access = std::stoi(value);
-    } else if (key == "packs") {
-      result.packs = std::stoi(value);
-    } else if (key == "strip") {
-      result.strip = std::stoi(value);
-    } else if (key == "threads") {
-      result.threads = std::stoi(value);
-    } else if (key == "tiles") {
-      result.tiles = std::stoi(value);
-    } else if (key == "row_blocks") {
-      result.row_blocks = std::stoi(value);
-    } else if (key == "prefetch") {
-      result.prefetch = std::stoi(value);
-    } else if (key == "rotate") {
-      result.rotate = std::stoi(value) != 0;
-    } else {
-      Check{"plan preferences"}.fail("unknown choice ", word);
-    }
-  }
-  return result;
-}
-
-void set_preferences(const Preferences& preferences) {
-  const std::lock_guard lock(preferences_mutex);
-  current_preferences = preferences;
-}
-
-Preferences preferences() {
-  const std::lock_guard lock(preferences_mutex);
-  return current_preferences;
+Preferences preferences_in(const Choices& chosen) {
+  const auto number = [&](std::string_view key) { return chosen.number(key).value_or(0); };
+  return {.storage = chosen.one_of<Storage>("storage", kStorageNames),
+          .isa = chosen.isa(),
+          .access = number("access"),
+          .packs = number("packs"),
+          .strip = number("strip"),
+          .threads = number("threads"),
+          .tiles = number("tiles"),
+          .row_blocks = number("row_blocks"),
+          .prefetch = chosen.number("prefetch"),
+          .rotate = chosen.number("rotate") ? std::optional(number("rotate") != 0) : std::nullopt};
 }
 
 std::string describe(const CpuPlan& plan) {

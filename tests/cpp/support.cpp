@@ -6,8 +6,8 @@
 #include <random>
 
 #include "core/check.h"
+#include "core/choices.h"
 #include "emulator/simt.h"
-#include "row/plan.h"
 
 namespace fusegrad::testing {
 namespace {
@@ -115,9 +115,9 @@ std::string name_of_backend(const ::testing::TestParamInfo<Backend>& info) {
 
 void BackendTest::SetUp() {
   const Backend& backend = GetParam();
-  const row::Preferences preferences = row::parse_preferences(backend.preferences);
-  if (preferences.isa > best_isa()) GTEST_SKIP() << "this CPU lacks " << backend.preferences;
-  row::set_preferences(preferences);
+  const Choices chosen(backend.preferences);
+  if (chosen.isa() > best_isa()) GTEST_SKIP() << "this CPU lacks " << backend.preferences;
+  set_choices(chosen);
   emulator::settings().reversed = backend.reversed;
   generator().seed(1);
   context_.device = backend.device;
@@ -129,7 +129,7 @@ void BackendTest::SetUp() {
 }
 
 void BackendTest::TearDown() {
-  row::set_preferences({});
+  set_choices({});
   emulator::settings() = {};
 }
 

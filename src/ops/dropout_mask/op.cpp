@@ -13,7 +13,7 @@ void draw(const Context& context, const row::Dropout& dropout, int64_t rows, int
   if constexpr (kCudaBuilt) {
     if (context.device == Device::kCuda) return row::gpu::draw_mask(context, dropout, rows);
   }
-  const Isa isa = std::min(best_isa(), row::preferences().isa.value_or(best_isa()));
+  const Isa isa = chosen_isa();
   row::cpu::draw_mask(context, isa, dropout, rows, width);
 }
 

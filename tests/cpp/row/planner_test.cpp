@@ -25,7 +25,7 @@ GpuPlan plan(const Problem& problem, const GpuProfile& gpu = kH100, const char* 
   return plan_for_gpu(problem,
                       problem.backward ? gpu::kernels<gate::Backward<false>>(problem.dtype)
                                        : gpu::kernels<gate::Forward<false>>(problem.dtype),
-                      gpu, parse_preferences(preferences));
+                      gpu, preferences_in(Choices(preferences)));
 }
 
 void expect_valid(const Problem& problem, const GpuProfile& gpu, const char* preferences) {
@@ -123,7 +123,8 @@ TEST(CpuPlanner, NeverExceedsTheMachinesInstructionSet) {
 }
 
 TEST(Preferences, RefuseAnUnknownChoice) {
-  EXPECT_THROW(parse_preferences("storage=tape"), std::invalid_argument);
+  EXPECT_THROW(preferences_in(Choices("storage=tape")), std::invalid_argument);
+  EXPECT_THROW(Choices("colour=red"), std::invalid_argument);
 }
 
 }  // namespace
