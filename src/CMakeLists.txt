@@ -1,4 +1,5 @@
 set(host_sources
+  core/choices.cpp
   core/copy.cpp
   core/cpu.cpp
   core/info.cpp
@@ -9,8 +10,16 @@ set(host_sources
   core/workspace.cpp
   ops/add_norm/op.cpp
   ops/dropout_mask/op.cpp
+  ops/embedding/call.cpp
+  ops/embedding/cpu.cpp
+  ops/embedding/op.cpp
+  ops/embedding/plan.cpp
+  ops/embedding_dot/op.cpp
   ops/layer_norm/op.cpp
   ops/norm_multiply_dropout/op.cpp
+  ops/sampled_softmax/op.cpp
+  ops/slices/cpu.cpp
+  ops/slices/op.cpp
   ops/var_mean/arrangement.cpp
   ops/var_mean/columns.cpp
   ops/var_mean/op.cpp
@@ -22,6 +31,7 @@ set(host_sources
 # Compiled once per instruction set.
 set(simd_sources
   ops/add_norm/kernels.cpp
+  ops/embedding/kernels.cpp
   ops/layer_norm/kernels.cpp
   ops/norm_multiply_dropout/kernels.cpp
   ops/var_mean/kernels.cpp
@@ -30,9 +40,16 @@ set(simd_sources
 set(kernel_sources
   core/cuda/copy.cu
   ops/add_norm/kernels.cu
+  ops/embedding/dot.cu
+  ops/embedding/lookup.cu
+  ops/embedding/private.cu
+  ops/embedding/runs.cu
+  ops/embedding/sort.cu
   ops/layer_norm/kernels.cu
   ops/norm_multiply_dropout/concat_kernels.cu
   ops/norm_multiply_dropout/kernels.cu
+  ops/sampled_softmax/softmax.cu
+  ops/slices/kernels.cu
   ops/var_mean/columns.cu
   ops/var_mean/kernels.cu
   row/cuda/driver.cu)

@@ -9,9 +9,13 @@ add_library(fusegrad_torch MODULE
   add_norm.cpp
   call.cpp
   dropout_mask.cpp
+  embedding.cpp
+  embedding_dot.cpp
   exports.cpp
   layer_norm.cpp
   norm_multiply_dropout.cpp
+  sampled_softmax.cpp
+  slices.cpp
   var_mean.cpp)
 target_include_directories(fusegrad_torch SYSTEM PRIVATE ${torch_root}/include)
 target_compile_definitions(fusegrad_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

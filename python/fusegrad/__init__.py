@@ -3,18 +3,28 @@
 from . import nn
 from ._native import __version__
 from ._ops.add_norm import add_norm
+from ._ops.embedding import embedding, embedding_dense_backward
+from ._ops.embedding_dot import embedding_dot
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
+from ._ops.sampled_softmax import sampled_softmax_loss
+from ._ops.slices import slice_backward, slices
 from ._ops.var_mean import var_mean
 from ._routing import portable
 
 __all__ = [
     "__version__",
     "add_norm",
+    "embedding",
+    "embedding_dense_backward",
+    "embedding_dot",
     "layer_norm",
     "nn",
     "norm_multiply_dropout",
     "portable",
     "rms_norm",
+    "sampled_softmax_loss",
+    "slice_backward",
+    "slices",
     "var_mean",
 ]

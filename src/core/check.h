@@ -50,6 +50,15 @@ struct Check {
             " must be float16, bfloat16, float32 or float64, but is ", tensor.dtype);
   }
 
+  void integral(const char* name, const TensorSpec& tensor) const {
+    dtype(name, tensor, DType::kInt32, DType::kInt64);
+  }
+
+  void rank(const char* name, const TensorSpec& tensor, size_t expected) const {
+    (*this)(tensor.sizes.size() == expected, name, " must have ", expected,
+            " dimensions, but has shape ", tensor.sizes);
+  }
+
   void has_data(const char* name, const TensorView& view) const {
     const auto address = reinterpret_cast<uintptr_t>(view.data);
     (*this)(view.numel() == 0 || (address != 0 && address % size_of(view.dtype) == 0), name,

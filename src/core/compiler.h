@@ -33,4 +33,9 @@ FUSEGRAD_INLINE constexpr T lesser(T a, T b) {
   return b < a ? b : a;
 }
 
+template <class T>
+FUSEGRAD_INLINE constexpr T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
 }  // namespace fusegrad

@@ -80,12 +80,16 @@ void copy(const Context& context, const OutputView& to, const TensorView& from) 
   });
 }
 
-void fill_zero(const Context& context, void* data, int64_t bytes) {
+void fill_bytes(const Context& context, void* data, int64_t bytes, uint8_t value) {
   if (bytes == 0) return;
   if constexpr (kCudaBuilt) {
-    if (context.device == Device::kCuda) return cuda::fill_zero(context, data, bytes);
+    if (context.device == Device::kCuda) return cuda::fill_bytes(context, data, bytes, value);
   }
-  std::memset(data, 0, bytes);
+  constexpr int64_t kBytesPerTask = 1 << 18;
+  for_each_task(context, ceil_div(bytes, kBytesPerTask), [&](int64_t task) {
+    const int64_t begin = task * kBytesPerTask;
+    std::memset(static_cast<char*>(data) + begin, value, std::min(kBytesPerTask, bytes - begin));
+  });
 }
 
 }  // namespace fusegrad

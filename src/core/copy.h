@@ -12,7 +12,11 @@ namespace fusegrad {
 // The views have one shape and dtype, and do not overlap.
 void copy(const Context& context, const OutputView& to, const TensorView& from);
 
-void fill_zero(const Context& context, void* data, int64_t bytes);
+void fill_bytes(const Context& context, void* data, int64_t bytes, uint8_t value);
+
+inline void fill_zero(const Context& context, void* data, int64_t bytes) {
+  fill_bytes(context, data, bytes, 0);
+}
 
 // A copy in units of `unit_bytes`, with its axes merged and listed innermost first.
 struct StridedCopy {

@@ -104,6 +104,16 @@ auto with_float_type(DType dtype, Visit visit) {
   }
 }
 
+// An element of a 16-bit type or of `Real` itself.
+template <class Real>
+FUSEGRAD_INLINE Real load_as(DType dtype, const void* data, int64_t index) {
+  switch (dtype) {
+    case DType::kFloat16: return widen(static_cast<const Float16*>(data)[index]);
+    case DType::kBFloat16: return widen(static_cast<const BFloat16*>(data)[index]);
+    default: return static_cast<const Real*>(data)[index];
+  }
+}
+
 FUSEGRAD_INLINE void store_as(DType dtype, void* data, int64_t index, double value) {
   const auto single = static_cast<float>(value);
   switch (dtype) {

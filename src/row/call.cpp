@@ -1,7 +1,6 @@
 #include "row/call.h"
 
 #include <cstdio>
-#include <cstdlib>
 #include <utility>
 
 #include "core/copy.h"
@@ -13,11 +12,6 @@ namespace fusegrad::row {
 namespace {
 
 constexpr int kWidestAccessBytes = 16;
-
-bool debugging_plans() {
-  static const char* const value = std::getenv("FUSEGRAD_DEBUG_PLAN");
-  return value != nullptr && *value != '\0' && *value != '0';
-}
 
 }  // namespace
 
@@ -149,7 +143,7 @@ void Call::report(const Plan& plan) const {
 }
 
 void Call::run_on_cpu(const void* program, cpu::Kernel (*kernel)(Isa, DType)) {
-  CpuPlan plan = plan_for_cpu(problem_, best_isa(), preferences());
+  CpuPlan plan = plan_for_cpu(problem_, best_isa(), preferences_in(choices()));
   report(plan);
   allocate_partials(plan.grid, plan.storage == Storage::kSplit, sizeof(double));
   cpu::run(context_, kernel(plan.isa, problem_.dtype), program, norm_, plan, problem_.backward);
@@ -172,7 +166,7 @@ void Call::rotate_parameters() {
 void Call::run_on_gpu([[maybe_unused]] const void* program,
                       [[maybe_unused]] std::span<const GpuKernel> kernels) {
   if constexpr (kCudaBuilt) {
-    GpuPlan plan = plan_for_gpu(problem_, kernels, cuda::profile(), preferences());
+    GpuPlan plan = plan_for_gpu(problem_, kernels, cuda::profile(), preferences_in(choices()));
     report(plan);
     allocate_partials(plan.grid, plan.storage == Storage::kSplit,
                       size_of(accumulation_dtype(problem_.dtype)));
@@ -228,20 +222,20 @@ void Call::finish(const Grid& grid) {
     }
     over_rows.push_back(per_column);
   }
-  sum(over_rows);
-  sum(over_groups);
+  sum(context_, over_rows);
+  sum(context_, over_groups);
   if (norm_.rows == 0 && norm_.dropout.placeholder != nullptr) {
     fill_zero(context_, norm_.dropout.placeholder, 1);
   }
   staging_.deliver();
 }
 
-void Call::sum(std::span<const StridedSum> sums) const {
+void sum(const Context& context, std::span<const StridedSum> sums) {
   if (sums.empty()) return;
   if constexpr (kCudaBuilt) {
-    if (context_.device == Device::kCuda) return gpu::sum(context_, sums);
+    if (context.device == Device::kCuda) return gpu::sum(context, sums);
   }
-  cpu::sum(context_, sums);
+  cpu::sum(context, sums);
 }
 
 Statistics<TensorSpec> statistics_spec(const TensorSpec& like, size_t row_dims, NormKind kind) {

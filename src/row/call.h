@@ -91,7 +91,6 @@ class Call {
   [[nodiscard]] bool is_its_own_partial(const ParameterGradient& gradient, const Grid& grid) const;
   void allocate_partials(Grid& grid, bool split, int sum_bytes);
   void finish(const Grid& grid);
-  void sum(std::span<const StridedSum> sums) const;
   template <class Plan>
   void report(const Plan& plan) const;
 

@@ -24,6 +24,9 @@ struct StridedSum {
   int64_t term_stride = 0;
 };
 
+// On the context's device: one sum, or two of the same shape.
+void sum(const Context& context, std::span<const StridedSum> sums);
+
 namespace cpu {
 
 struct Task {

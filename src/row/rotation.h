@@ -34,7 +34,7 @@ struct Skew {
 
 // The elements in each of a parameter's rotated copies, which end in zeros.
 FUSEGRAD_INLINE int64_t rotated_length(int64_t width) {
-  return (width + kPackSize - 1) & -kPackSize;
+  return static_cast<int64_t>(round_up<uint64_t>(width, kPackSize));
 }
 
 }  // namespace fusegrad::row

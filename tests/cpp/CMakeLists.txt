@@ -10,9 +10,12 @@ add_executable(fusegrad_tests
   core/philox_test.cpp
   emulator/emulator_test.cpp
   ops/add_norm_test.cpp
+  ops/embedding_dot_test.cpp
+  ops/embedding_test.cpp
   ops/helpers.cpp
   ops/layer_norm_test.cpp
   ops/norm_multiply_dropout_test.cpp
+  ops/slices_test.cpp
   ops/var_mean_test.cpp
   row/planner_test.cpp
   support.cpp)

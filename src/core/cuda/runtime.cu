@@ -127,10 +127,9 @@ void launch_with(const Context& context, Kernel kernel, const Launch& shape, voi
 }
 
 const GpuProfile& profile() {
-  static std::mutex mutex;
-  static std::map<int, GpuProfile> profiles;
+  // Every launch asks, so each thread keeps its own and needs no lock.
+  thread_local std::map<int, GpuProfile> profiles;
   const int device = current_device();
-  const std::lock_guard lock(mutex);
   const auto known = profiles.find(device);
   return known != profiles.end() ? known->second
                                  : profiles.emplace(device, query_profile()).first->second;
@@ -149,8 +148,8 @@ std::shared_ptr<void> allocate(const Context& context, size_t bytes) {
   return {block, [stream = stream_of(context)](void* owned) { cudaFreeAsync(owned, stream); }};
 }
 
-void fill_zero(const Context& context, void* data, int64_t bytes) {
-  check(cudaMemsetAsync(data, 0, bytes, stream_of(context)));
+void fill_bytes(const Context& context, void* data, int64_t bytes, uint8_t value) {
+  check(cudaMemsetAsync(data, value, bytes, stream_of(context)));
 }
 
 }  // namespace fusegrad::cuda

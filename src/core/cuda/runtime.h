@@ -36,6 +36,6 @@ const GpuProfile& profile();
 std::string obstacle();
 
 std::shared_ptr<void> allocate(const Context& context, size_t bytes);
-void fill_zero(const Context& context, void* data, int64_t bytes);
+void fill_bytes(const Context& context, void* data, int64_t bytes, uint8_t value);
 
 }  // namespace fusegrad::cuda

@@ -14,12 +14,22 @@
 #include "core/cuda/runtime.h"
 #include "core/floats.h"
 
+// <cassert> hides it under NDEBUG.
+#ifdef __CUDA_ARCH__
+extern "C" __host__ __device__ void __assert_fail(const char* assertion, const char* file,
+                                                  unsigned line, const char* function) noexcept;
+#endif
+
 #define FUSEGRAD_DEVICE __device__ __forceinline__
 // The bound caps registers, so that `threads` threads fit one multiprocessor.
 #define FUSEGRAD_KERNEL(threads) __global__ __launch_bounds__(threads, 1) void
+// The same for several blocks at once.
+#define FUSEGRAD_KERNEL_FOR(threads, blocks) __global__ __launch_bounds__(threads, blocks) void
 // A kernel parameter that can be passed on by reference without a copy in local memory.
 #define FUSEGRAD_CONSTANT const __grid_constant__
 #define FUSEGRAD_UNROLL _Pragma("unroll")
+#define FUSEGRAD_PRAGMA(words) _Pragma(#words)
+#define FUSEGRAD_UNROLL_BY(count) FUSEGRAD_PRAGMA(unroll count)
 #define FUSEGRAD_NO_UNROLL _Pragma("unroll 1")
 
 namespace fusegrad::cuda {
@@ -64,6 +74,25 @@ FUSEGRAD_DEVICE void sync_block() { __syncthreads(); }
 template <class T>
 FUSEGRAD_DEVICE T shuffle_xor(T value, int lane_mask) {
   return __shfl_xor_sync(0xFFFFFFFFU, value, lane_mask);
+}
+
+template <class T>
+FUSEGRAD_DEVICE T shuffle_from(T value, int lane) {
+  return __shfl_sync(0xFFFFFFFFU, value, lane);
+}
+
+// Bit i is lane i's vote. All lanes of the warp take part.
+FUSEGRAD_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(0xFFFFFFFFU, vote); }
+FUSEGRAD_DEVICE int count_bits(uint32_t word) { return __popc(word); }
+
+// Atomic. Integer sums are the same in any order.
+FUSEGRAD_DEVICE void increment(uint32_t* counter) { atomicAdd(counter, 1U); }
+
+// A device assert, which NDEBUG does not remove.
+FUSEGRAD_DEVICE void fail_assertion([[maybe_unused]] const char* message) {
+#ifdef __CUDA_ARCH__
+  __assert_fail(message, "fusegrad", 0, "");
+#endif
 }
 
 // A global pointer moved by some bytes. It may be null, or leave its array, if it is then not

@@ -112,8 +112,8 @@ void rotate_parameters(const Context& context, const Norm& norm, void* weights, 
 void sum(const Context& context, std::span<const StridedSum> sums) {
   const StridedSum& first = sums.front();
   // Eight floats are one sector of memory, so a narrower block would waste part of each read.
-  const auto sharers = static_cast<int>(
-      std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(first.terms / 4, kSumThreads / 8))));
+  const int64_t most = kSumThreads / std::bit_ceil<uint64_t>(std::min<int64_t>(first.outputs, 8));
+  const auto sharers = static_cast<int>(std::bit_ceil<uint64_t>(std::min(first.terms / 4, most)));
   const int outputs = kSumThreads / sharers;
   const auto blocks = ceil_div<int64_t>(first.outputs, outputs);
   const cuda::Kernel kernel = first.dtype == DType::kFloat64

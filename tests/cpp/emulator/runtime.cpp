@@ -88,6 +88,7 @@ struct Running {
   int yet_to_arrive = 0;
   Place scheduler;
   Thread* thread = nullptr;
+  const char* failed_assertion = nullptr;
 } running;
 
 // AddressSanitizer must be told of each change of stack.
@@ -210,13 +211,14 @@ void wait_until(const std::function<bool()>& ready) {
   thread.ready = nullptr;
 }
 
-uint64_t shuffle_xor(uint64_t bits, int lane_mask) {
+int lane() { return running.thread->index % kWarpSize; }
+
+const std::array<uint64_t, kWarpSize>& exchange(uint64_t bits) {
   Warp& warp = this_warp();
-  const int lane = running.thread->index % kWarpSize;
   auto& offered = warp.offered[warp.barrier.generation % 2];
-  offered[lane] = bits;
+  offered[lane()] = bits;
   warp.barrier.pass();
-  return offered[lane ^ lane_mask];
+  return offered;
 }
 
 void* twin_in(int rank, void* shared) {
@@ -242,6 +244,8 @@ void assume(bool fact) {
   if (!fact) std::abort();
 }
 
+void fail_assertion(const char* message) { running.failed_assertion = message; }
+
 void sync_warp() { emulator::this_warp().barrier.pass(); }
 void sync_block() { running.thread->block->barrier.pass(); }
 void arrive_at_cluster() { --running.yet_to_arrive; }
@@ -266,6 +270,9 @@ void launch_with(const Context& /*context*/, Kernel kernel, const Launch& shape,
     emulator::run_cluster((emulator::settings().reversed ? clusters - 1 - i : i) *
                           shape.cluster_size);
   }
+  if (const char* message = std::exchange(running.failed_assertion, nullptr)) {
+    throw std::runtime_error(message);
+  }
 }
 
 const GpuProfile& profile() { return emulator::settings().gpu; }
@@ -276,8 +283,8 @@ std::shared_ptr<void> allocate(const Context& /*context*/, size_t bytes) {
   return {owner, owner->data()};
 }
 
-void fill_zero(const Context& /*context*/, void* data, int64_t bytes) {
-  std::memset(data, 0, bytes);
+void fill_bytes(const Context& /*context*/, void* data, int64_t bytes, uint8_t value) {
+  std::memset(data, value, bytes);
 }
 
 }  // namespace fusegrad::cuda

@@ -4,6 +4,8 @@
 // missing barrier changes the result. Shared memory starts as NaN and has its exact size.
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <functional>
@@ -14,8 +16,10 @@
 
 #define FUSEGRAD_DEVICE inline
 #define FUSEGRAD_KERNEL(threads) void
+#define FUSEGRAD_KERNEL_FOR(threads, blocks) void
 #define FUSEGRAD_CONSTANT const
 #define FUSEGRAD_UNROLL
+#define FUSEGRAD_UNROLL_BY(count)
 #define FUSEGRAD_NO_UNROLL
 
 namespace fusegrad::emulator {
@@ -31,7 +35,9 @@ Settings& settings();
 
 // Runs other threads until `ready` holds.
 void wait_until(const std::function<bool()>& ready);
-uint64_t shuffle_xor(uint64_t bits, int lane_mask);
+// What each lane of the warp offers.
+const std::array<uint64_t, kWarpSize>& exchange(uint64_t bits);
+int lane();
 // The same place in the shared memory of the cluster's block `rank`.
 void* twin_in(int rank, void* shared);
 
@@ -72,10 +78,27 @@ void arrive_at_cluster();
 void wait_for_cluster();
 
 template <class T>
-T shuffle_xor(T value, int lane_mask) {
+T shuffle_from(T value, int lane) {
   using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-  return bit_cast<T>(static_cast<Bits>(emulator::shuffle_xor(bit_cast<Bits>(value), lane_mask)));
+  const auto& offered = emulator::exchange(bit_cast<Bits>(value));
+  return bit_cast<T>(static_cast<Bits>(offered[lane & (kWarpSize - 1)]));
 }
+
+template <class T>
+T shuffle_xor(T value, int lane_mask) {
+  return shuffle_from(value, emulator::lane() ^ lane_mask);
+}
+
+inline uint32_t ballot(bool vote) {
+  uint64_t votes = 0;
+  for (const uint64_t bit : emulator::exchange(uint64_t{vote} << emulator::lane())) votes |= bit;
+  return static_cast<uint32_t>(votes);
+}
+
+inline int count_bits(uint32_t word) { return std::popcount(word); }
+inline void increment(uint32_t* counter) { ++*counter; }
+// The thread goes on, as others would on a GPU, and the launch throws when it has ended.
+void fail_assertion(const char* message);
 
 template <class T>
 T* advance(T* pointer, int64_t bytes) {

@@ -1,0 +1,55 @@
+#include "fusegrad/sampled_softmax.h"
+
+#include <tuple>
+
+#include "call.h"
+
+namespace fusegrad::bindings {
+namespace {
+
+std::tuple<Tensor, Tensor, Tensor, Tensor> sampled_softmax_forward(
+    const Tensor& queries, const Tensor& weight, const Tensor& positives, const Tensor& negatives,
+    const OptionalTensor& weights, double temperature, bool normalize, int64_t padding_idx) {
+  const Call call("sampled_softmax_loss", queries);
+  const SampledSoftmax op{call.view("queries", queries),
+                          call.view("weight", weight),
+                          call.view("positives", positives),
+                          call.view("negatives", negatives),
+                          call.view("weights", weights),
+                          temperature,
+                          normalize,
+                          padding_idx};
+  const auto specs = infer(op);
+  const Output loss = call.output(specs.loss);
+  const Output candidates = call.output(specs.saved.candidates);
+  const Output slopes = call.output(specs.saved.slopes);
+  const Output scales = call.output(specs.saved.scales);
+  forward(call.context(), op, {loss.view, {candidates.view, slopes.view, scales.view}});
+  return {loss.tensor, candidates.tensor, slopes.tensor, scales.tensor};
+}
+
+std::tuple<Tensor, Tensor> sampled_softmax_backward(const Tensor& d_loss, const Tensor& queries,
+                                                    const Tensor& weight, const Tensor& candidates,
+                                                    const Tensor& slopes, const Tensor& scales,
+                                                    bool normalize, int64_t padding_idx,
+                                                    int64_t wanted) {
+  const Call call("sampled_softmax_loss", queries);
+  const SampledSoftmax op{.queries = call.view("queries", queries),
+                          .weight = call.view("weight", weight),
+                          .normalize = normalize,
+                          .padding_idx = padding_idx};
+  const auto d_queries = call.output_if(wants(wanted, 0), op.queries);
+  const auto d_weight = call.output_if(wants(wanted, 1), op.weight);
+  backward(call.context(), op, call.view("d_loss", d_loss),
+           {call.view("candidates", candidates), call.view("slopes", slopes),
+            call.view("scales", scales)},
+           {d_queries.view, d_weight.view});
+  return {d_queries.tensor, d_weight.tensor};
+}
+
+}  // namespace
+
+FUSEGRAD_REGISTER(sampled_softmax_forward)
+FUSEGRAD_REGISTER(sampled_softmax_backward)
+
+}  // namespace fusegrad::bindings

@@ -1,0 +1,203 @@
+#include "ops/embedding/call.h"
+
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cstdio>
+
+#include "core/copy.h"
+#include "core/cuda/runtime.h"
+#include "core/layout.h"
+#include "fusegrad/norm.h"
+#include "row/engine.h"
+
+namespace fusegrad::embedding {
+namespace {
+
+bool all_allowed(const Context& context, const Ids& ids) {
+  constexpr int64_t kIdsPerTask = 65536;
+  std::atomic<bool> all = true;
+  for_each_task(context, ceil_div(ids.count, kIdsPerTask), [&](int64_t task) {
+    const int64_t end = std::min((task + 1) * kIdsPerTask, ids.count);
+    bool allowed = true;
+    for (int64_t i = task * kIdsPerTask; i < end; ++i) allowed &= ids.allows(ids[i]);
+    if (!allowed) all = false;
+  });
+  return all;
+}
+
+}  // namespace
+
+void check_padding(const Check& check, int64_t padding_idx, int64_t rows) {
+  check(kNoPadding <= padding_idx && padding_idx < rows, "padding_idx must be -1 or in [0, ", rows,
+        "), but is ", padding_idx);
+}
+
+Call::Call(Check check, const Context& context, DType dtype, int64_t width)
+    : staging(check, context), check_(check), context_(context), dtype_(dtype), width_(width) {}
+
+Ids Call::read_ids(const char* name, const TensorView& view, int64_t limit) {
+  const Ids ids{staging.read_contiguous(name, view), view.numel(), limit,
+                view.dtype == DType::kInt64};
+  if (context_.device == Device::kCpu && !all_allowed(context_, ids)) {
+    int64_t first = 0;
+    while (ids.allows(ids[first])) ++first;
+    check_.fail(name, " must be in [0, ", limit, "), but holds ", ids[first]);
+  }
+  // A kernel takes row 0 in place of a bad id.
+  check_(limit > 0 || ids.count == 0, name, " must be in [0, 0), but holds ", ids.count, " ids");
+  return ids;
+}
+
+Rows Call::read_rows(const char* name, const TensorView& view) {
+  const size_t row_dims = view.sizes.size() - 1;
+  const std::optional<int64_t> stride = flat_stride(std::span(view.sizes).first(row_dims),
+                                                    std::span(view.strides).first(row_dims), width_);
+  const bool usable = stride && (width_ <= 1 || view.strides.back() == 1);
+  return {staging.read(name, view, usable), (usable ? *stride : width_) * size_of(dtype_)};
+}
+
+Plan Call::plan(const Problem& problem) const {
+  const GpuProfile* gpu = nullptr;
+  if constexpr (kCudaBuilt) {
+    if (context_.device == Device::kCuda) gpu = &cuda::profile();
+  }
+  const Plan plan = plan_for(problem, gpu, choices());
+  if (debugging_plans()) {
+    const std::string line =
+        text("fusegrad: ", check_.op, ' ', dtype_, ' ', problem.ids, " ids into ",
+             Dims{problem.rows, width_}, ": ",
+             problem.bag > 0 ? text("bags in chunks of ", plan.first.chunk) : describe(plan),
+             staging.notes(), '\n');
+    std::fputs(line.c_str(), stderr);
+  }
+  return plan;
+}
+
+Results Call::results_in(void* data, DType dtype) const {
+  return {data, dtype, width_ * size_of(dtype)};
+}
+
+void Call::sum_into_table(const TableSum& sum, void* table) {
+  const int64_t rows = sum.ids.limit;
+  const Results whole = results_in(table, dtype_);
+  const int64_t table_bytes = rows * whole.row_bytes;
+  if (table_bytes == 0 || sum.ids.count == 0) return fill_zero(context_, table, table_bytes);
+  const Plan chosen =
+      plan({.dtype = dtype_,
+            .ids = sum.ids.count,
+            .rows = rows,
+            .width = width_,
+            .address_bits = sum.rows.address_bits() | reinterpret_cast<uintptr_t>(table),
+            .plain = sum.factors.values == nullptr && !sum.divides_by_count,
+            .marks_rows = sum.normalized_table.has_value()});
+  if (chosen.route == Route::kPrivate) return sum_privately(sum, chosen, table);
+
+  // Sums that are yet to be projected must not be rounded.
+  const DType wide = accumulation_dtype(dtype_);
+  Results results = sum.normalized_table && wide != dtype_
+                        ? results_in(staging.allocate(rows * width_ * size_of(wide)), wide)
+                        : whole;
+  results.divides_by_count = sum.divides_by_count;
+  if (chosen.clear == Clear::kTable) {
+    return sum_runs(sort(sum, chosen, table, table_bytes), chosen, results);
+  }
+  results.written = allocate<uint8_t>(rows);
+  sum_runs(sort(sum, chosen, results.written, rows), chosen, results);
+  if (sum.normalized_table) {
+    run(Unnormalize{*sum.normalized_table, rows, width_, sum.eps, results, table});
+  }
+  run(ClearUnwritten{{table, dtype_, whole.row_bytes, results.written}, rows});
+}
+
+void Call::sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int64_t bags,
+                         void* result) {
+  const Results results = results_in(result, dtype_);
+  if (width_ == 0 || ids.count == 0) return fill_zero(context_, result, bags * results.row_bytes);
+  const int64_t bag = ids.count / bags;
+  sum_runs({.kind = Terms::Kind::kBags,
+            .count = ids.count,
+            .rows = table,
+            .ids = ids,
+            .group = bag,
+            .factors = factors},
+           plan({.dtype = dtype_,
+                 .ids = ids.count,
+                 .rows = bags,
+                 .width = width_,
+                 .address_bits = table.address_bits() | reinterpret_cast<uintptr_t>(result),
+                 .plain = false,
+                 .bag = bag}),
+           results);
+}
+
+void Call::sum_privately(const TableSum& sum, const Plan& plan, void* table) {
+  SumPrivately pass{sum.ids,         sum.rows,           static_cast<int>(width_),
+                    sum.padding_idx, plan.ids_per_block, plan.private_threads};
+  const int64_t cells = sum.ids.limit * width_;
+  pass.partials = staging.allocate(pass.blocks() * cells * size_of(accumulation_dtype(dtype_)));
+  run(pass);
+  const row::StridedSum over_blocks{pass.partials, table, dtype_, cells, 1, pass.blocks(), cells};
+  row::sum(context_, {&over_blocks, 1});
+}
+
+Terms Call::sort(const TableSum& sum, const Plan& plan, void* cleared, int64_t cleared_bytes) {
+  const int64_t count = sum.ids.count;
+  Sort pass{.ids = sum.ids,
+            .key_shift = static_cast<int>(std::bit_width<uint64_t>(count - 1)),
+            .digit_bits = plan.digit_bits,
+            .digits = plan.digits,
+            .cleared = cleared,
+            .cleared_bytes = cleared_bytes};
+  check_(pass.key_shift + std::bit_width<uint64_t>(sum.ids.limit - 1) < 64,
+         "the ids times the table's rows must be under 2^61, but are ", count, " and ",
+         sum.ids.limit);
+  const int64_t tiles = ceil_div<int64_t>(
+      count, context_.device == Device::kCuda ? Sort::kGpuTile : Sort::kCpuTile);
+  // One allocation, for the host's time. The counts come first, as they must be aligned.
+  const int64_t counts = (tiles + 1) * pass.bins();
+  pass.counts = allocate<int64_t>(counts + (pass.digits > 1 ? 2 : 1) * count);
+  pass.sorted = pass.counts + counts;
+  pass.spare = pass.sorted + count;
+  run(pass);
+  return {.count = count,
+          .rows = sum.rows,
+          .entries = pass.sorted,
+          .key_shift = pass.key_shift,
+          .group = sum.group,
+          .factors = sum.factors,
+          .skipped_key = sum.padding_idx};
+}
+
+void Call::sum_runs(const Terms& terms, const Plan& plan, const Results& results) {
+  const DType wide = accumulation_dtype(dtype_);
+  const int64_t slot_bytes = width_ * size_of(wide);
+  SumRuns pass{terms, terms, width_, plan.first.chunk, plan.first.access, results};
+  if (pass.chunks() == 1 || (terms.kind == Terms::Kind::kBags && pass.chunk % terms.group == 0)) {
+    return run(pass);
+  }
+  int64_t all_slots = 0;
+  for (int64_t chunks = pass.chunks(); chunks > 1;) {
+    all_slots += 2 * chunks;
+    chunks = ceil_div<int64_t>(2 * chunks, plan.later.chunk);
+  }
+  pass.slot_entries = static_cast<int64_t*>(staging.allocate(all_slots * (8 + slot_bytes)));
+  pass.slots = pass.slot_entries + all_slots;
+  run(pass);
+  while (pass.slots != nullptr) {
+    const int64_t count = 2 * pass.chunks();
+    pass.terms = {.kind = Terms::Kind::kSlots,
+                  .count = count,
+                  .rows = {pass.slots, slot_bytes},
+                  .entries = pass.slot_entries,
+                  .key_shift = 1};
+    pass.chunk = plan.later.chunk;
+    pass.access = plan.later.access;
+    const bool last = pass.chunks() == 1;
+    pass.slots = last ? nullptr : static_cast<char*>(pass.slots) + count * slot_bytes;
+    pass.slot_entries = last ? nullptr : pass.slot_entries + count;
+    embedding::run(context_, wide, pass);
+  }
+}
+
+}  // namespace fusegrad::embedding

@@ -1,0 +1,71 @@
+// One call of an embedding operator: its staged arguments, and the sums that make its gradients.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "core/staging.h"
+#include "fusegrad/embedding.h"
+#include "ops/embedding/passes.h"
+#include "ops/embedding/plan.h"
+
+namespace fusegrad::embedding {
+
+void check_padding(const Check& check, int64_t padding_idx, int64_t rows);
+
+// result[v] = the sum of factors[p] * rows[p / group] over the positions p whose id is v.
+struct TableSum {
+  Ids ids;
+  Rows rows;
+  int64_t group = 1;
+  Factors factors;
+  int64_t padding_idx = kNoPadding;
+  bool divides_by_count = false;
+
+  // If set, the sum is the gradient of this table's rows over max(|row|, eps), and the result is
+  // that of the rows themselves.
+  std::optional<Rows> normalized_table;
+  double eps = 0;
+};
+
+// Inputs must be staged before outputs, and every view must outlive this object.
+class Call {
+ public:
+  Call(Check check, const Context& context, DType dtype, int64_t width);
+
+  // On the CPU, throws for an id outside [0, limit).
+  Ids read_ids(const char* name, const TensorView& view, int64_t limit);
+  // The last dimension is the width.
+  Rows read_rows(const char* name, const TensorView& view);
+
+  // Each fills a contiguous result.
+  void sum_into_table(const TableSum& sum, void* table);
+  // result[b] = the sum of factors[p] * table[ids[p]] over the b-th of `bags` equal parts of the ids.
+  void sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int64_t bags, void* result);
+
+  template <class Pass>
+  void run(const Pass& pass) const {
+    embedding::run(context_, dtype_, pass);
+  }
+
+  Staging staging;
+
+ private:
+  template <class T>
+  T* allocate(int64_t count) {
+    return static_cast<T*>(staging.allocate(count * int64_t{sizeof(T)}));
+  }
+
+  [[nodiscard]] Plan plan(const Problem& problem) const;
+  [[nodiscard]] Results results_in(void* data, DType dtype) const;
+  void sum_privately(const TableSum& sum, const Plan& plan, void* table);
+  Terms sort(const TableSum& sum, const Plan& plan, void* cleared, int64_t cleared_bytes);
+  void sum_runs(const Terms& terms, const Plan& plan, const Results& results);
+
+  Check check_;
+  const Context& context_;
+  DType dtype_;
+  int64_t width_;
+};
+
+}  // namespace fusegrad::embedding

@@ -1,0 +1,129 @@
+// The GPU passes that take dot products with a table's rows.
+#include <algorithm>
+
+#include "core/cuda/reduce.h"
+#include "core/cuda/run.h"
+#include "ops/embedding/load_ids.h"
+#include "ops/embedding/passes.h"
+
+namespace fusegrad::embedding::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+// A team takes this many of a query's ids, which share its loads of the query.
+constexpr int kIds = 4;
+// Steps along the rows that are in flight.
+constexpr int kSteps = 2;
+
+template <class T, int kAccess>
+FUSEGRAD_KERNEL_FOR(kThreads, sizeof(T) == 8 ? 2 : 3)
+dot_kernel(FUSEGRAD_CONSTANT Dot pass) {
+  using Real = Wide<T>;
+  using Run = cuda::Run<T, kAccess>;
+  cuda::await_earlier_kernels();
+  cuda::admit_next_kernel();
+  const int64_t team = int64_t{cuda::block_index()} * cuda::threads_y() + cuda::thread_y();
+  const auto teams_per_query = ceil_div<int64_t>(pass.group, kIds);
+  const int64_t query_index = team / teams_per_query;
+  const int64_t first = query_index * pass.group + (team - query_index * teams_per_query) * kIds;
+  const int64_t end = lesser((query_index + 1) * pass.group, pass.ids.count);
+  int64_t ids[kIds];
+  load_ids(pass.ids, end, ids, [&](int i) { return first + i; });
+  check_ids(pass.ids, ids);
+
+  const int64_t lane_column = cuda::thread_x() * kAccess;
+  const T* query = pass.queries.at<T>(first < end ? query_index : 0);
+  const T* rows[kIds];
+  for (int i = 0; i < kIds; ++i) rows[i] = pass.table.at<T>(ids[i]);
+  const bool normalizes = pass.scales != nullptr;
+  const int stride = cuda::threads_x() * kAccess;
+  Real dots[kIds]{};
+  Real squares[kIds]{};
+  for (int64_t column = lane_column; column < pass.width; column += kSteps * stride) {
+    Run of_query[kSteps]{};
+    Run of_rows[kSteps][kIds]{};
+    FUSEGRAD_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const int64_t at = column + step * stride;
+      if (at >= pass.width) continue;
+      of_query[step] = Run::load(query + at);
+      for (int i = 0; i < kIds; ++i) of_rows[step][i] = Run::load(rows[i] + at);
+    }
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < kIds; ++i) {
+      // Sums of their own keep the running ones short.
+      Real dot = 0;
+      Real square = 0;
+      FUSEGRAD_UNROLL
+      for (int k = 0; k < kSteps * kAccess; ++k) {
+        const Real value = of_rows[k / kAccess][i][k % kAccess];
+        dot = std::fma(value, of_query[k / kAccess][k % kAccess], dot);
+        square = std::fma(value, value, square);
+      }
+      dots[i] += dot;
+      squares[i] += square;
+    }
+  }
+
+  Real dot = 0;
+  Real square = 0;
+  FUSEGRAD_UNROLL
+  for (int i = 0; i < kIds; ++i) {
+    dots[i] = cuda::sum_across(dots[i]);
+    if (normalizes) squares[i] = cuda::sum_across(squares[i]);
+    if (cuda::thread_x() != i) continue;
+    dot = dots[i];
+    square = squares[i];
+  }
+  const int64_t position = first + cuda::thread_x();
+  if (cuda::thread_x() < kIds && position < end) pass.record(position, dot, square);
+}
+
+template <class T>
+FUSEGRAD_KERNEL(kThreads)
+unnormalize_kernel(FUSEGRAD_CONSTANT Unnormalize pass) {
+  using Real = Wide<T>;
+  using Element = cuda::Run<T, 1>;
+  cuda::await_earlier_kernels();
+  cuda::admit_next_kernel();
+  const int64_t row = int64_t{cuda::block_index()} * cuda::threads_y() + cuda::thread_y();
+  const int64_t width = row < pass.rows && pass.sums.written[row] != 0 ? pass.width : 0;
+  const T* values = pass.table.at<T>(width > 0 ? row : 0);
+  const Real* sums = static_cast<const Real*>(pass.sums.data) + row * width;
+  Real dot = 0;
+  Real squares = 0;
+  FUSEGRAD_UNROLL_BY(8)
+  for (int64_t column = cuda::thread_x(); column < width; column += cuda::threads_x()) {
+    const Real value = Element::load(values + column)[0];
+    dot = std::fma(value, sums[column], dot);
+    squares = std::fma(value, value, squares);
+  }
+  dot = cuda::sum_across(dot);
+  const auto [along, scale] = pass.projection(dot, cuda::sum_across(squares));
+  for (int64_t column = cuda::thread_x(); column < width; column += cuda::threads_x()) {
+    const Real gradient[]{std::fma(-along, Element::load(values + column)[0], sums[column]) * scale};
+    Element::rounded(gradient).store(static_cast<T*>(pass.d_table) + row * width + column);
+  }
+}
+
+}  // namespace
+
+void run(const Context& context, DType dtype, const Dot& pass) {
+  // Narrow teams need few shuffles, and eight lanes read a whole cache line. A lane takes at most
+  // 16 steps, if a block can span the row so.
+  const int64_t steps = pass.width / pass.access;
+  const int64_t lanes = steps <= 2 * kIds ? kIds : std::max<int64_t>(8, steps / 16);
+  const int64_t teams = pass.ids.count / pass.group * ceil_div<int64_t>(pass.group, kIds);
+  const cuda::Kernel kernel = cuda::with_run_type(dtype, pass.access, [](auto zero, auto access) {
+    return cuda::handle_of<&dot_kernel<decltype(zero), decltype(access)::value>>();
+  });
+  cuda::launch(context, kernel, cuda::launch_of_teams(teams, lanes, kThreads), pass);
+}
+
+void run(const Context& context, DType dtype, const Unnormalize& pass) {
+  const cuda::Kernel kernel = with_float_type(
+      dtype, [](auto zero) { return cuda::handle_of<&unnormalize_kernel<decltype(zero)>>(); });
+  cuda::launch(context, kernel, cuda::launch_of_teams(pass.rows, pass.width / 8, kThreads), pass);
+}
+
+}  // namespace fusegrad::embedding::gpu

@@ -1,0 +1,202 @@
+// The embedding passes' SIMD loops.
+#include "ops/embedding/passes.h"
+#include "ops/embedding/plan.h"
+#include "row/cpu/vector.h"
+
+namespace fusegrad::embedding::cpu {
+namespace FUSEGRAD_ISA_NAMESPACE {
+
+using row::cpu::FUSEGRAD_ISA_NAMESPACE::Pack;
+using row::cpu::FUSEGRAD_ISA_NAMESPACE::Stored;
+
+// The vectors of sums that stay in registers.
+constexpr int kHeld = 8;
+// Rows come in no order that the hardware could foresee, so these many are asked for ahead.
+constexpr int kRowsAhead = 8;
+
+// The hardware follows a long row by itself.
+FUSEGRAD_INLINE void prefetch_row(const void* row, int64_t bytes) {
+  for (int64_t i = 0; i < lesser<int64_t>(bytes, 1024); i += 64) {
+    __builtin_prefetch(static_cast<const char*>(row) + i);
+  }
+}
+
+template <class T>
+FUSEGRAD_INLINE Pack<Wide<T>> load(const T* from, int count = Stored<T>::kLanes) {
+  return Stored<T>::load(from, count).widen();
+}
+
+// Calls `visit(column, count)` for each vector of a row.
+template <int kLanes, class Visit>
+FUSEGRAD_INLINE void for_each_vector(int64_t begin, int64_t end, Visit visit) {
+  for (; begin + kLanes <= end; begin += kLanes) visit(begin, kLanes);
+  if (begin < end) visit(begin, static_cast<int>(end - begin));
+}
+
+// One run's terms. More than `kRowsAhead` others follow them in memory.
+template <class T>
+struct Summed {
+  using Real = Wide<T>;
+  static constexpr int kLanes = Stored<T>::kLanes;
+
+  const Term<Real>* first;
+  const Term<Real>* last;
+  int64_t width;
+  double inverse_count;
+
+  template <int kVectors, class Out>
+  FUSEGRAD_INLINE void sum_columns(Out* out, int64_t column, int count) const {
+    Pack<Real> sums[kVectors];
+    for (const Term<Real>* term = first; term < last; ++term) {
+      const void* ahead = term[kRowsAhead].row;
+      if (column == 0 && ahead != nullptr) prefetch_row(ahead, width * int64_t{sizeof(T)});
+      const T* row = static_cast<const T*>(term->row) + column;
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) {
+        sums[i] = fma(load(row + i * kLanes, count), term->factor, sums[i]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) {
+      Stored<Out>::narrow(inverse_count == 1 ? sums[i] : divided(sums[i]))
+          .store(out + column + i * kLanes, count);
+    }
+  }
+
+  [[nodiscard]] Pack<Real> divided(Pack<Real> sums) const {
+    for (int i = 0; i < kLanes; ++i) sums.lanes[i] = static_cast<Real>(sums.lanes[i] * inverse_count);
+    return sums;
+  }
+
+  template <class Out>
+  void into(Out* out) const {
+    int64_t column = 0;
+    for (; column + kHeld * kLanes <= width; column += kHeld * kLanes) {
+      sum_columns<kHeld>(out, column, kLanes);
+    }
+    for (; column + 2 * kLanes <= width; column += 2 * kLanes) sum_columns<2>(out, column, kLanes);
+    for_each_vector<kLanes>(column, width, [&](int64_t at, int count) { sum_columns<1>(out, at, count); });
+  }
+};
+
+template <class T>
+void sum_chunk(const SumRuns& pass, int64_t index) {
+  using Real = Wide<T>;
+  struct End {
+    int terms;
+    int64_t key;
+    Destination destination;
+  };
+
+  const Chunk<Real> chunk(pass, index);
+  Term<Real> terms[kMaxChunk + kRowsAhead];
+  End ends[kMaxChunk];
+  int term_count = 0;
+  int end_count = 0;
+  int64_t next_key = pass.terms.key(chunk.begin);
+  for (int64_t i = chunk.begin; i < chunk.end; ++i) {
+    const int64_t key = next_key;
+    next_key = pass.terms.key(i + 1);
+    if (key == kNoKey) continue;
+    terms[term_count] = chunk.term(i);
+    if (terms[term_count].row != nullptr) ++term_count;
+    const Destination destination = chunk.destination(i, key, next_key);
+    if (destination.row != nullptr) ends[end_count++] = {term_count, key, destination};
+  }
+  chunk.label_slots();
+
+  for (int i = 0; i < end_count; ++i) {
+    const auto& [last, key, destination] = ends[i];
+    const bool divides = pass.results.divides_by_count && !destination.is_slot;
+    const Summed<T> run{terms + (i == 0 ? 0 : ends[i - 1].terms), terms + last, pass.width,
+                        divides ? chunk.inverse_count(key) : 1};
+    const DType dtype = destination.is_slot ? DType::kFloat32 : pass.results.dtype;
+    if constexpr (std::is_same_v<T, float> || std::is_same_v<T, Float16>) {
+      if (dtype == DType::kFloat16) run.into(static_cast<Float16*>(destination.row));
+    }
+    if constexpr (std::is_same_v<T, float> || std::is_same_v<T, BFloat16>) {
+      if (dtype == DType::kBFloat16) run.into(static_cast<BFloat16*>(destination.row));
+    }
+    if (dtype == DType::kFloat32 || dtype == DType::kFloat64) {
+      run.into(static_cast<Real*>(destination.row));
+    }
+  }
+}
+
+template <class Real>
+struct Products {
+  Real dot;
+  Real squares;
+};
+
+// Of `row` with `other`, and with itself.
+template <class T, class Other>
+FUSEGRAD_INLINE Products<Wide<T>> products_of(const T* row, const Other* other, int64_t width) {
+  using Value = Pack<Wide<T>>;
+  constexpr int kLanes = Value::kLanes;
+  // Short sums are accurate, and each starts without waiting for the last.
+  constexpr int64_t kStretch = 8 * kLanes;
+  Value dot;
+  Value squares;
+  for (int64_t begin = 0; begin < width; begin += kStretch) {
+    Value stretch_dot;
+    Value stretch_squares;
+    for_each_vector<kLanes>(begin, lesser(begin + kStretch, width), [&](int64_t at, int count) {
+      const Value value = load(row + at, count);
+      stretch_dot = fma(value, load(other + at, count), stretch_dot);
+      stretch_squares = fma(value, value, stretch_squares);
+    });
+    dot = dot + stretch_dot;
+    squares = squares + stretch_squares;
+  }
+  return {dot.total(), squares.total()};
+}
+
+template <class T>
+void run(const SumRuns& pass, int64_t begin, int64_t end) {
+  for (int64_t chunk = begin; chunk < end; ++chunk) sum_chunk<T>(pass, chunk);
+}
+
+template <class T>
+void run(const Dot& pass, int64_t begin, int64_t end) {
+  int64_t query = begin / pass.group;
+  for (int64_t i = begin; i < end; ++i) {
+    if (i == (query + 1) * pass.group) ++query;
+    const int64_t ahead = pass.ids[lesser(i + kRowsAhead, pass.ids.count - 1)];
+    prefetch_row(pass.table.at<T>(ahead), pass.width * int64_t{sizeof(T)});
+    const auto [dot, squares] =
+        products_of(pass.table.at<T>(pass.ids[i]), pass.queries.at<T>(query), pass.width);
+    pass.record(i, dot, squares);
+  }
+}
+
+template <class T>
+void run(const Unnormalize& pass, int64_t begin, int64_t end) {
+  for (int64_t row = begin; row < end; ++row) {
+    if (pass.sums.written[row] == 0) continue;
+    const T* values = pass.table.at<T>(row);
+    const auto* sums = static_cast<const Wide<T>*>(pass.sums.data) + row * pass.width;
+    T* out = static_cast<T*>(pass.d_table) + row * pass.width;
+    const auto [dot, squares] = products_of(values, sums, pass.width);
+    const auto projection = pass.projection(dot, squares);
+    for_each_vector<Stored<T>::kLanes>(0, pass.width, [&](int64_t at, int count) {
+      const auto across = fma(load(values + at, count), -projection.along, load(sums + at, count));
+      Stored<T>::narrow(across * projection.scale).store(out + at, count);
+    });
+  }
+}
+
+}  // namespace FUSEGRAD_ISA_NAMESPACE
+
+template <Isa kIsa, class Pass>
+void run_range(DType dtype, const Pass& pass, int64_t begin, int64_t end) {
+  with_float_type(dtype, [&](auto zero) {
+    FUSEGRAD_ISA_NAMESPACE::run<decltype(zero)>(pass, begin, end);
+  });
+}
+
+template void run_range<static_cast<Isa>(FUSEGRAD_ISA)>(DType, const SumRuns&, int64_t, int64_t);
+template void run_range<static_cast<Isa>(FUSEGRAD_ISA)>(DType, const Dot&, int64_t, int64_t);
+template void run_range<static_cast<Isa>(FUSEGRAD_ISA)>(DType, const Unnormalize&, int64_t, int64_t);
+
+}  // namespace fusegrad::embedding::cpu

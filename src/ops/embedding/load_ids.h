@@ -1,0 +1,38 @@
+// How GPU kernels read ids, and what they do about one outside the table.
+#pragma once
+
+#include "core/cuda/simt.h"
+#include "ops/embedding/operands.h"
+
+namespace fusegrad::embedding::gpu {
+
+FUSEGRAD_DEVICE void report_bad_id() { cuda::fail_assertion("an id is outside the table"); }
+
+// Other threads run on for a while after an assert, so a bad id becomes 0.
+template <int kCount>
+FUSEGRAD_DEVICE void check_ids(const Ids& ids, int64_t (&values)[kCount]) {
+  bool all_allowed = true;
+  FUSEGRAD_UNROLL
+  for (int64_t& id : values) {
+    all_allowed &= ids.allows(id);
+    id = ids.allows(id) ? id : 0;
+  }
+  if (!all_allowed) report_bad_id();
+}
+
+// Reads the ids at `position(0)`, `position(1)` and so on. One past the end counts as 0.
+template <int kCount, class Position>
+FUSEGRAD_DEVICE void load_ids(const Ids& ids, int64_t end, int64_t (&values)[kCount],
+                              Position position) {
+  const auto load_from = [&](const auto* data) {
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < kCount; ++i) values[i] = position(i) < end ? data[position(i)] : 0;
+  };
+  if (ids.is_int64) {
+    load_from(static_cast<const int64_t*>(ids.data));
+  } else {
+    load_from(static_cast<const int32_t*>(ids.data));
+  }
+}
+
+}  // namespace fusegrad::embedding::gpu

@@ -1,0 +1,103 @@
+// The GPU passes that move whole rows.
+#include <bit>
+
+#include "core/copy.h"
+#include "ops/embedding/load_ids.h"
+#include "ops/embedding/passes.h"
+
+namespace fusegrad::embedding::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kUnitsPerThread = 4;
+
+// Contiguous rows, cut into units of up to 16 bytes. A thread's units are a block apart.
+struct Units {
+  int64_t rows;
+  int64_t per_row;
+  int64_t rows_per_step = kThreads / per_row;
+  int64_t units_per_step = kThreads % per_row;
+
+  [[nodiscard]] cuda::Launch launch() const {
+    return {ceil_div<int64_t>(rows * per_row, kThreads * kUnitsPerThread), kThreads};
+  }
+};
+
+// Where this thread's units are, for one division.
+struct Places {
+  int64_t first;
+  int64_t rows[kUnitsPerThread];
+  int64_t columns[kUnitsPerThread];
+
+  FUSEGRAD_DEVICE explicit Places(const Units& units)
+      : first(int64_t{cuda::block_index()} * kThreads * kUnitsPerThread + cuda::thread_x()) {
+    rows[0] = first / units.per_row;
+    columns[0] = first - rows[0] * units.per_row;
+    for (int i = 1; i < kUnitsPerThread; ++i) {
+      const int64_t column = columns[i - 1] + units.units_per_step;
+      const bool wraps = column >= units.per_row;
+      rows[i] = rows[i - 1] + units.rows_per_step + (wraps ? 1 : 0);
+      columns[i] = wraps ? column - units.per_row : column;
+    }
+  }
+};
+
+template <class Unit>
+FUSEGRAD_KERNEL(kThreads)
+lookup_kernel(FUSEGRAD_CONSTANT Lookup pass, FUSEGRAD_CONSTANT Units units) {
+  cuda::await_earlier_kernels();
+  const Places places(units);
+  int64_t ids[kUnitsPerThread];
+  load_ids(pass.ids, units.rows, ids, [&](int i) { return places.rows[i]; });
+  check_ids(pass.ids, ids);
+  Unit values[kUnitsPerThread];
+  for (int i = 0; i < kUnitsPerThread; ++i) {
+    values[i] = pass.table.at<Unit>(ids[i])[places.columns[i] * pass.column_stride];
+  }
+  for (int i = 0; i < kUnitsPerThread; ++i) {
+    if (places.rows[i] >= units.rows) break;
+    static_cast<Unit*>(pass.out)[places.first + i * kThreads] = values[i];
+  }
+}
+
+template <class Unit>
+FUSEGRAD_KERNEL(kThreads)
+clear_kernel(FUSEGRAD_CONSTANT Results results, FUSEGRAD_CONSTANT Units units) {
+  cuda::await_earlier_kernels();
+  const Places places(units);
+  bool kept[kUnitsPerThread];
+  for (int i = 0; i < kUnitsPerThread; ++i) {
+    kept[i] = places.rows[i] >= units.rows || results.written[places.rows[i]] != 0;
+  }
+  for (int i = 0; i < kUnitsPerThread; ++i) {
+    if (!kept[i]) static_cast<Unit*>(results.data)[places.first + i * kThreads] = Unit{};
+  }
+}
+
+// The largest power of two, up to 16, that divides every number that `bits` were taken from.
+int widest_unit(uint64_t bits) { return 1 << std::countr_zero(bits | 16); }
+
+}  // namespace
+
+void run(const Context& context, DType dtype, const Lookup& pass) {
+  const int64_t row_bytes = pass.width * size_of(dtype);
+  const int unit_bytes = pass.column_stride != 1
+                             ? size_of(dtype)
+                             : widest_unit(pass.table.address_bits() | row_bytes |
+                                           reinterpret_cast<uintptr_t>(pass.out));
+  const Units units{pass.ids.count, row_bytes / unit_bytes};
+  const cuda::Kernel kernel = with_unit_type(
+      unit_bytes, [](auto unit) { return cuda::handle_of<&lookup_kernel<decltype(unit)>>(); });
+  cuda::launch(context, kernel, units.launch(), pass, units);
+}
+
+void run(const Context& context, DType /*dtype*/, const ClearUnwritten& pass) {
+  const Results& results = pass.results;
+  const int unit_bytes = widest_unit(reinterpret_cast<uintptr_t>(results.data) | results.row_bytes);
+  const Units units{pass.rows, results.row_bytes / unit_bytes};
+  const cuda::Kernel kernel = with_unit_type(
+      unit_bytes, [](auto unit) { return cuda::handle_of<&clear_kernel<decltype(unit)>>(); });
+  cuda::launch(context, kernel, units.launch(), results, units);
+}
+
+}  // namespace fusegrad::embedding::gpu

@@ -1,0 +1,61 @@
+#include "fusegrad/embedding.h"
+#include "ops/embedding/call.h"
+
+namespace fusegrad {
+namespace {
+
+constexpr Check kLookupCheck{"embedding"};
+constexpr Check kBackwardCheck{"embedding_dense_backward"};
+
+Dims with_width(Dims sizes, int64_t width) {
+  sizes.push_back(width);
+  return sizes;
+}
+
+}  // namespace
+
+TensorSpec infer(const Embedding& op) {
+  kLookupCheck.floating("weight", op.weight);
+  kLookupCheck.rank("weight", op.weight, 2);
+  kLookupCheck.integral("indices", op.indices);
+  return {op.weight.dtype, with_width(op.indices.sizes, op.weight.sizes[1])};
+}
+
+void forward(const Context& context, const Embedding& op, const OutputView& out) {
+  kLookupCheck.matches("out", out, infer(op));
+  const TensorView& weight = op.weight;
+  embedding::Call call(kLookupCheck, context, weight.dtype, weight.sizes[1]);
+  const embedding::Lookup pass{
+      .ids = call.read_ids("indices", op.indices, weight.sizes[0]),
+      .table = {call.staging.read("weight", weight, true),
+                weight.strides[0] * size_of(weight.dtype)},
+      .column_stride = weight.sizes[1] > 1 ? weight.strides[1] : 1,
+      .width = weight.sizes[1],
+      .out = call.staging.write_contiguous("out", out)};
+  if (out.numel() > 0) call.run(pass);
+  call.staging.deliver();
+}
+
+TensorSpec infer(const EmbeddingDenseBackward& op) {
+  kBackwardCheck.floating("grad", op.grad);
+  kBackwardCheck.integral("indices", op.indices);
+  kBackwardCheck.rank("grad", op.grad, op.indices.sizes.size() + 1);
+  kBackwardCheck.shape("grad", op.grad, with_width(op.indices.sizes, op.grad.sizes.back()));
+  kBackwardCheck(op.num_weights >= 0, "num_weights must not be negative, but is ", op.num_weights);
+  embedding::check_padding(kBackwardCheck, op.padding_idx, op.num_weights);
+  return {op.grad.dtype, {op.num_weights, op.grad.sizes.back()}};
+}
+
+void backward(const Context& context, const EmbeddingDenseBackward& op,
+              const OutputView& d_weight) {
+  kBackwardCheck.matches("d_weight", d_weight, infer(op));
+  embedding::Call call(kBackwardCheck, context, op.grad.dtype, op.grad.sizes.back());
+  const embedding::TableSum sum{.ids = call.read_ids("indices", op.indices, op.num_weights),
+                                .rows = call.read_rows("grad", op.grad),
+                                .padding_idx = op.padding_idx,
+                                .divides_by_count = op.scale_grad_by_freq};
+  call.sum_into_table(sum, call.staging.write_contiguous("d_weight", d_weight));
+  call.staging.deliver();
+}
+
+}  // namespace fusegrad

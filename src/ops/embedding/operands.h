@@ -1,0 +1,65 @@
+// Ids and rows as the embedding kernels read them.
+#pragma once
+
+#include <cstdint>
+
+#include "core/compiler.h"
+#include "core/floats.h"
+
+namespace fusegrad::embedding {
+
+// std::sqrt is not certain to be inlined, so instruction sets could share a copy.
+FUSEGRAD_INLINE float square_root(float value) { return __builtin_sqrtf(value); }
+FUSEGRAD_INLINE double square_root(double value) { return __builtin_sqrt(value); }
+
+// Contiguous, and meant to lie in [0, limit).
+struct Ids {
+  const void* data = nullptr;
+  int64_t count = 0;
+  int64_t limit = 0;
+  bool is_int64 = false;
+
+  FUSEGRAD_INLINE int64_t operator[](int64_t index) const {
+    return is_int64 ? static_cast<const int64_t*>(data)[index]
+                    : static_cast<const int32_t*>(data)[index];
+  }
+
+  [[nodiscard]] FUSEGRAD_INLINE bool allows(int64_t id) const {
+    return static_cast<uint64_t>(id) < static_cast<uint64_t>(limit);
+  }
+};
+
+// Each row's elements are adjacent.
+struct Rows {
+  const void* data = nullptr;
+  int64_t stride_bytes = 0;
+
+  template <class T>
+  [[nodiscard]] FUSEGRAD_INLINE const T* at(int64_t row) const {
+    return reinterpret_cast<const T*>(static_cast<const char*>(data) + row * stride_bytes);
+  }
+
+  // Has a bit set wherever a row's address can.
+  [[nodiscard]] uint64_t address_bits() const {
+    return reinterpret_cast<uintptr_t>(data) | static_cast<uint64_t>(stride_bytes);
+  }
+};
+
+// A number for each id: the product of those of these that are given.
+struct Factors {
+  const void* values = nullptr;
+  DType dtype = DType::kFloat32;
+  // Both of the accumulation type; `common` is one number for all ids.
+  const void* scales = nullptr;
+  const void* common = nullptr;
+
+  template <class Real>
+  [[nodiscard]] FUSEGRAD_INLINE Real at(int64_t position) const {
+    Real factor = values != nullptr ? load_as<Real>(dtype, values, position) : 1;
+    if (scales != nullptr) factor *= static_cast<const Real*>(scales)[position];
+    if (common != nullptr) factor *= *static_cast<const Real*>(common);
+    return factor;
+  }
+};
+
+}  // namespace fusegrad::embedding

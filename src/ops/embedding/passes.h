@@ -1,0 +1,162 @@
+// The passes that the embedding operators are made of. Each runs on either device.
+#pragma once
+
+#include <cstdint>
+
+#include "core/cpu.h"
+#include "fusegrad/context.h"
+#include "ops/embedding/operands.h"
+#include "ops/embedding/runs.h"
+
+namespace fusegrad::embedding {
+
+// Fills the contiguous `out` with the table's rows.
+struct Lookup {
+  Ids ids;
+  Rows table;
+  // Unlike other passes, it takes any: a copy of the table could cost more than the lookup.
+  int64_t column_stride = 1;
+  int64_t width = 0;
+  void* out = nullptr;
+};
+
+// Zeroes the rows that the segmented sum did not write.
+struct ClearUnwritten {
+  Results results;
+  int64_t rows = 0;
+};
+
+// A stable radix sort of the entries `id << key_shift | position`, lowest digit first.
+struct Sort {
+  // The ids that a block or a task takes. The GPU sorts one tile in one launch.
+  static constexpr int kGpuTile = 4096;
+  static constexpr int kCpuTile = 32768;
+  static constexpr int kMaxDigitBits = 10;
+
+  Ids ids;
+  int key_shift = 0;
+  int digit_bits = 1;
+  int digits = 1;
+  int64_t* sorted = nullptr;
+  int64_t* spare = nullptr;
+  // A row of counts for each tile, and one for their totals.
+  int64_t* counts = nullptr;
+  // Zeroed meanwhile, since a short sort leaves most of a GPU idle.
+  void* cleared = nullptr;
+  int64_t cleared_bytes = 0;
+
+  [[nodiscard]] FUSEGRAD_INLINE int bins() const { return 1 << digit_bits; }
+
+  [[nodiscard]] FUSEGRAD_INLINE int bin_of(int64_t entry, int digit) const {
+    return static_cast<int>(entry >> (key_shift + digit * digit_bits)) & (bins() - 1);
+  }
+
+  // The buffers take turns, so that the last digit leaves the entries in `sorted`.
+  [[nodiscard]] FUSEGRAD_INLINE int64_t* output_of(int digit) const {
+    return (digits - digit) % 2 == 1 ? sorted : spare;
+  }
+};
+
+// Sums each block of ids into a table of its own, without sorting.
+struct SumPrivately {
+  Ids ids;
+  Rows grad;
+  int width = 0;
+  int64_t skipped_id = kNoKey;
+  int64_t ids_per_block = 0;
+  // On the GPU, where each thread has a column of the table to itself.
+  int threads = 0;
+  // [blocks, rows, width], of the accumulation type.
+  void* partials = nullptr;
+
+  [[nodiscard]] int64_t blocks() const { return ceil_div(ids.count, ids_per_block); }
+};
+
+// Each query's dot products with the rows that its `group` ids name.
+struct Dot {
+  Rows queries;
+  Rows table;
+  Ids ids;
+  int64_t group = 0;
+  int64_t width = 0;
+  int access = 1;
+  double eps = 0;
+  void* dots = nullptr;
+  DType dots_dtype = DType::kFloat32;
+  // Of the accumulation type. If set, the rows are normalised.
+  void* scales = nullptr;
+
+  template <class Real>
+  FUSEGRAD_INLINE void record(int64_t position, Real dot, Real squares) const {
+    if (scales != nullptr) {
+      const Real norm = greater(square_root(squares), static_cast<Real>(eps));
+      static_cast<Real*>(scales)[position] = 1 / norm;
+      dot /= norm;
+    }
+    store_as(dots_dtype, dots, position, dot);
+  }
+};
+
+// Turns the gradients of the normalised rows into those of the rows, where they were written.
+struct Unnormalize {
+  Rows table;
+  int64_t rows = 0;
+  int64_t width = 0;
+  double eps = 0;
+  // Of the accumulation type. They may be `d_table` itself.
+  Results sums;
+  void* d_table = nullptr;
+
+  // A row's gradient is (sum - along * row) * scale.
+  template <class Real>
+  struct Projection {
+    Real along;
+    Real scale;
+  };
+
+  template <class Real>
+  [[nodiscard]] FUSEGRAD_INLINE Projection<Real> projection(Real dot, Real squares) const {
+    const Real norm = square_root(squares);
+    if (norm < static_cast<Real>(eps)) return {0, static_cast<Real>(1 / eps)};
+    return {dot / squares, 1 / norm};
+  }
+};
+
+namespace cpu {
+
+void run(const Context& context, DType dtype, const Lookup& pass);
+void run(const Context& context, DType dtype, const ClearUnwritten& pass);
+void run(const Context& context, DType dtype, const Sort& pass);
+void run(const Context& context, DType dtype, const SumPrivately& pass);
+void run(const Context& context, DType dtype, const SumRuns& pass);
+void run(const Context& context, DType dtype, const Dot& pass);
+void run(const Context& context, DType dtype, const Unnormalize& pass);
+
+// Takes the chunks, ids or rows [begin, end) of a pass. Built once per instruction set.
+template <Isa kIsa, class Pass>
+void run_range(DType dtype, const Pass& pass, int64_t begin, int64_t end);
+
+}  // namespace cpu
+
+namespace gpu {
+
+void run(const Context& context, DType dtype, const Lookup& pass);
+void run(const Context& context, DType dtype, const ClearUnwritten& pass);
+void run(const Context& context, DType dtype, const Sort& pass);
+void run(const Context& context, DType dtype, const SumPrivately& pass);
+void run(const Context& context, DType dtype, const SumRuns& pass);
+void run(const Context& context, DType dtype, const Dot& pass);
+void run(const Context& context, DType dtype, const Unnormalize& pass);
+
+}  // namespace gpu
+
+// `dtype` is that of the rows that the pass reads.
+template <class Pass>
+void run(const Context& context, DType dtype, const Pass& pass) {
+  if constexpr (kCudaBuilt) {
+    if (context.device == Device::kCuda) return gpu::run(context, dtype, pass);
+  }
+  cpu::run(context, dtype, pass);
+}
+
+}  // namespace fusegrad::embedding

@@ -1,0 +1,133 @@
+#include "ops/embedding/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+
+#include "core/check.h"
+#include "fusegrad/norm.h"
+#include "ops/embedding/passes.h"
+
+namespace fusegrad::embedding {
+namespace {
+
+constexpr std::array<std::string_view, 2> kRouteNames{"sorted", "private"};
+constexpr std::array<std::string_view, 2> kClearNames{"table", "absent"};
+
+// Wider rows are read well enough in any order, and by wider accesses than a private table's.
+constexpr int64_t kWidestPrivate = 16;
+// Two slots for every four terms still halve a level.
+constexpr int kMinChunk = 4;
+
+int64_t floor_power(int64_t value) {
+  return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
+}
+
+// Each thread has a column of every row in shared memory. One wave of blocks takes all the ids,
+// unless a thread's sums would grow long.
+bool plan_private_tables(const Problem& problem, const GpuProfile& gpu, Plan& plan) {
+  constexpr int64_t kReservedBytes = 1024;
+  const int64_t thread_bytes = problem.rows * size_of(accumulation_dtype(problem.dtype));
+  const int64_t threads = std::min<int64_t>(floor_power(gpu.shared_bytes_per_block / thread_bytes), 128);
+  // Fewer threads cannot keep enough loads in flight to beat the sort.
+  if (threads < 64 || threads < problem.width) return false;
+  const int64_t resident = std::clamp<int64_t>(
+      gpu.shared_bytes_per_multiprocessor / (threads * thread_bytes + kReservedBytes), 1, 4);
+  const int64_t teams = threads / problem.width;
+  const int64_t each = ceil_div(problem.ids, teams * resident * gpu.multiprocessors);
+  plan.private_threads = static_cast<int>(threads);
+  plan.ids_per_block = teams * std::clamp<int64_t>(each, 16, 2 * kMaxChunk);
+  return true;
+}
+
+// A task's table stays in its core's cache, and is small beside its ids.
+bool plan_private_tasks(const Problem& problem, Plan& plan) {
+  constexpr int64_t kMostCells = 16384;
+  plan.ids_per_block = std::max(65536 / problem.width, 8 * problem.rows);
+  return problem.rows * problem.width <= kMostCells;
+}
+
+// Long chunks leave few slots, but there must be enough of them to fill the chip, and a block's
+// lists of terms must leave most of the L1 cache to its loads.
+int gpu_chunk(const Problem& problem, int access, const GpuProfile& gpu) {
+  constexpr int64_t kResidentThreads = 1024;
+  constexpr int64_t kTermsPerBlock = 512;
+  const int64_t lanes = problem.width / access;
+  const int64_t longest = std::clamp<int64_t>(kTermsPerBlock * lanes / kRunThreads, 16, kMaxChunk);
+  const int64_t filling = problem.ids * lanes / (kResidentThreads * gpu.multiprocessors);
+  const int64_t chunk = std::clamp<int64_t>(floor_power(std::min(filling, longest)), 16, 128);
+  // Whole bags need no slots, and so no later level.
+  const bool whole_bags = problem.bag > 0 && problem.bag <= std::min(longest, 4 * chunk);
+  return static_cast<int>(whole_bags ? problem.bag * std::max<int64_t>(chunk / problem.bag, 1)
+                                     : chunk);
+}
+
+int cpu_chunk(const Problem& problem) {
+  const bool whole_bags = problem.bag > 0 && problem.bag <= kMaxChunk;
+  return static_cast<int>(whole_bags ? kMaxChunk / problem.bag * problem.bag : kMaxChunk);
+}
+
+// Zeroing first writes some rows twice. That is the cheaper way if they are few, if the table
+// stays in the cache, or if rows are too narrow to be written on their own.
+Clear clear_for(const Problem& problem, const GpuProfile* gpu) {
+  const int64_t row_bytes = problem.width * size_of(problem.dtype);
+  const int64_t cached_bytes = gpu != nullptr ? gpu->l2_bytes / 8 : int64_t{1} << 20;
+  const bool whole = problem.ids <= problem.rows / 8 || row_bytes < 64 ||
+                     problem.rows * row_bytes <= cached_bytes;
+  return whole ? Clear::kTable : Clear::kAbsent;
+}
+
+}  // namespace
+
+int access_for(DType dtype, int64_t width, uint64_t address_bits, const Choices& chosen) {
+  const int bytes = size_of(dtype);
+  const int most = chosen.number("access").value_or(16);
+  for (const int access : {16 / bytes, 2}) {
+    if (access <= most && width % access == 0 && address_bits % (access * bytes) == 0) return access;
+  }
+  return 1;
+}
+
+Plan plan_for(const Problem& problem, const GpuProfile* gpu, const Choices& chosen) {
+  Plan plan;
+  const Route route = chosen.one_of<Route>("route", kRouteNames)
+                          .value_or(problem.width <= kWidestPrivate ? Route::kPrivate : Route::kSorted);
+  if (route == Route::kPrivate && problem.plain &&
+      (gpu != nullptr ? plan_private_tables(problem, *gpu, plan) : plan_private_tasks(problem, plan))) {
+    plan.route = Route::kPrivate;
+    return plan;
+  }
+
+  const int key_bits = std::max<int>(std::bit_width<uint64_t>(problem.rows - 1), 1);
+  const int most_bits = chosen.number("digit").value_or(Sort::kMaxDigitBits);
+  plan.digits = ceil_div(key_bits, std::clamp(most_bits, 1, Sort::kMaxDigitBits));
+  plan.digit_bits = ceil_div(key_bits, plan.digits);
+  plan.clear = problem.marks_rows
+                   ? Clear::kAbsent
+                   : chosen.one_of<Clear>("clear", kClearNames).value_or(clear_for(problem, gpu));
+
+  plan.first.access = access_for(problem.dtype, problem.width, problem.address_bits, chosen);
+  plan.later.access = std::min(plan.first.access, 16 / size_of(accumulation_dtype(problem.dtype)));
+  plan.first.chunk = gpu != nullptr ? gpu_chunk(problem, plan.first.access, *gpu) : cpu_chunk(problem);
+  // Later levels are short, so what counts on the GPU is their latency.
+  plan.later.chunk = gpu == nullptr ? kMaxChunk : problem.width / plan.later.access < 8 ? 16 : 32;
+  if (const std::optional<int> chunk = chosen.number("chunk")) {
+    const int64_t lanes = problem.width / plan.first.access;
+    const int64_t longest = gpu != nullptr ? std::min<int64_t>(32 * lanes, kMaxChunk) : kMaxChunk;
+    plan.first.chunk = std::clamp<int>(*chunk, kMinChunk, static_cast<int>(longest));
+    plan.later.chunk = std::min(plan.later.chunk, plan.first.chunk);
+  }
+  return plan;
+}
+
+std::string describe(const Plan& plan) {
+  if (plan.route == Route::kPrivate) {
+    return text("private tables of ", plan.ids_per_block, " ids each: the table is tiny");
+  }
+  return text("sorted by ", plan.digits, " digits of ", plan.digit_bits, " bits, chunks of ",
+              plan.first.chunk, " and then ", plan.later.chunk, ", ", plan.first.access,
+              " columns an access, zeroing ",
+              plan.clear == Clear::kTable ? "the table first" : "absent rows last");
+}
+
+}  // namespace fusegrad::embedding

@@ -1,0 +1,65 @@
+// How to sum rows by key: a pure function of the problem's shape, never of its ids.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/choices.h"
+#include "core/gpu_profile.h"
+#include "fusegrad/tensor.h"
+
+namespace fusegrad::embedding {
+
+// The most terms in a chunk. It bounds a sum's error.
+inline constexpr int kMaxChunk = 256;
+inline constexpr int kRunThreads = 128;
+
+struct Problem {
+  DType dtype = DType::kFloat32;
+  int64_t ids = 0;
+  // Of the result.
+  int64_t rows = 0;
+  int64_t width = 0;
+  // Has a bit set wherever the address of a row that is read or written can.
+  uint64_t address_bits = 0;
+  // Whether each id adds a row of its own, as it is.
+  bool plain = true;
+  // Whether a later pass must know which rows were written.
+  bool marks_rows = false;
+  // If positive, the terms already come in runs of this length.
+  int64_t bag = 0;
+};
+
+enum class Route : uint8_t { kSorted, kPrivate };
+
+// What is zeroed: the whole table first, or afterwards the rows whose id is absent.
+enum class Clear : uint8_t { kTable, kAbsent };
+
+// One level of the segmented sum.
+struct Level {
+  int chunk = 0;
+  int access = 1;
+};
+
+struct Plan {
+  Route route = Route::kSorted;
+
+  int64_t ids_per_block = 0;
+  int private_threads = 0;
+
+  int digit_bits = 1;
+  int digits = 1;
+  Clear clear = Clear::kTable;
+  Level first;
+  Level later;
+};
+
+// A null `gpu` means the CPU, whose thread count plays no part.
+Plan plan_for(const Problem& problem, const GpuProfile* gpu, const Choices& chosen = {});
+
+// The adjacent columns that a GPU thread can take at once: 16 bytes, two or one.
+int access_for(DType dtype, int64_t width, uint64_t address_bits, const Choices& chosen);
+
+std::string describe(const Plan& plan);
+
+}  // namespace fusegrad::embedding

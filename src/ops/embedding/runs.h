@@ -1,0 +1,168 @@
+// The segmented sum: rows come in runs of one key, and each run's sum is that key's result.
+//
+// The terms are cut into chunks of one length, whatever their keys, so skew costs nothing. A run
+// that lies inside a chunk goes straight to its result. One that crosses a chunk's edge leaves its
+// part in one of that chunk's two slots, and the slots are the terms of the next, shorter level.
+#pragma once
+
+#include <cstdint>
+
+#include "ops/embedding/operands.h"
+
+namespace fusegrad::embedding {
+
+// Of a term that belongs to no result.
+inline constexpr int64_t kNoKey = -1;
+
+struct Terms {
+  enum class Kind : uint8_t {
+    // An entry is an id, which is the key, above its position. `group` positions share a row.
+    kSorted,
+    // `group` adjacent ids share a key, and each names its row.
+    kBags,
+    // An entry is a key above one bit, which tells whether the slot has been written.
+    kSlots,
+  };
+
+  Kind kind = Kind::kSorted;
+  int64_t count = 0;
+  Rows rows;
+  const int64_t* entries = nullptr;
+  int key_shift = 0;
+  Ids ids;
+  int64_t group = 1;
+  Factors factors;
+  int64_t skipped_key = kNoKey;
+
+  [[nodiscard]] FUSEGRAD_INLINE int64_t key(int64_t index) const {
+    if (index < 0 || index >= count) return kNoKey;
+    if (kind == Kind::kBags) return index / group;
+    const int64_t key = entries[index] >> key_shift;
+    return key == skipped_key ? kNoKey : key;
+  }
+
+  // The first of the sorted terms [begin, end) whose key is at least `key`.
+  [[nodiscard]] FUSEGRAD_INLINE int64_t first_from(int64_t key, int64_t begin, int64_t end) const {
+    while (begin < end) {
+      const int64_t middle = (begin + end) / 2;
+      if (entries[middle] >> key_shift < key) {
+        begin = middle + 1;
+      } else {
+        end = middle;
+      }
+    }
+    return begin;
+  }
+};
+
+// A null row counts as zeros.
+template <class Real>
+struct Term {
+  const void* row = nullptr;
+  Real factor = 0;
+};
+
+// Where a run's sum goes, if anywhere.
+struct Destination {
+  void* row = nullptr;
+  bool is_slot = false;
+};
+
+// The contiguous results. Rows whose key does not occur are left as they are.
+struct Results {
+  void* data = nullptr;
+  // The terms' dtype, or the accumulation dtype.
+  DType dtype = DType::kFloat32;
+  int64_t row_bytes = 0;
+  // If set, gets a 1 for each row that is written.
+  uint8_t* written = nullptr;
+  bool divides_by_count = false;
+};
+
+// One level.
+struct SumRuns {
+  Terms terms;
+  // The first level's, where a run's length is found.
+  Terms sorted;
+  int64_t width = 0;
+  int chunk = 0;
+  // On the GPU, the adjacent columns that a thread takes.
+  int access = 1;
+  Results results;
+  // Two for each chunk, of the accumulation type. Null if no run crosses a chunk's edge.
+  void* slots = nullptr;
+  int64_t* slot_entries = nullptr;
+
+  [[nodiscard]] FUSEGRAD_INLINE int64_t chunks() const {
+    return ceil_div<int64_t>(terms.count, chunk);
+  }
+};
+
+// A chunk's terms, and what becomes of their sums.
+template <class Real>
+class Chunk {
+ public:
+  FUSEGRAD_INLINE Chunk(const SumRuns& pass, int64_t index)
+      : begin(index * pass.chunk),
+        end(lesser(begin + pass.chunk, pass.terms.count)),
+        pass_(pass),
+        first_slot_(2 * index),
+        key_before_(pass.terms.key(begin - 1)) {}
+
+  // For a term that has a key. A bad id gives a null row.
+  [[nodiscard]] FUSEGRAD_INLINE Term<Real> term(int64_t index) const {
+    const Terms& terms = pass_.terms;
+    if (terms.kind == Terms::Kind::kBags) {
+      const int64_t id = terms.ids[index];
+      if (!terms.ids.allows(id)) return {};
+      return {terms.rows.at<void>(id), terms.factors.at<Real>(index)};
+    }
+    const int64_t position = terms.entries[index] & ((int64_t{1} << terms.key_shift) - 1);
+    if (terms.kind == Terms::Kind::kSlots) {
+      return {position != 0 ? terms.rows.at<void>(index) : nullptr, 1};
+    }
+    return {terms.rows.at<void>(terms.group == 1 ? position : position / terms.group),
+            terms.factors.at<Real>(position)};
+  }
+
+  // For the sum up to a term that has `key` and is followed by one that has `next_key`.
+  [[nodiscard]] FUSEGRAD_INLINE Destination destination(int64_t index, int64_t key,
+                                                        int64_t next_key) const {
+    if (key == next_key && index + 1 < end) return {};
+    if (key == key_before_ || key == next_key) {
+      const int64_t slot = first_slot_ + (key == key_before_ ? 0 : 1);
+      return {static_cast<Real*>(pass_.slots) + slot * pass_.width, true};
+    }
+    if (pass_.results.written != nullptr) pass_.results.written[key] = 1;
+    return {static_cast<char*>(pass_.results.data) + key * pass_.results.row_bytes};
+  }
+
+  // For a run that ends in its result.
+  [[nodiscard]] FUSEGRAD_INLINE double inverse_count(int64_t key) const {
+    const bool here = pass_.terms.kind == Terms::Kind::kSorted;
+    const int64_t limit = here ? end : pass_.sorted.count;
+    const int64_t first = pass_.sorted.first_from(key, here ? begin : 0, limit);
+    return 1 / static_cast<double>(pass_.sorted.first_from(key + 1, first, limit) - first);
+  }
+
+  // A run that crosses both edges fills the first slot. The second keeps its key, so that the run
+  // is unbroken at the next level.
+  FUSEGRAD_INLINE void label_slots() const {
+    if (pass_.slot_entries == nullptr) return;
+    const int64_t first = pass_.terms.key(begin);
+    const int64_t last = pass_.terms.key(end - 1);
+    pass_.slot_entries[first_slot_] = 2 * (first == key_before_ ? first : kNoKey) + 1;
+    pass_.slot_entries[first_slot_ + 1] =
+        2 * (last == pass_.terms.key(end) ? last : kNoKey) + (last == key_before_ ? 0 : 1);
+  }
+
+  const int64_t begin;
+  const int64_t end;
+
+ private:
+  const SumRuns& pass_;
+  int64_t first_slot_;
+  int64_t key_before_;
+};
+
+}  // namespace fusegrad::embedding

@@ -1,0 +1,28 @@
+// The parts of embedding_dot that the sampled softmax shares.
+#pragma once
+
+#include "fusegrad/embedding_dot.h"
+#include "ops/embedding/call.h"
+
+namespace fusegrad::embedding_dot {
+
+// Errors name `op.indices` as `indices_name`.
+EmbeddingDot::Outputs<TensorSpec> infer(const Check& check, const EmbeddingDot& op,
+                                        const char* indices_name);
+
+// Stages the queries and the table, and leaves the ids and the outputs to the caller.
+embedding::Dot prepare(embedding::Call& call, const EmbeddingDot& op);
+
+// The gradient of the dots is `d_out`, times the scalar `common` if that is given.
+struct Incoming {
+  const char* indices_name;
+  const char* d_out_name;
+  const TensorView& d_out;
+  const TensorView& scales;
+  const TensorView* common = nullptr;
+};
+
+void backward(const Check& check, const Context& context, const EmbeddingDot& op,
+              const Incoming& incoming, const EmbeddingDot::Gradients& gradients);
+
+}  // namespace fusegrad::embedding_dot

@@ -1,0 +1,120 @@
+#include <algorithm>
+
+#include "core/copy.h"
+#include "fusegrad/norm.h"
+#include "fusegrad/sampled_softmax.h"
+#include "ops/embedding_dot/steps.h"
+#include "ops/sampled_softmax/softmax.h"
+#include "row/engine.h"
+
+namespace fusegrad {
+namespace {
+
+using sampled_softmax::Softmax;
+
+constexpr Check kCheck{"sampled_softmax_loss"};
+
+EmbeddingDot dots_of(const SampledSoftmax& op, const TensorView& ids) {
+  return {.queries = op.queries,
+          .weight = op.weight,
+          .indices = ids,
+          .normalize = op.normalize,
+          .padding_idx = op.padding_idx,
+          .wide = true};
+}
+
+struct OneThread {
+  static constexpr int lane = 0;
+  static constexpr int lanes = 1;
+
+  static auto max(auto value) { return value; }
+  static double sum(double value) { return value; }
+};
+
+void run(const Context& context, DType wide, const Softmax& pass) {
+  if constexpr (kCudaBuilt) {
+    if (context.device == Device::kCuda) return sampled_softmax::gpu::run(context, wide, pass);
+  }
+  const auto step = ceil_div<int64_t>(8192, pass.group);
+  for_each_task(context, ceil_div(pass.queries, step), [&](int64_t task) {
+    for (int64_t i = task * step; i < std::min((task + 1) * step, pass.queries); ++i) {
+      wide == DType::kFloat64 ? pass.take<double>(i, OneThread{}) : pass.take<float>(i, OneThread{});
+    }
+  });
+}
+
+void add_up(const Context& context, DType wide, const void* terms, int64_t count, void* total) {
+  const row::StridedSum sum{terms, total, wide, 1, 1, count, 1};
+  row::sum(context, {&sum, 1});
+}
+
+}  // namespace
+
+SampledSoftmax::Outputs<TensorSpec> infer(const SampledSoftmax& op) {
+  embedding_dot::infer(kCheck, dots_of(op, op.negatives), "negatives");
+  const int64_t queries = op.queries.sizes[0];
+  const DType wide = accumulation_dtype(op.queries.dtype);
+  kCheck.matches("positives", op.positives, {op.negatives.dtype, {queries}});
+  if (op.weights) kCheck.matches("weights", *op.weights, {wide, {queries}});
+  kCheck(op.temperature > 0, "temperature must be positive, but is ", op.temperature);
+  const Dims sizes{queries, op.negatives.sizes[1] + 1};
+  return {{wide, {}},
+          {{op.negatives.dtype, sizes}, {wide, sizes}, {wide, op.normalize ? sizes : Dims{0}}}};
+}
+
+void forward(const Context& context, const SampledSoftmax& op,
+             const SampledSoftmax::Outputs<OutputView>& outputs) {
+  const auto specs = infer(op);
+  const auto& [candidates, slopes, scales] = outputs.saved;
+  kCheck.matches("loss", outputs.loss, specs.loss);
+  kCheck.matches("candidates", candidates, specs.saved.candidates);
+  kCheck.matches("slopes", slopes, specs.saved.slopes);
+  kCheck.matches("scales", scales, specs.saved.scales);
+  const DType wide = specs.loss.dtype;
+  const int64_t queries = candidates.sizes[0];
+  const int64_t group = candidates.sizes[1];
+
+  const EmbeddingDot dots = dots_of(op, op.negatives);
+  embedding::Call call(kCheck, context, op.queries.dtype, op.queries.sizes[1]);
+  Staging& staging = call.staging;
+  embedding::Dot dot = embedding_dot::prepare(call, dots);
+  const embedding::Ids positives = call.read_ids("positives", op.positives, op.weight.sizes[0]);
+  const embedding::Ids negatives = call.read_ids("negatives", op.negatives, op.weight.sizes[0]);
+  const void* weights = op.weights ? staging.read_contiguous("weights", *op.weights) : nullptr;
+  void* loss = staging.write_contiguous("loss", outputs.loss);
+  if (queries == 0) {
+    // Bytes of all ones are a NaN.
+    fill_bytes(context, loss, size_of(wide), 0xFF);
+    return staging.deliver();
+  }
+
+  auto* ids = static_cast<char*>(staging.write_contiguous("candidates", candidates));
+  dot.ids = {ids, queries * group, positives.limit, positives.is_int64};
+  dot.group = group;
+  dot.dots = staging.write_contiguous("slopes", slopes);
+  dot.dots_dtype = wide;
+  if (op.normalize) dot.scales = staging.write_contiguous("scales", scales);
+  copy(context, {ids, op.positives, {group}}, {positives.data, op.positives});
+  copy(context, {ids + size_of(candidates.dtype), op.negatives, {group, 1}},
+       {negatives.data, op.negatives});
+  // Each query's share of the loss, then the sum of the weights.
+  auto* losses = static_cast<char*>(staging.allocate((queries + 1) * size_of(wide)));
+  void* total_weight = losses + queries * size_of(wide);
+  if (weights != nullptr) add_up(context, wide, weights, queries, total_weight);
+  call.run(dot);
+  run(context, wide,
+      {dot.ids, queries, group, 1 / op.temperature, weights, total_weight, dot.dots, losses});
+  add_up(context, wide, losses, queries, loss);
+  staging.deliver();
+}
+
+void backward(const Context& context, const SampledSoftmax& op, const TensorView& d_loss,
+              const SampledSoftmax::Saved<TensorView>& saved,
+              const EmbeddingDot::Gradients& gradients) {
+  kCheck.floating("queries", op.queries);
+  kCheck.matches("d_loss", d_loss, {accumulation_dtype(op.queries.dtype), {}});
+  embedding_dot::backward(kCheck, context, dots_of(op, saved.candidates),
+                          {"candidates", "slopes", saved.slopes, saved.scales, &d_loss}, gradients);
+}
+
+}  // namespace fusegrad

@@ -1,0 +1,74 @@
+// The cross-entropy of each query's first candidate against its others.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "fusegrad/context.h"
+#include "ops/embedding/operands.h"
+
+namespace fusegrad::sampled_softmax {
+
+// All numbers are of the accumulation type.
+struct Softmax {
+  // [queries, group]
+  embedding::Ids candidates;
+  int64_t queries = 0;
+  int64_t group = 0;
+  double inverse_temperature = 1;
+  // The weights of the mean and their sum, or neither.
+  const void* weights = nullptr;
+  const void* total_weight = nullptr;
+  // Holds the dot products at first, and at last the loss's derivatives by them.
+  void* slopes = nullptr;
+  // Each query's share of the loss.
+  void* losses = nullptr;
+
+  // `team` has `lanes`, of which this is `lane`, and combines their values with `max` and `sum`.
+  // A query past the end only takes part in those.
+  template <class Real, class Team>
+  FUSEGRAD_INLINE void take(int64_t query, const Team& team) const {
+    const bool live = query < queries;
+    const int64_t first = live ? query * group : 0;
+    const int64_t end = live ? first + group : 0;
+    auto* dots = static_cast<Real*>(slopes);
+    const int64_t positive = live ? candidates[first] : 0;
+    const Real positive_dot = live ? dots[first] : 0;
+    const auto for_each_negative = [&](auto visit) {
+      for (int64_t i = first + 1 + team.lane; i < end; i += team.lanes) visit(i, dots[i]);
+    };
+
+    Real top = positive_dot;
+    for_each_negative([&](int64_t i, Real dot) {
+      if (candidates[i] != positive) top = greater(top, dot);
+    });
+    top = team.max(top);
+    const auto scale = static_cast<Real>(inverse_temperature);
+    double negatives = 0;
+    for_each_negative([&](int64_t i, Real dot) {
+      dots[i] = candidates[i] == positive ? 0 : std::exp((dot - top) * scale);
+      negatives += dots[i];
+    });
+    const auto others = static_cast<Real>(team.sum(negatives));
+    if (!live) return;
+
+    const Real share = weights == nullptr ? 1 / static_cast<Real>(queries)
+                                          : static_cast<const Real*>(weights)[query] /
+                                                *static_cast<const Real*>(total_weight);
+    const Real behind = (top - positive_dot) * scale;
+    const Real total = std::exp(-behind) + others;
+    const Real slope = share * scale / total;
+    for_each_negative([&](int64_t i, Real odds) { dots[i] = odds * slope; });
+    if (team.lane != 0) return;
+    // Written so, neither cancels when the positive is nearly certain.
+    dots[first] = -others * slope;
+    static_cast<Real*>(losses)[query] =
+        share * (behind == 0 ? std::log1p(others) : behind + std::log(total));
+  }
+};
+
+namespace gpu {
+void run(const Context& context, DType dtype, const Softmax& pass);
+}  // namespace gpu
+
+}  // namespace fusegrad::sampled_softmax

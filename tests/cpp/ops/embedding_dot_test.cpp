@@ -1,0 +1,163 @@
+#include "fusegrad/embedding_dot.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "fusegrad/norm.h"
+#include "fusegrad/sampled_softmax.h"
+#include "ops/ids.h"
+
+namespace fusegrad::testing {
+namespace {
+
+// The formula and its gradients in double.
+struct Reference {
+  Reference(const EmbeddingDot& op, std::vector<int64_t> ids)
+      : op(op), ids(std::move(ids)), queries(values_of(op.queries)), table(values_of(op.weight)) {
+    for (size_t i = 0; i < this->ids.size(); ++i) {
+      const double* row = &table[this->ids[i] * width];
+      const double norm = std::sqrt(std::inner_product(row, row + width, row, 0.0));
+      scales.push_back(op.normalize ? 1 / std::max(norm, op.eps) : 1);
+      turns.push_back(op.normalize && norm >= op.eps);
+      dots.push_back(scales[i] * std::inner_product(row, row + width, &queries[i / group * width], 0.0));
+    }
+  }
+
+  void expect_gradients(const Values& d_out, const Owned& d_queries, const Owned& d_weight) const {
+    Values of_queries(queries.size());
+    Values of_table(table.size());
+    for (size_t i = 0; i < ids.size(); ++i) {
+      for (int64_t j = 0; j < width; ++j) {
+        const int64_t in_queries = static_cast<int64_t>(i) / group * width + j;
+        const double unit = table[ids[i] * width + j] * scales[i];
+        of_queries[in_queries] += d_out[i] * unit;
+        if (ids[i] == op.padding_idx) continue;
+        of_table[ids[i] * width + j] +=
+            d_out[i] * scales[i] * (queries[in_queries] - (turns[i] ? dots[i] * unit : 0));
+      }
+    }
+    EXPECT_TRUE(is_rounded(d_queries.view(), of_queries));
+    EXPECT_TRUE(is_rounded(d_weight.view(), of_table));
+  }
+
+  EmbeddingDot op;
+  std::vector<int64_t> ids;
+  int64_t width = op.queries.sizes[1];
+  int64_t group = static_cast<int64_t>(ids.size()) / op.queries.sizes[0];
+  Values queries;
+  Values table;
+  Values dots;
+  Values scales;
+  std::vector<bool> turns;
+};
+
+class EmbeddingDotTest : public BackendTest {
+ protected:
+  void expect_right(DType dtype, int64_t count, int64_t group, int64_t width, bool normalize,
+                    Spread spread) {
+    SCOPED_TRACE(text(dtype, Dims{count, group, width}, normalize ? " normalized" : ""));
+    const Owned queries = Owned::random({dtype, {count, width}});
+    const Owned table = Owned::random({dtype, {19, width}});
+    const OwnedIds ids({count, group}, 19, spread);
+    // About half of the rows are shorter than this eps.
+    const EmbeddingDot op{queries.view(),   table.view(), ids.view(), normalize,
+                          std::sqrt(width), 1,            width == 6};
+    const auto specs = infer(op);
+    const Owned dots(specs.dots);
+    const Owned scales(specs.scales);
+    forward(context_, op, {dots.view(), scales.view()});
+    const Reference reference(op, ids.values);
+    EXPECT_TRUE(is_rounded(dots.view(), reference.dots));
+
+    const Owned d_out = Owned::random(specs.dots);
+    const Owned d_queries(op.queries);
+    const Owned d_weight(op.weight);
+    backward(context_, op, d_out.view(), scales.view(), {d_queries.view(), d_weight.view()});
+    reference.expect_gradients(d_out.values(), d_queries, d_weight);
+  }
+};
+
+TEST_P(EmbeddingDotTest, MatchesTheFormulaInEveryDtypeAndWidth) {
+  for (const DType dtype : kFloats) {
+    for (const int64_t width : {3, 6, 136}) {
+      const int turn = static_cast<int>(dtype) + static_cast<int>(width);
+      expect_right(dtype, 5, 7, width, turn % 2 == 0, kSpreads[turn % 3]);
+    }
+  }
+}
+
+TEST_P(EmbeddingDotTest, SplitsLongBagsAndWideRows) {
+  expect_right(DType::kFloat32, 2, 300, 8, true, Spread::kUniform);
+  expect_right(DType::kBFloat16, 3, 1, 1101, true, Spread::kUniform);
+}
+
+TEST_P(EmbeddingDotTest, SampledSoftmaxMatchesTheFormula) {
+  constexpr int64_t kQueries = 5;
+  constexpr double kTemperature = 0.5;
+  for (const auto& [dtype, negatives_each] :
+       {std::pair{DType::kBFloat16, 0}, {DType::kFloat64, 9}, {DType::kFloat32, 140}}) {
+    const Owned queries = Owned::random({dtype, {kQueries, 8}});
+    const Owned table = Owned::random({dtype, {11, 8}});
+    const OwnedIds positives({kQueries}, 11, Spread::kUniform);
+    const OwnedIds negatives({kQueries, negatives_each}, 11, Spread::kUniform);
+    const Values given{1, 0, 2, 4, 3};
+    const bool weighted = dtype == DType::kFloat64;
+    SampledSoftmax op{queries.view(), table.view(), positives.view(), negatives.view(),
+                      std::nullopt,   kTemperature, !weighted};
+    if (weighted) op.weights = TensorView{given.data(), {DType::kFloat64, {kQueries}}};
+    const auto specs = infer(op);
+    const Owned loss(specs.loss);
+    const Owned candidates(specs.saved.candidates);
+    const Owned slopes(specs.saved.slopes);
+    const Owned scales(specs.saved.scales);
+    forward(context_, op, {loss.view(), {candidates.view(), slopes.view(), scales.view()}});
+    const Owned d_loss = Owned::random(specs.loss);
+    const Owned d_queries(op.queries);
+    const Owned d_weight(op.weight);
+    backward(context_, op, d_loss.view(), {candidates.view(), slopes.view(), scales.view()},
+             {d_queries.view(), d_weight.view()});
+
+    std::vector<int64_t> ids;
+    for (int64_t t = 0; t < kQueries; ++t) {
+      ids.push_back(positives.values[t]);
+      const auto first = negatives.values.begin() + t * negatives_each;
+      ids.insert(ids.end(), first, first + negatives_each);
+    }
+    const Reference reference({op.queries, op.weight, {}, op.normalize}, ids);
+    Values d_dots(ids.size());
+    double expected = 0;
+    for (int64_t t = 0; t < kQueries; ++t) {
+      const int64_t first = t * reference.group;
+      const auto odds = [&](int64_t i) {
+        return i > first && ids[i] == ids[first] ? 0 : std::exp(reference.dots[i] / kTemperature);
+      };
+      double total = 0;
+      for (int64_t i = first; i < first + reference.group; ++i) total += odds(i);
+      const double share = weighted ? given[t] / 10 : 1.0 / kQueries;
+      expected -= share * std::log(odds(first) / total);
+      for (int64_t i = first; i < first + reference.group; ++i) {
+        d_dots[i] = d_loss.values()[0] * share * (odds(i) / total - (i == first)) / kTemperature;
+      }
+    }
+    EXPECT_TRUE(is_rounded(loss.view(), {expected}));
+    reference.expect_gradients(d_dots, d_queries, d_weight);
+  }
+}
+
+TEST_P(EmbeddingDotTest, ReportsAnIdOutsideTheTableAndStaysInBounds) {
+  const Owned queries = Owned::random({DType::kFloat32, {3, 4}});
+  const Owned table = Owned::random({DType::kFloat32, {7, 4}});
+  OwnedIds ids({3, 5}, 7, Spread::kUniform);
+  ids.set(8, 7);
+  const EmbeddingDot op{queries.view(), table.view(), ids.view()};
+  const Owned dots = Owned::random(infer(op).dots);
+  const Owned scales(infer(op).scales);
+  const Owned d_queries(op.queries);
+  EXPECT_ANY_THROW(backward(context_, op, dots.view(), scales.view(), {d_queries.view()}));
+  EXPECT_ANY_THROW(forward(context_, op, {dots.view(), scales.view()}));
+}
+
+FUSEGRAD_RUN_ON_EMBEDDING_BACKENDS(EmbeddingDotTest);
+
+}  // namespace
+}  // namespace fusegrad::testing
