@@ -85,6 +85,45 @@ def var_mean(x, dim=None, correction=1, keepdim=False):
     return squares / (x.numel() // mean.numel() - correction), mean.reshape(squares.shape)
 
 
+def _shares(ids, rows, padding_idx, by_frequency):
+    """The part of its summed gradient that each row gets."""
+    shares = torch.ones(rows, dtype=torch.float64, device=ids.device)
+    if by_frequency:
+        shares /= ids.flatten().bincount(minlength=rows).clamp(min=1)
+    if padding_idx is not None:
+        shares[padding_idx] = 0
+    return shares[:, None]
+
+
+def embedding(ids, weight, padding_idx=None, *, scale_grad_by_freq=False):
+    if padding_idx is not None or scale_grad_by_freq:
+        shares = _shares(ids, len(weight), padding_idx, scale_grad_by_freq)
+        weight = weight.detach() + shares * (weight - weight.detach())
+    return weight.index_select(0, ids.flatten().long()).reshape(*ids.shape, weight.shape[1])
+
+
+def embedding_dense_backward(grad, ids, rows, padding_idx, by_frequency):
+    terms = grad.reshape(ids.numel(), grad.shape[-1])
+    sums = grad.new_zeros(rows, grad.shape[-1]).index_add(0, ids.flatten().long(), terms)
+    return sums * _shares(ids, rows, None if padding_idx == -1 else padding_idx, by_frequency)
+
+
+def embedding_dot(queries, weight, ids, *, normalize=False, eps=1e-6, padding_idx=None):
+    rows = embedding(ids, weight, padding_idx)
+    if normalize:
+        rows = rows / (rows * rows).sum(-1, keepdim=True).clamp(min=eps**2).sqrt()
+    return (queries[:, None] * rows).sum(-1)
+
+
+def sampled_softmax_loss(
+    queries, weight, positives, negatives, *, temperature=1.0, weights=None, **options
+):
+    positive = embedding_dot(queries, weight, positives[:, None], **options)
+    margins = (embedding_dot(queries, weight, negatives, **options) - positive) / temperature
+    losses = (margins.exp() * (negatives != positives[:, None])).sum(1).log1p()
+    return losses.mean() if weights is None else (losses * weights).sum() / weights.sum()
+
+
 def assert_rounded(actual, expected, name="", scale=1.0):
     """Within one rounding to its dtype, plus a few of the sums' own, taken at the largest value.
 

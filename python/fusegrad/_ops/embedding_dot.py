@@ -232,8 +232,7 @@ dot_backward = Operator(
 def _autocasts(queries: Tensor) -> bool:
     if not any_autocast_enabled() or queries.dtype not in FLOATS[:3]:
         return False
-    kind = queries.device.type
-    return torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return not queries.is_meta and torch.is_autocast_enabled(queries.device.type)
 
 
 def in_one_dtype(check: Check, queries: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
