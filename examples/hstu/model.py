@@ -46,6 +46,7 @@ class Layer(nn.Module):
         self.length = config.length
         self.norm = operators.layer_norm(config.width, NORM_EPS)
         self.add_norm = operators.add_norm
+        self.quarters = operators.quarters
         self.projection = nn.Linear(config.width, 4 * config.width, bias=False)
         self.position_bias = operators.embedding(config.length, 1)
         self.time_bias = operators.embedding(TIME_BUCKETS, 1)
@@ -62,7 +63,7 @@ class Layer(nn.Module):
         else:
             normed, x = self.add_norm(update, x, self.norm.weight, self.norm.bias, self.norm.eps)
         # Four column slices of one tensor: the gate reads u where it lies.
-        u, v, q, k = F.silu(self.projection(normed)).chunk(4, dim=-1)
+        u, v, q, k = self.quarters(F.silu(self.projection(normed)))
         v, q, k = (part.unflatten(-1, (self.heads, -1)).transpose(1, 2) for part in (v, q, k))
         bias = (self.position_bias(distances) + self.time_bias(buckets)).squeeze(-1)
         scores = F.silu(q @ k.mT + bias[:, None].to(q.dtype)) / self.length

@@ -1,6 +1,6 @@
 """The choice between plain PyTorch and fusegrad. No other file tells them apart."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +36,11 @@ def add_norm(
     return F.layer_norm(total, weight.shape, weight, bias, eps), total
 
 
+def quarters(x: Tensor) -> Sequence[Tensor]:
+    """Four views of equal width, in plain PyTorch."""
+    return x.chunk(4, dim=-1)
+
+
 @dataclass(frozen=True)
 class Operators:
     """What the model is built from. The defaults are plain PyTorch."""
@@ -43,6 +48,7 @@ class Operators:
     gate: Callable[[int, float, float], nn.Module] = Gate
     layer_norm: type[nn.LayerNorm] = nn.LayerNorm
     add_norm: Callable[..., tuple[Tensor, Tensor]] = add_norm
+    quarters: Callable[[Tensor], Sequence[Tensor]] = quarters
     embedding: type[nn.Embedding] = nn.Embedding
     loss: Callable[..., Tensor] = sampled_softmax_loss
 
@@ -62,4 +68,14 @@ def load_operators(name: str) -> Operators:
         gate=fusegrad.nn.NormMultiplyDropout,
         layer_norm=fusegrad.nn.LayerNorm,
         add_norm=fusegrad.add_norm,
+        quarters=_sliced_quarters,
+        embedding=fusegrad.nn.Embedding,
+        loss=fusegrad.sampled_softmax_loss,
     )
+
+
+def _sliced_quarters(x: Tensor) -> Sequence[Tensor]:
+    import fusegrad
+
+    width = x.shape[-1] // 4
+    return fusegrad.slices(x, -1, [slice(part * width, (part + 1) * width) for part in range(4)])

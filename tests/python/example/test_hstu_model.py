@@ -89,6 +89,18 @@ def test_with_fusegrad_every_norm_is_fusegrads():
     ]
 
 
+def test_with_fusegrad_every_table_gradient_is_fusegrads():
+    loss = build("fusegrad")(ITEMS, TIMES, ITEMS.roll(-1), torch.randint(1, 10, (1, 6, 4)))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        loss.backward()
+    names = [event.name for event in profile.events()]
+    assert "aten::embedding_dense_backward" not in names
+    # The items' table, and two of biases in each layer.
+    assert names.count("fusegrad::embedding_dense_backward") == 5
+    assert names.count("fusegrad::sampled_softmax_backward") == 1
+    assert names.count("fusegrad::slices_backward") == 2
+
+
 def test_the_gate_gets_u_as_a_slice_of_the_projection():
     model, strides = build("fusegrad"), []
     model.layers[0].gate.register_forward_pre_hook(lambda _, args: strides.append(args[1].stride()))

@@ -52,6 +52,19 @@ def test_a_model_trains_the_same_alone_and_beside_the_other(histories):
         assert alone.peak_bytes == together.peak_bytes
 
 
+@on_every_device
+@pytest.mark.parametrize("bfloat16", [False, True])
+def test_two_runs_with_one_seed_end_with_the_same_bits(histories, device, bfloat16):
+    # Thousands of ids a step in every table, so that an order of summation could show.
+    config = replace(CONFIG, device=device, bfloat16=bfloat16, steps=8, batch=300)
+    first, second, other = (
+        train(histories, ["fusegrad"], replace(config, seed=seed))[0].model.state_dict()
+        for seed in (1, 1, 2)
+    )
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    assert not torch.equal(first["embedding.weight"], other["embedding.weight"])
+
+
 def test_a_time_budget_gives_both_the_same_steps(histories):
     plain, fused = train(histories, OPERATOR_NAMES, replace(CONFIG, steps=None, seconds=0.1))
     assert len(plain.losses) == len(fused.losses) >= 2
