@@ -43,7 +43,8 @@ struct alignas(kCount * sizeof(T) < 16 ? kCount * sizeof(T) : 16) Run {
   }
 };
 
-// Calls `visit` with a zero of `dtype`'s type and, as a constant, `access`: 1, 2 or 16 bytes' worth.
+// Calls `visit` with a zero of `dtype`'s type and, as a constant, `access`: 1, 2 or 16 bytes'
+// worth.
 template <class Visit>
 auto with_run_type(DType dtype, int access, Visit visit) {
   return with_float_type(dtype, [&](auto zero) {

@@ -51,8 +51,8 @@ Ids Call::read_ids(const char* name, const TensorView& view, int64_t limit) {
 
 Rows Call::read_rows(const char* name, const TensorView& view) {
   const size_t row_dims = view.sizes.size() - 1;
-  const std::optional<int64_t> stride = flat_stride(std::span(view.sizes).first(row_dims),
-                                                    std::span(view.strides).first(row_dims), width_);
+  const std::optional<int64_t> stride = flat_stride(
+      std::span(view.sizes).first(row_dims), std::span(view.strides).first(row_dims), width_);
   const bool usable = stride && (width_ <= 1 || view.strides.back() == 1);
   return {staging.read(name, view, usable), (usable ? *stride : width_) * size_of(dtype_)};
 }
@@ -105,7 +105,10 @@ void Call::sum_into_table(const TableSum& sum, void* table) {
   results.written = allocate<uint8_t>(rows);
   sum_runs(sort(sum, chosen, results.written, rows), chosen, results);
   if (sum.normalized_table) {
-    run(Unnormalize{*sum.normalized_table, rows, width_, sum.eps, results, table});
+    const int access = access_for(
+        dtype_, width_, sum.normalized_table->address_bits() | reinterpret_cast<uintptr_t>(table),
+        choices());
+    run(Unnormalize{*sum.normalized_table, rows, width_, access, sum.eps, results, table});
   }
   run(ClearUnwritten{{table, dtype_, whole.row_bytes, results.written}, rows});
 }
@@ -152,8 +155,8 @@ Terms Call::sort(const TableSum& sum, const Plan& plan, void* cleared, int64_t c
   check_(pass.key_shift + std::bit_width<uint64_t>(sum.ids.limit - 1) < 64,
          "the ids times the table's rows must be under 2^61, but are ", count, " and ",
          sum.ids.limit);
-  const int64_t tiles = ceil_div<int64_t>(
-      count, context_.device == Device::kCuda ? Sort::kGpuTile : Sort::kCpuTile);
+  const int64_t tiles =
+      ceil_div<int64_t>(count, context_.device == Device::kCuda ? Sort::kGpuTile : Sort::kCpuTile);
   // One allocation, for the host's time. The counts come first, as they must be aligned.
   const int64_t counts = (tiles + 1) * pass.bins();
   pass.counts = allocate<int64_t>(counts + (pass.digits > 1 ? 2 : 1) * count);

@@ -40,8 +40,10 @@ class Call {
 
   // Each fills a contiguous result.
   void sum_into_table(const TableSum& sum, void* table);
-  // result[b] = the sum of factors[p] * table[ids[p]] over the b-th of `bags` equal parts of the ids.
-  void sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int64_t bags, void* result);
+  // result[b] = the sum of factors[p] * table[ids[p]] over the b-th of `bags` equal parts of the
+  // ids.
+  void sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int64_t bags,
+                     void* result);
 
   template <class Pass>
   void run(const Pass& pass) const {

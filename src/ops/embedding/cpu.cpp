@@ -75,7 +75,8 @@ void sum_block(const SumPrivately pass, int64_t block) {
   }
   auto* partials = static_cast<Wide<T>*>(pass.partials) + block * cells;
   for (int64_t i = 0; i < cells; ++i) partials[i] = static_cast<Wide<T>>(sums[i] + sums[cells + i]);
-  if (pass.skipped_id != kNoKey) std::fill_n(partials + pass.skipped_id * pass.width, pass.width, 0);
+  if (pass.skipped_id != kNoKey)
+    std::fill_n(partials + pass.skipped_id * pass.width, pass.width, 0);
 }
 
 }  // namespace
@@ -92,8 +93,8 @@ void run(const Context& context, DType /*dtype*/, const ClearUnwritten& pass) {
     const uint8_t* const last = results.written + end;
     for (const uint8_t* from = results.written + begin; from < last;) {
       const uint8_t* to = std::find(from, last, 1);
-      std::memset(static_cast<char*>(results.data) + (from - results.written) * results.row_bytes, 0,
-                  (to - from) * results.row_bytes);
+      std::memset(static_cast<char*>(results.data) + (from - results.written) * results.row_bytes,
+                  0, (to - from) * results.row_bytes);
       from = std::find(to, last, 0);
     }
   });
@@ -116,7 +117,8 @@ void run(const Context& context, DType /*dtype*/, const Sort& pass) {
     }
     int64_t* output = pass.output_of(digit);
     for_each_task(context, tiles, [&](int64_t tile) {
-      for_each_entry(pass, digit, tile, [=](int64_t entry, int64_t& next) { output[next++] = entry; });
+      for_each_entry(pass, digit, tile,
+                     [=](int64_t entry, int64_t& next) { output[next++] = entry; });
     });
   }
 }

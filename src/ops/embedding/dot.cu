@@ -31,23 +31,28 @@ dot_kernel(FUSEGRAD_CONSTANT Dot pass) {
   load_ids(pass.ids, end, ids, [&](int i) { return first + i; });
   check_ids(pass.ids, ids);
 
-  const int64_t lane_column = cuda::thread_x() * kAccess;
-  const T* query = pass.queries.at<T>(first < end ? query_index : 0);
+  const int lane_column = cuda::thread_x() * kAccess;
+  const T* query = pass.queries.at<T>(first < end ? query_index : 0) + lane_column;
   const T* rows[kIds];
-  for (int i = 0; i < kIds; ++i) rows[i] = pass.table.at<T>(ids[i]);
-  const bool normalizes = pass.scales != nullptr;
+  for (int i = 0; i < kIds; ++i) rows[i] = pass.table.at<T>(ids[i]) + lane_column;
+  const int64_t position = first + cuda::thread_x();
+  const bool records = cuda::thread_x() < kIds && position < end;
   const int stride = cuda::threads_x() * kAccess;
   Real dots[kIds]{};
   Real squares[kIds]{};
-  for (int64_t column = lane_column; column < pass.width; column += kSteps * stride) {
+  for (int64_t left = pass.width - lane_column; left > 0; left -= kSteps * stride) {
     Run of_query[kSteps]{};
     Run of_rows[kSteps][kIds]{};
     FUSEGRAD_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      const int64_t at = column + step * stride;
-      if (at >= pass.width) continue;
-      of_query[step] = Run::load(query + at);
-      for (int i = 0; i < kIds; ++i) of_rows[step][i] = Run::load(rows[i] + at);
+      if (step * stride >= left) continue;
+      const auto next = [&](const T*& from) {
+        const Run run = Run::load(from);
+        from = cuda::advance(from, stride * int64_t{sizeof(T)});
+        return run;
+      };
+      of_query[step] = next(query);
+      for (int i = 0; i < kIds; ++i) of_rows[step][i] = next(rows[i]);
     }
     FUSEGRAD_UNROLL
     for (int i = 0; i < kIds; ++i) {
@@ -65,45 +70,44 @@ dot_kernel(FUSEGRAD_CONSTANT Dot pass) {
     }
   }
 
-  Real dot = 0;
-  Real square = 0;
-  FUSEGRAD_UNROLL
-  for (int i = 0; i < kIds; ++i) {
-    dots[i] = cuda::sum_across(dots[i]);
-    if (normalizes) squares[i] = cuda::sum_across(squares[i]);
-    if (cuda::thread_x() != i) continue;
-    dot = dots[i];
-    square = squares[i];
-  }
-  const int64_t position = first + cuda::thread_x();
-  if (cuda::thread_x() < kIds && position < end) pass.record(position, dot, square);
+  const Real dot = cuda::sum_four_across(dots);
+  const Real square = pass.scales != nullptr ? cuda::sum_four_across(squares) : 0;
+  if (records) pass.record(position, dot, square);
 }
 
-template <class T>
+template <class T, int kAccess>
 FUSEGRAD_KERNEL(kThreads)
 unnormalize_kernel(FUSEGRAD_CONSTANT Unnormalize pass) {
   using Real = Wide<T>;
-  using Element = cuda::Run<T, 1>;
+  using Run = cuda::Run<T, kAccess>;
   cuda::await_earlier_kernels();
   cuda::admit_next_kernel();
   const int64_t row = int64_t{cuda::block_index()} * cuda::threads_y() + cuda::thread_y();
   const int64_t width = row < pass.rows && pass.sums.written[row] != 0 ? pass.width : 0;
-  const T* values = pass.table.at<T>(width > 0 ? row : 0);
-  const Real* sums = static_cast<const Real*>(pass.sums.data) + row * width;
+  const auto for_each_run = [&](auto visit) {
+    const Real* sums = static_cast<const Real*>(pass.sums.data) + row * width;
+    FUSEGRAD_UNROLL_BY(2)
+    for (int64_t at = cuda::thread_x() * kAccess; at < width; at += cuda::threads_x() * kAccess) {
+      visit(at, Run::load(pass.table.at<T>(row) + at), cuda::Run<Real, kAccess>::load(sums + at));
+    }
+  };
   Real dot = 0;
   Real squares = 0;
-  FUSEGRAD_UNROLL_BY(8)
-  for (int64_t column = cuda::thread_x(); column < width; column += cuda::threads_x()) {
-    const Real value = Element::load(values + column)[0];
-    dot = std::fma(value, sums[column], dot);
-    squares = std::fma(value, value, squares);
-  }
+  for_each_run([&](int64_t /*at*/, const auto& values, const auto& sums) {
+    for (int i = 0; i < kAccess; ++i) {
+      dot = std::fma(values[i], sums[i], dot);
+      squares = std::fma(values[i], values[i], squares);
+    }
+  });
   dot = cuda::sum_across(dot);
-  const auto [along, scale] = pass.projection(dot, cuda::sum_across(squares));
-  for (int64_t column = cuda::thread_x(); column < width; column += cuda::threads_x()) {
-    const Real gradient[]{std::fma(-along, Element::load(values + column)[0], sums[column]) * scale};
-    Element::rounded(gradient).store(static_cast<T*>(pass.d_table) + row * width + column);
-  }
+  const auto projection = pass.projection(dot, cuda::sum_across(squares));
+  for_each_run([&](int64_t at, const auto& values, const auto& sums) {
+    Real gradient[kAccess];
+    for (int i = 0; i < kAccess; ++i) {
+      gradient[i] = std::fma(-projection.along, values[i], sums[i]) * projection.scale;
+    }
+    Run::rounded(gradient).store(static_cast<T*>(pass.d_table) + row * width + at);
+  });
 }
 
 }  // namespace
@@ -121,9 +125,11 @@ void run(const Context& context, DType dtype, const Dot& pass) {
 }
 
 void run(const Context& context, DType dtype, const Unnormalize& pass) {
-  const cuda::Kernel kernel = with_float_type(
-      dtype, [](auto zero) { return cuda::handle_of<&unnormalize_kernel<decltype(zero)>>(); });
-  cuda::launch(context, kernel, cuda::launch_of_teams(pass.rows, pass.width / 8, kThreads), pass);
+  const cuda::Kernel kernel = cuda::with_run_type(dtype, pass.access, [](auto zero, auto access) {
+    return cuda::handle_of<&unnormalize_kernel<decltype(zero), decltype(access)::value>>();
+  });
+  cuda::launch(context, kernel,
+               cuda::launch_of_teams(pass.rows, pass.width / pass.access / 4, kThreads), pass);
 }
 
 }  // namespace fusegrad::embedding::gpu

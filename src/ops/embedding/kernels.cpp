@@ -64,7 +64,8 @@ struct Summed {
   }
 
   [[nodiscard]] Pack<Real> divided(Pack<Real> sums) const {
-    for (int i = 0; i < kLanes; ++i) sums.lanes[i] = static_cast<Real>(sums.lanes[i] * inverse_count);
+    for (int i = 0; i < kLanes; ++i)
+      sums.lanes[i] = static_cast<Real>(sums.lanes[i] * inverse_count);
     return sums;
   }
 
@@ -75,7 +76,8 @@ struct Summed {
       sum_columns<kHeld>(out, column, kLanes);
     }
     for (; column + 2 * kLanes <= width; column += 2 * kLanes) sum_columns<2>(out, column, kLanes);
-    for_each_vector<kLanes>(column, width, [&](int64_t at, int count) { sum_columns<1>(out, at, count); });
+    for_each_vector<kLanes>(column, width,
+                            [&](int64_t at, int count) { sum_columns<1>(out, at, count); });
   }
 };
 
@@ -190,13 +192,13 @@ void run(const Unnormalize& pass, int64_t begin, int64_t end) {
 
 template <Isa kIsa, class Pass>
 void run_range(DType dtype, const Pass& pass, int64_t begin, int64_t end) {
-  with_float_type(dtype, [&](auto zero) {
-    FUSEGRAD_ISA_NAMESPACE::run<decltype(zero)>(pass, begin, end);
-  });
+  with_float_type(
+      dtype, [&](auto zero) { FUSEGRAD_ISA_NAMESPACE::run<decltype(zero)>(pass, begin, end); });
 }
 
 template void run_range<static_cast<Isa>(FUSEGRAD_ISA)>(DType, const SumRuns&, int64_t, int64_t);
 template void run_range<static_cast<Isa>(FUSEGRAD_ISA)>(DType, const Dot&, int64_t, int64_t);
-template void run_range<static_cast<Isa>(FUSEGRAD_ISA)>(DType, const Unnormalize&, int64_t, int64_t);
+template void run_range<static_cast<Isa>(FUSEGRAD_ISA)>(DType, const Unnormalize&, int64_t,
+                                                        int64_t);
 
 }  // namespace fusegrad::embedding::cpu

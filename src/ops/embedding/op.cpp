@@ -25,13 +25,12 @@ void forward(const Context& context, const Embedding& op, const OutputView& out)
   kLookupCheck.matches("out", out, infer(op));
   const TensorView& weight = op.weight;
   embedding::Call call(kLookupCheck, context, weight.dtype, weight.sizes[1]);
-  const embedding::Lookup pass{
-      .ids = call.read_ids("indices", op.indices, weight.sizes[0]),
-      .table = {call.staging.read("weight", weight, true),
-                weight.strides[0] * size_of(weight.dtype)},
-      .column_stride = weight.sizes[1] > 1 ? weight.strides[1] : 1,
-      .width = weight.sizes[1],
-      .out = call.staging.write_contiguous("out", out)};
+  const embedding::Lookup pass{.ids = call.read_ids("indices", op.indices, weight.sizes[0]),
+                               .table = {call.staging.read("weight", weight, true),
+                                         weight.strides[0] * size_of(weight.dtype)},
+                               .column_stride = weight.sizes[1] > 1 ? weight.strides[1] : 1,
+                               .width = weight.sizes[1],
+                               .out = call.staging.write_contiguous("out", out)};
   if (out.numel() > 0) call.run(pass);
   call.staging.deliver();
 }

@@ -102,6 +102,7 @@ struct Unnormalize {
   Rows table;
   int64_t rows = 0;
   int64_t width = 0;
+  int access = 1;
   double eps = 0;
   // Of the accumulation type. They may be `d_table` itself.
   Results sums;

@@ -28,7 +28,8 @@ int64_t floor_power(int64_t value) {
 bool plan_private_tables(const Problem& problem, const GpuProfile& gpu, Plan& plan) {
   constexpr int64_t kReservedBytes = 1024;
   const int64_t thread_bytes = problem.rows * size_of(accumulation_dtype(problem.dtype));
-  const int64_t threads = std::min<int64_t>(floor_power(gpu.shared_bytes_per_block / thread_bytes), 128);
+  const int64_t threads =
+      std::min<int64_t>(floor_power(gpu.shared_bytes_per_block / thread_bytes), 128);
   // Fewer threads cannot keep enough loads in flight to beat the sort.
   if (threads < 64 || threads < problem.width) return false;
   const int64_t resident = std::clamp<int64_t>(
@@ -57,7 +58,8 @@ int gpu_chunk(const Problem& problem, int access, const GpuProfile& gpu) {
   const int64_t filling = problem.ids * lanes / (kResidentThreads * gpu.multiprocessors);
   const int64_t chunk = std::clamp<int64_t>(floor_power(std::min(filling, longest)), 16, 128);
   // Whole bags need no slots, and so no later level.
-  const bool whole_bags = problem.bag > 0 && problem.bag <= std::min(longest, 4 * chunk);
+  const bool whole_bags =
+      problem.bag > 0 && problem.bag <= std::min<int64_t>({3 * longest / 2, 4 * chunk, kMaxChunk});
   return static_cast<int>(whole_bags ? problem.bag * std::max<int64_t>(chunk / problem.bag, 1)
                                      : chunk);
 }
@@ -72,8 +74,8 @@ int cpu_chunk(const Problem& problem) {
 Clear clear_for(const Problem& problem, const GpuProfile* gpu) {
   const int64_t row_bytes = problem.width * size_of(problem.dtype);
   const int64_t cached_bytes = gpu != nullptr ? gpu->l2_bytes / 8 : int64_t{1} << 20;
-  const bool whole = problem.ids <= problem.rows / 8 || row_bytes < 64 ||
-                     problem.rows * row_bytes <= cached_bytes;
+  const bool whole =
+      problem.ids <= problem.rows / 8 || row_bytes < 64 || problem.rows * row_bytes <= cached_bytes;
   return whole ? Clear::kTable : Clear::kAbsent;
 }
 
@@ -83,17 +85,20 @@ int access_for(DType dtype, int64_t width, uint64_t address_bits, const Choices&
   const int bytes = size_of(dtype);
   const int most = chosen.number("access").value_or(16);
   for (const int access : {16 / bytes, 2}) {
-    if (access <= most && width % access == 0 && address_bits % (access * bytes) == 0) return access;
+    if (access <= most && width % access == 0 && address_bits % (access * bytes) == 0)
+      return access;
   }
   return 1;
 }
 
 Plan plan_for(const Problem& problem, const GpuProfile* gpu, const Choices& chosen) {
   Plan plan;
-  const Route route = chosen.one_of<Route>("route", kRouteNames)
-                          .value_or(problem.width <= kWidestPrivate ? Route::kPrivate : Route::kSorted);
+  const Route route =
+      chosen.one_of<Route>("route", kRouteNames)
+          .value_or(problem.width <= kWidestPrivate ? Route::kPrivate : Route::kSorted);
   if (route == Route::kPrivate && problem.plain &&
-      (gpu != nullptr ? plan_private_tables(problem, *gpu, plan) : plan_private_tasks(problem, plan))) {
+      (gpu != nullptr ? plan_private_tables(problem, *gpu, plan)
+                      : plan_private_tasks(problem, plan))) {
     plan.route = Route::kPrivate;
     return plan;
   }
@@ -108,7 +113,8 @@ Plan plan_for(const Problem& problem, const GpuProfile* gpu, const Choices& chos
 
   plan.first.access = access_for(problem.dtype, problem.width, problem.address_bits, chosen);
   plan.later.access = std::min(plan.first.access, 16 / size_of(accumulation_dtype(problem.dtype)));
-  plan.first.chunk = gpu != nullptr ? gpu_chunk(problem, plan.first.access, *gpu) : cpu_chunk(problem);
+  plan.first.chunk =
+      gpu != nullptr ? gpu_chunk(problem, plan.first.access, *gpu) : cpu_chunk(problem);
   // Later levels are short, so what counts on the GPU is their latency.
   plan.later.chunk = gpu == nullptr ? kMaxChunk : problem.width / plan.later.access < 8 ? 16 : 32;
   if (const std::optional<int> chunk = chosen.number("chunk")) {

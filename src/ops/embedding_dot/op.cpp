@@ -26,9 +26,9 @@ embedding::Dot prepare(embedding::Call& call, const EmbeddingDot& op) {
                       .table = call.read_rows("weight", op.weight),
                       .width = op.queries.sizes[1],
                       .eps = op.eps};
-  pass.access = embedding::access_for(op.queries.dtype, pass.width,
-                                      pass.queries.address_bits() | pass.table.address_bits(),
-                                      choices());
+  pass.access =
+      embedding::access_for(op.queries.dtype, pass.width,
+                            pass.queries.address_bits() | pass.table.address_bits(), choices());
   return pass;
 }
 
@@ -53,7 +53,8 @@ void backward(const Check& check, const Context& context, const EmbeddingDot& op
                   incoming.d_out.dtype},
       .padding_idx = op.padding_idx,
       .eps = op.eps};
-  if (incoming.common != nullptr) sum.factors.common = staging.read("d_loss", *incoming.common, true);
+  if (incoming.common != nullptr)
+    sum.factors.common = staging.read("d_loss", *incoming.common, true);
   embedding::Rows table;
   if (d_queries || op.normalize) table = call.read_rows("weight", op.weight);
   if (d_weight) sum.rows = call.read_rows("queries", op.queries);

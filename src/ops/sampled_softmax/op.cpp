@@ -38,7 +38,8 @@ void run(const Context& context, DType wide, const Softmax& pass) {
   const auto step = ceil_div<int64_t>(8192, pass.group);
   for_each_task(context, ceil_div(pass.queries, step), [&](int64_t task) {
     for (int64_t i = task * step; i < std::min((task + 1) * step, pass.queries); ++i) {
-      wide == DType::kFloat64 ? pass.take<double>(i, OneThread{}) : pass.take<float>(i, OneThread{});
+      wide == DType::kFloat64 ? pass.take<double>(i, OneThread{})
+                              : pass.take<float>(i, OneThread{});
     }
   });
 }

@@ -32,7 +32,8 @@ softmax_kernel(FUSEGRAD_CONSTANT Softmax pass) {
 void run(const Context& context, DType dtype, const Softmax& pass) {
   const cuda::Kernel kernel = dtype == DType::kFloat64 ? cuda::handle_of<&softmax_kernel<double>>()
                                                        : cuda::handle_of<&softmax_kernel<float>>();
-  cuda::launch(context, kernel, cuda::launch_of_teams(pass.queries, pass.group / 4, kThreads), pass);
+  cuda::launch(context, kernel, cuda::launch_of_teams(pass.queries, pass.group / 4, kThreads),
+               pass);
 }
 
 }  // namespace fusegrad::sampled_softmax::gpu

@@ -19,7 +19,8 @@ struct Reference {
       const double norm = std::sqrt(std::inner_product(row, row + width, row, 0.0));
       scales.push_back(op.normalize ? 1 / std::max(norm, op.eps) : 1);
       turns.push_back(op.normalize && norm >= op.eps);
-      dots.push_back(scales[i] * std::inner_product(row, row + width, &queries[i / group * width], 0.0));
+      dots.push_back(scales[i] *
+                     std::inner_product(row, row + width, &queries[i / group * width], 0.0));
     }
   }
 
@@ -60,8 +61,8 @@ class EmbeddingDotTest : public BackendTest {
     const Owned table = Owned::random({dtype, {19, width}});
     const OwnedIds ids({count, group}, 19, spread);
     // About half of the rows are shorter than this eps.
-    const EmbeddingDot op{queries.view(),   table.view(), ids.view(), normalize,
-                          std::sqrt(width), 1,            width == 6};
+    const EmbeddingDot op{queries.view(), table.view(), ids.view(), normalize, std::sqrt(width), 1,
+                          width == 6};
     const auto specs = infer(op);
     const Owned dots(specs.dots);
     const Owned scales(specs.scales);
