@@ -177,6 +177,17 @@ def test_empty(device, route, options, ids, table):
     assert torch.equal(weight.grad.to_dense(), torch.zeros_like(weight))
 
 
+@every_route
+@pytest.mark.parametrize(("count", "width"), [(0, 4), (3, 0)])
+def test_empty_dense_backward(device, route, count, width):
+    grad = random((count, width), device=device)
+    with taking(route):
+        sums = fusegrad.embedding_dense_backward(grad, random_ids((count,), 5, device), 5, 1, True)
+        sums.sum().backward()
+    assert torch.equal(sums, torch.zeros(5, width, device=device))
+    assert grad.grad.shape == (count, width)
+
+
 def test_ids_and_gradients_with_zero_strides(device):
     ids = random_ids((1, 40), 9, device).expand(30, 40)
     assert_exact_sums(torch.ones((), device=device).expand(30, 40, 8), ids, 9)

@@ -219,16 +219,18 @@ def peak_bytes(name, device, count, order=1):
     "name", ["dot", "dot normalized", "loss padded", "loss with trained weights"]
 )
 def test_memory_is_far_below_the_gathered_rows_and_grows_linearly(device, name):
-    gathered = 200 * 64 * 512 * 4
-    small = peak_bytes(name, device, 200)
+    # A GPU cuts a small problem into short chunks, and keeps two partial sums for each.
+    count = 200 if device == "cpu" else 4000
+    gathered = count * 64 * 512 * 4
+    small = peak_bytes(name, device, count)
     assert small < gathered / 6
-    assert peak_bytes(name, device, 2000) <= 10.5 * small
-    assert peak_bytes(name, device, 200, order=2) < gathered / 2
+    assert peak_bytes(name, device, 10 * count) <= 10.5 * small
+    assert peak_bytes(name, device, count, order=2) < gathered / 2
 
 
 def test_portable_formula_gathers_a_part_at_a_time(device):
     with fusegrad.portable():
-        assert peak_bytes("loss normalized", device, 1500) < 1500 * 64 * 512 * 4 / 2
+        assert peak_bytes("loss normalized", device, 2500) < 2500 * 64 * 512 * 4 / 2
 
 
 @pytest.mark.parametrize("name", MAIN)

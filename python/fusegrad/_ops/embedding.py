@@ -8,7 +8,15 @@ from torch.compiler import is_compiling
 
 from .._torch_private import forward_mode_active, outside_compile
 from .checks import Check
-from .ids import check_ids, check_padding, check_range, is_concrete, occurrences, padding_row
+from .ids import (
+    check_ids,
+    check_padding,
+    check_range,
+    gather,
+    is_concrete,
+    occurrences,
+    padding_row,
+)
 from .normalize import widen
 from .operator import Node, Operator, records_gradients
 
@@ -40,9 +48,9 @@ def _forward_formula(weight: Tensor, indices: Tensor, *options: Any) -> Tensor:
             return Embedding.apply(weight, indices, (options, rows))
     # Widened first, so that backward sums in float32.
     if not by_frequency or forward_mode_active():
-        return torch.embedding(widen(weight), indices, padding_idx, by_frequency).to(weight.dtype)
+        return gather(widen(weight), indices, padding_idx, by_frequency).to(weight.dtype)
     # ATen's second derivative forgets the frequency. This scales gradients at any order.
-    rows = torch.embedding(widen(weight), indices, padding_idx)
+    rows = gather(widen(weight), indices, padding_idx)
     scaled = rows.detach() - (rows.detach() - rows) / _frequencies(indices, weight.shape[0])
     return torch.where(rows.isfinite(), scaled, rows).to(weight.dtype)
 
@@ -68,6 +76,10 @@ def _backward_formula(grad: Tensor, indices: Tensor, *options: Any) -> Tensor:
     # Counted in any case: this refuses a bad id on every device, and ATen's sum would not.
     counts = occurrences(indices, num_weights)
     rows = widen(grad).reshape(indices.numel(), grad.shape[-1])
+    if rows.numel() == 0:
+        # The derivative of ATen's operator fails on an empty gradient.
+        zeros = rows.new_zeros(num_weights, rows.shape[1])
+        return zeros.index_add(0, indices.reshape(-1), rows).to(grad.dtype)
     sums = torch.ops.aten.embedding_dense_backward(
         rows, indices.reshape(-1), num_weights, padding_idx, False
     )

@@ -9,7 +9,15 @@ from torch.utils.checkpoint import checkpoint
 from .._torch_private import any_autocast_enabled
 from .checks import FLOATS, Check, accumulation_dtype
 from .embedding import embedding_dense_backward
-from .ids import check_ids, check_padding, check_range, is_concrete, occurrences, padding_row
+from .ids import (
+    check_ids,
+    check_padding,
+    check_range,
+    gather,
+    is_concrete,
+    occurrences,
+    padding_row,
+)
 from .normalize import empty_gradient, shaped_as, widen
 from .operator import Node, Operator
 
@@ -71,7 +79,7 @@ def _forward_formula(
     table = widen(weight)
 
     def dots_and_scales(queries: Tensor, table: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
-        rows = torch.embedding(table, indices, padding_idx)
+        rows = gather(table, indices, padding_idx)
         # Not a matrix product, which autocast and TF32 would round.
         dots = (rows * widen(queries)[:, None]).sum(-1)
         if not normalize:
@@ -130,7 +138,7 @@ def _backward_formula(d_out: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     check_range(_check, "indices", indices, weight.shape[0])
     factors = widen(d_out)[..., None]
     if wanted & 1:
-        rows = torch.embedding(widen(weight), indices, padding_idx)
+        rows = gather(widen(weight), indices, padding_idx)
         d_queries = shaped_as((factors * rows).sum(1), d_queries)
     if wanted & 2:
         terms = factors * widen(queries)[:, None]

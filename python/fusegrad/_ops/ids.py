@@ -1,4 +1,4 @@
-"""What the operators that index a table share: checks of their ids, and counts of them."""
+"""What the operators that index a table share: checking, counting and looking up ids."""
 
 import torch
 from torch import Tensor
@@ -43,6 +43,13 @@ def padding_row(check: Check, padding_idx: int, weight: Tensor) -> int:
     if not -rows <= padding_idx < rows:
         raise check.error(f"padding_idx must be in [{-rows}, {rows}), but is {padding_idx}")
     return padding_idx + rows if padding_idx < 0 else padding_idx
+
+
+def gather(table: Tensor, ids: Tensor, padding_idx: int, by_frequency: bool = False) -> Tensor:
+    """ATen's lookup, unless the result is empty, which its derivatives do not all allow for."""
+    if table.shape[1] == 0 or ids.numel() == 0:
+        return table[ids]
+    return torch.embedding(table, ids, padding_idx, by_frequency)
 
 
 def occurrences(ids: Tensor, rows: int) -> Tensor:
