@@ -11,6 +11,8 @@ using row::cpu::FUSEGRAD_ISA_NAMESPACE::Stored;
 
 // The vectors of sums that stay in registers.
 constexpr int kHeld = 8;
+// Terms that are summed apart first, so that equal ones do not round alike all along a chunk.
+constexpr int kBatch = 16;
 // Rows come in no order that the hardware could foresee, so these many are asked for ahead.
 constexpr int kRowsAhead = 8;
 
@@ -47,14 +49,20 @@ struct Summed {
   template <int kVectors, class Out>
   FUSEGRAD_INLINE void sum_columns(Out* out, int64_t column, int count) const {
     Pack<Real> sums[kVectors];
-    for (const Term<Real>* term = first; term < last; ++term) {
-      const void* ahead = term[kRowsAhead].row;
-      if (column == 0 && ahead != nullptr) prefetch_row(ahead, width * int64_t{sizeof(T)});
-      const T* row = static_cast<const T*>(term->row) + column;
+    for (const Term<Real>* term = first; term < last;) {
+      Pack<Real> batch[kVectors];
+      for (const Term<Real>* end = term + lesser<int64_t>(kBatch, last - term); term < end;
+           ++term) {
+        const void* ahead = term[kRowsAhead].row;
+        if (column == 0 && ahead != nullptr) prefetch_row(ahead, width * int64_t{sizeof(T)});
+        const T* row = static_cast<const T*>(term->row) + column;
 #pragma GCC unroll 8
-      for (int i = 0; i < kVectors; ++i) {
-        sums[i] = fma(load(row + i * kLanes, count), term->factor, sums[i]);
+        for (int i = 0; i < kVectors; ++i) {
+          batch[i] = fma(load(row + i * kLanes, count), term->factor, batch[i]);
+        }
       }
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) sums[i] = sums[i] + batch[i];
     }
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {

@@ -118,7 +118,8 @@ runs_kernel(FUSEGRAD_CONSTANT SumRuns pass, FUSEGRAD_CONSTANT Lists lists) {
   const auto team = static_cast<int>((skipped_lanes + cuda::thread_x()) / lists.lanes);
   const int64_t column = (skipped_lanes + cuda::thread_x() - team * lists.lanes) * kAccess;
   const int end = team * lists.stride() + lists.length;
-  Real sums[kAccess]{};
+  // A batch has sums of its own, so that equal terms do not round the same way all along a chunk.
+  Real earlier[kAccess]{};
   for (int first = end - lists.length; first < end; first += kBatch) {
     const auto rows = *reinterpret_cast<const Batch<const T*>*>(listed.rows + first);
     Run runs[kBatch]{};
@@ -127,19 +128,22 @@ runs_kernel(FUSEGRAD_CONSTANT SumRuns pass, FUSEGRAD_CONSTANT Lists lists) {
       if (rows.values[i] == nullptr) continue;
       runs[i] = Run::load(cuda::advance(rows.values[i], column * int64_t{sizeof(T)}));
     }
+    Real sums[kAccess]{};
     FUSEGRAD_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       const Step<Real> step = listed.steps[first + i];
       for (int j = 0; j < kAccess; ++j) sums[j] = std::fma(runs[i][j], step.factor, sums[j]);
       if (step.ending == Ending::kNone) continue;
+      for (int j = 0; j < kAccess; ++j) sums[j] += earlier[j];
       const bool is_result = step.ending == Ending::kInResult;
       if (is_result && pass.results.divides_by_count) {
         for (Real& sum : sums) sum = static_cast<Real>(sum * listed.inverse_counts[first + i]);
       }
       store_as<T>(is_result ? pass.results.dtype : DType::kFloat32, listed.destinations[first + i],
                   column, sums);
-      for (Real& sum : sums) sum = 0;
+      for (int j = 0; j < kAccess; ++j) sums[j] = earlier[j] = 0;
     }
+    for (int j = 0; j < kAccess; ++j) earlier[j] += sums[j];
   }
 }
 
