@@ -1,6 +1,7 @@
 #include "call.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <array>
@@ -72,6 +73,19 @@ void* current_stream(int32_t device_index) {
   return stream;
 }
 
+// A block this large comes fresh from the system at every allocation, and faulting it in by small
+// pages takes several times as long as filling it. The advice ends when the block is freed.
+void ask_for_huge_pages([[maybe_unused]] const Tensor& tensor, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kAlwaysFresh = int64_t{32} << 20;
+  constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
+  if (bytes < kAlwaysFresh) return;
+  auto* data = static_cast<char*>(tensor.mutable_data_ptr());
+  const uintptr_t head = -reinterpret_cast<uintptr_t>(data) % kHugePage;
+  madvise(data + head, (bytes - head) / kHugePage * kHugePage, MADV_HUGEPAGE);
+#endif
+}
+
 }  // namespace
 
 Call::Call(const char* op, const Tensor& first)
@@ -122,7 +136,10 @@ Tensor Call::empty(const TensorSpec& spec) const {
                                   " out of memory. ", check_.op, " tried to allocate ",
                                   spec.numel() * size_of(spec.dtype), " bytes."));
   }
-  return Tensor(handle);
+  Tensor tensor(handle);
+  if (context_.device == Device::kCpu)
+    ask_for_huge_pages(tensor, spec.numel() * size_of(spec.dtype));
+  return tensor;
 }
 
 Output Call::output(const TensorSpec& spec) const {
