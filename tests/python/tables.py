@@ -17,8 +17,8 @@ _PLANS = [
     "route=private access=1",
     "route=sorted",
     "route=sorted clear=table chunk=8 digit=3",
-    "route=sorted clear=absent chunk=4",
-    "route=sorted clear=table access=1",
+    "route=sorted clear=absent chunk=4 rounds=3",
+    "route=sorted clear=table access=1 rounds=2",
     "route=sorted clear=absent access=1 chunk=8",
     "route=sorted clear=absent access=2 chunk=8 digit=3",
 ]

@@ -26,6 +26,18 @@ bool all_allowed(const Context& context, const Ids& ids) {
   return all;
 }
 
+// The part of a sum whose ids are [begin, end).
+TableSum part_of(TableSum sum, int64_t begin, int64_t end) {
+  const auto skip = [&](const void*& data, int64_t bytes_each) {
+    if (data != nullptr) data = static_cast<const char*>(data) + begin * bytes_each;
+  };
+  skip(sum.ids.data, sum.ids.is_int64 ? 8 : 4);
+  skip(sum.factors.values, size_of(sum.factors.dtype));
+  sum.ids.count = end - begin;
+  sum.rows.data = sum.rows.at<void>(begin / sum.group);
+  return sum;
+}
+
 }  // namespace
 
 void check_padding(const Check& check, int64_t padding_idx, int64_t rows) {
@@ -90,7 +102,8 @@ void Call::sum_into_table(const TableSum& sum, void* table) {
             .width = width_,
             .address_bits = sum.rows.address_bits() | reinterpret_cast<uintptr_t>(table),
             .plain = sum.factors.values == nullptr && !sum.divides_by_count,
-            .marks_rows = sum.normalized_table.has_value()});
+            .marks_rows = sum.normalized_table.has_value(),
+            .group = sum.group});
   if (chosen.route == Route::kPrivate) return sum_privately(sum, chosen, table);
 
   // Sums that are yet to be projected must not be rounded.
@@ -100,10 +113,13 @@ void Call::sum_into_table(const TableSum& sum, void* table) {
                         : whole;
   results.divides_by_count = sum.divides_by_count;
   if (chosen.clear == Clear::kTable) {
-    return sum_runs(sort(sum, chosen, table, table_bytes), chosen, results);
+    return sort_and_sum(sum, chosen, results, table, table_bytes);
   }
-  results.written = allocate<uint8_t>(rows);
-  sum_runs(sort(sum, chosen, results.written, rows), chosen, results);
+  results.written = static_cast<uint8_t*>(staging.allocate(rows));
+  for (int64_t begin = 0; begin < sum.ids.count; begin += chosen.ids_per_round, ++results.round) {
+    const int64_t end = std::min(begin + chosen.ids_per_round, sum.ids.count);
+    sort_and_sum(part_of(sum, begin, end), chosen, results, results.written, begin == 0 ? rows : 0);
+  }
   if (sum.normalized_table) {
     const int access = access_for(
         dtype_, width_, sum.normalized_table->address_bits() | reinterpret_cast<uintptr_t>(table),
@@ -144,7 +160,8 @@ void Call::sum_privately(const TableSum& sum, const Plan& plan, void* table) {
   row::sum(context_, {&over_blocks, 1});
 }
 
-Terms Call::sort(const TableSum& sum, const Plan& plan, void* cleared, int64_t cleared_bytes) {
+void Call::sort_and_sum(const TableSum& sum, const Plan& plan, const Results& results,
+                        void* cleared, int64_t cleared_bytes) {
   const int64_t count = sum.ids.count;
   Sort pass{.ids = sum.ids,
             .key_shift = static_cast<int>(std::bit_width<uint64_t>(count - 1)),
@@ -159,17 +176,20 @@ Terms Call::sort(const TableSum& sum, const Plan& plan, void* cleared, int64_t c
       ceil_div<int64_t>(count, context_.device == Device::kCuda ? Sort::kGpuTile : Sort::kCpuTile);
   // One allocation, for the host's time. The counts come first, as they must be aligned.
   const int64_t counts = (tiles + 1) * pass.bins();
-  pass.counts = allocate<int64_t>(counts + (pass.digits > 1 ? 2 : 1) * count);
+  Workspace workspace(context_);
+  pass.counts =
+      static_cast<int64_t*>(workspace.allocate(8 * (counts + (pass.digits > 1 ? 2 : 1) * count)));
   pass.sorted = pass.counts + counts;
   pass.spare = pass.sorted + count;
   run(pass);
-  return {.count = count,
-          .rows = sum.rows,
-          .entries = pass.sorted,
-          .key_shift = pass.key_shift,
-          .group = sum.group,
-          .factors = sum.factors,
-          .skipped_key = sum.padding_idx};
+  sum_runs({.count = count,
+            .rows = sum.rows,
+            .entries = pass.sorted,
+            .key_shift = pass.key_shift,
+            .group = sum.group,
+            .factors = sum.factors,
+            .skipped_key = sum.padding_idx},
+           plan, results);
 }
 
 void Call::sum_runs(const Terms& terms, const Plan& plan, const Results& results) {
@@ -184,7 +204,8 @@ void Call::sum_runs(const Terms& terms, const Plan& plan, const Results& results
     all_slots += 2 * chunks;
     chunks = ceil_div<int64_t>(2 * chunks, plan.later.chunk);
   }
-  pass.slot_entries = static_cast<int64_t*>(staging.allocate(all_slots * (8 + slot_bytes)));
+  Workspace workspace(context_);
+  pass.slot_entries = static_cast<int64_t*>(workspace.allocate(all_slots * (8 + slot_bytes)));
   pass.slots = pass.slot_entries + all_slots;
   run(pass);
   while (pass.slots != nullptr) {

@@ -13,7 +13,8 @@ namespace fusegrad::embedding {
 
 void check_padding(const Check& check, int64_t padding_idx, int64_t rows);
 
-// result[v] = the sum of factors[p] * rows[p / group] over the positions p whose id is v.
+// result[v] = the sum of factors[p] * rows[p / group] over the positions p whose id is v. The
+// factors have no `scales`.
 struct TableSum {
   Ids ids;
   Rows rows;
@@ -53,15 +54,11 @@ class Call {
   Staging staging;
 
  private:
-  template <class T>
-  T* allocate(int64_t count) {
-    return static_cast<T*>(staging.allocate(count * int64_t{sizeof(T)}));
-  }
-
   [[nodiscard]] Plan plan(const Problem& problem) const;
   [[nodiscard]] Results results_in(void* data, DType dtype) const;
   void sum_privately(const TableSum& sum, const Plan& plan, void* table);
-  Terms sort(const TableSum& sum, const Plan& plan, void* cleared, int64_t cleared_bytes);
+  void sort_and_sum(const TableSum& sum, const Plan& plan, const Results& results, void* cleared,
+                    int64_t cleared_bytes);
   void sum_runs(const Terms& terms, const Plan& plan, const Results& results);
 
   Check check_;

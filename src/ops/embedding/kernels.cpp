@@ -117,10 +117,11 @@ void sum_chunk(const SumRuns& pass, int64_t index) {
 
   for (int i = 0; i < end_count; ++i) {
     const auto& [last, key, destination] = ends[i];
-    const bool divides = pass.results.divides_by_count && !destination.is_slot;
+    const bool is_slot = destination.ending == Ending::kInSlot;
+    const bool divides = pass.results.divides_by_count && !is_slot;
     const Summed<T> run{terms + (i == 0 ? 0 : ends[i - 1].terms), terms + last, pass.width,
                         divides ? chunk.inverse_count(key) : 1};
-    const DType dtype = destination.is_slot ? DType::kFloat32 : pass.results.dtype;
+    const DType dtype = is_slot ? DType::kFloat32 : pass.results.dtype;
     if constexpr (std::is_same_v<T, float> || std::is_same_v<T, Float16>) {
       if (dtype == DType::kFloat16) run.into(static_cast<Float16*>(destination.row));
     }

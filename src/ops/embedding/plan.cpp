@@ -69,6 +69,20 @@ int cpu_chunk(const Problem& problem) {
   return static_cast<int>(whole_bags ? kMaxChunk / problem.bag * problem.bag : kMaxChunk);
 }
 
+// Rows that many ids share are read from the cache, if a round takes few enough of them. Each round
+// reads and writes its results again, so it must have several ids for each, and they must be wide.
+int64_t round_for(const Problem& problem, const GpuProfile* gpu, const Choices& chosen) {
+  constexpr int64_t kMostRounds = 255;
+  const bool wide = problem.marks_rows || accumulation_dtype(problem.dtype) == problem.dtype;
+  if (gpu == nullptr || !wide || problem.group == 1) return problem.ids;
+  const int64_t sources = problem.ids / problem.group;
+  const int64_t bytes = sources * problem.width * size_of(problem.dtype);
+  const int64_t cached = 4 * bytes <= 3 * gpu->l2_bytes ? 1 : ceil_div(2 * bytes, gpu->l2_bytes);
+  const bool pays = problem.ids / cached >= 4 * problem.rows;
+  const int64_t rounds = chosen.number("rounds").value_or(pays ? cached : 1);
+  return ceil_div(sources, std::clamp<int64_t>(rounds, 1, kMostRounds)) * problem.group;
+}
+
 // Zeroing first writes some rows twice. That is the cheaper way if they are few, if the table
 // stays in the cache, or if rows are too narrow to be written on their own.
 Clear clear_for(const Problem& problem, const GpuProfile* gpu) {
@@ -107,7 +121,8 @@ Plan plan_for(const Problem& problem, const GpuProfile* gpu, const Choices& chos
   const int most_bits = chosen.number("digit").value_or(Sort::kMaxDigitBits);
   plan.digits = ceil_div(key_bits, std::clamp(most_bits, 1, Sort::kMaxDigitBits));
   plan.digit_bits = ceil_div(key_bits, plan.digits);
-  plan.clear = problem.marks_rows
+  plan.ids_per_round = round_for(problem, gpu, chosen);
+  plan.clear = problem.marks_rows || plan.ids_per_round < problem.ids
                    ? Clear::kAbsent
                    : chosen.one_of<Clear>("clear", kClearNames).value_or(clear_for(problem, gpu));
 
@@ -130,9 +145,9 @@ std::string describe(const Plan& plan) {
   if (plan.route == Route::kPrivate) {
     return text("private tables of ", plan.ids_per_block, " ids each: the table is tiny");
   }
-  return text("sorted by ", plan.digits, " digits of ", plan.digit_bits, " bits, chunks of ",
-              plan.first.chunk, " and then ", plan.later.chunk, ", ", plan.first.access,
-              " columns an access, zeroing ",
+  return text("sorted ", plan.ids_per_round, " at a time by ", plan.digits, " digits of ",
+              plan.digit_bits, " bits, chunks of ", plan.first.chunk, " and then ",
+              plan.later.chunk, ", ", plan.first.access, " columns an access, zeroing ",
               plan.clear == Clear::kTable ? "the table first" : "absent rows last");
 }
 

@@ -26,6 +26,8 @@ struct Problem {
   bool plain = true;
   // Whether a later pass must know which rows were written.
   bool marks_rows = false;
+  // How many adjacent ids share each row that is read.
+  int64_t group = 1;
   // If positive, the terms already come in runs of this length.
   int64_t bag = 0;
 };
@@ -47,6 +49,8 @@ struct Plan {
   int64_t ids_per_block = 0;
   int private_threads = 0;
 
+  // The ids are sorted and summed in rounds of this many, a multiple of the group.
+  int64_t ids_per_round = 0;
   int digit_bits = 1;
   int digits = 1;
   Clear clear = Clear::kTable;

@@ -13,8 +13,6 @@ namespace {
 // Rows that a thread has in flight.
 constexpr int kBatch = 8;
 
-enum class Ending : uint32_t { kNone, kInSlot, kInResult };
-
 template <class Real>
 struct alignas(2 * sizeof(Real)) Step {
   Real factor;
@@ -64,13 +62,10 @@ struct Listed {
       destination = chunk.destination(index, key, pass.terms.key(index + 1));
       if (pass.terms.kind == Terms::Kind::kBags && term.row == nullptr) report_bad_id();
     }
-    const Ending ending = destination.row == nullptr ? Ending::kNone
-                          : destination.is_slot      ? Ending::kInSlot
-                                                     : Ending::kInResult;
     rows[place] = term.row;
     destinations[place] = destination.row;
-    steps[place] = {term.factor, ending};
-    if (pass.results.divides_by_count && ending == Ending::kInResult) {
+    steps[place] = {term.factor, destination.ending};
+    if (pass.results.divides_by_count && destination.ending == Ending::kInResult) {
       inverse_counts[place] = chunk.inverse_count(key);
     }
     if (offset == 0 && index < chunk.end) chunk.label_slots();
@@ -97,7 +92,7 @@ FUSEGRAD_DEVICE void store_as(DType dtype, void* row, int64_t column,
 }
 
 template <class T, int kAccess>
-FUSEGRAD_KERNEL_FOR(kRunThreads, 6)
+FUSEGRAD_KERNEL_FOR(kRunThreads, sizeof(T) == 4 ? 8 : 6)
 runs_kernel(FUSEGRAD_CONSTANT SumRuns pass, FUSEGRAD_CONSTANT Lists lists) {
   using Real = Wide<T>;
   using Run = cuda::Run<T, kAccess>;
@@ -136,6 +131,11 @@ runs_kernel(FUSEGRAD_CONSTANT SumRuns pass, FUSEGRAD_CONSTANT Lists lists) {
       if (step.ending == Ending::kNone) continue;
       for (int j = 0; j < kAccess; ++j) sums[j] += earlier[j];
       const bool is_result = step.ending == Ending::kInResult;
+      if (step.ending == Ending::kAddedToResult) {
+        const auto* result = static_cast<const Real*>(listed.destinations[first + i]);
+        const auto held = cuda::Run<Real, kAccess>::load(result + column);
+        for (int j = 0; j < kAccess; ++j) sums[j] += held[j];
+      }
       if (is_result && pass.results.divides_by_count) {
         for (Real& sum : sums) sum = static_cast<Real>(sum * listed.inverse_counts[first + i]);
       }

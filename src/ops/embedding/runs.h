@@ -63,9 +63,11 @@ struct Term {
 };
 
 // Where a run's sum goes, if anywhere.
+enum class Ending : uint32_t { kNone, kInSlot, kInResult, kAddedToResult };
+
 struct Destination {
   void* row = nullptr;
-  bool is_slot = false;
+  Ending ending = Ending::kNone;
 };
 
 // The contiguous results. Rows whose key does not occur are left as they are.
@@ -74,8 +76,10 @@ struct Results {
   // The terms' dtype, or the accumulation dtype.
   DType dtype = DType::kFloat32;
   int64_t row_bytes = 0;
-  // If set, gets a 1 for each row that is written.
+  // If set, holds for each row the first round that wrote it, or 0. Later rounds, which only the
+  // GPU has, add to it in the accumulation dtype.
   uint8_t* written = nullptr;
+  uint8_t round = 1;
   bool divides_by_count = false;
 };
 
@@ -131,10 +135,16 @@ class Chunk {
     if (key == next_key && index + 1 < end) return {};
     if (key == key_before_ || key == next_key) {
       const int64_t slot = first_slot_ + (key == key_before_ ? 0 : 1);
-      return {static_cast<Real*>(pass_.slots) + slot * pass_.width, true};
+      return {static_cast<Real*>(pass_.slots) + slot * pass_.width, Ending::kInSlot};
     }
-    if (pass_.results.written != nullptr) pass_.results.written[key] = 1;
-    return {static_cast<char*>(pass_.results.data) + key * pass_.results.row_bytes};
+    const Results& results = pass_.results;
+    void* row = static_cast<char*>(results.data) + key * results.row_bytes;
+    if (results.written == nullptr) return {row, Ending::kInResult};
+    // Two blocks may both come here, so this round's own mark counts as none.
+    const uint8_t mark = results.round > 1 ? results.written[key] : 0;
+    if (mark != 0 && mark != results.round) return {row, Ending::kAddedToResult};
+    results.written[key] = results.round;
+    return {row, Ending::kInResult};
   }
 
   // For a run that ends in its result.

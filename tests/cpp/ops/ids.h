@@ -54,7 +54,7 @@ inline std::vector<Backend> embedding_backends() {
     backends.push_back({Device::kCuda, "", reversed});
     backends.push_back({Device::kCuda, "route=sorted chunk=5 digit=4 clear=absent", reversed});
   }
-  backends.push_back({Device::kCuda, "route=sorted access=2 clear=table"});
+  backends.push_back({Device::kCuda, "route=sorted access=2 clear=table rounds=3"});
   return backends;
 }
 
