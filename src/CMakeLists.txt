@@ -48,6 +48,7 @@ set(kernel_sources
   ops/layer_norm/kernels.cu
   ops/norm_multiply_dropout/concat_kernels.cu
   ops/norm_multiply_dropout/kernels.cu
+  ops/sampled_softmax/attend.cu
   ops/sampled_softmax/softmax.cu
   ops/slices/kernels.cu
   ops/var_mean/columns.cu

@@ -7,9 +7,10 @@
 namespace fusegrad::bindings {
 namespace {
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> sampled_softmax_forward(
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> sampled_softmax_forward(
     const Tensor& queries, const Tensor& weight, const Tensor& positives, const Tensor& negatives,
-    const OptionalTensor& weights, double temperature, bool normalize, int64_t padding_idx) {
+    const OptionalTensor& weights, double temperature, bool normalize, int64_t padding_idx,
+    bool differentiates_queries) {
   const Call call("sampled_softmax_loss", queries);
   const SampledSoftmax op{call.view("queries", queries),
                           call.view("weight", weight),
@@ -18,21 +19,24 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> sampled_softmax_forward(
                           call.view("weights", weights),
                           temperature,
                           normalize,
-                          padding_idx};
+                          padding_idx,
+                          differentiates_queries};
   const auto specs = infer(op);
   const Output loss = call.output(specs.loss);
   const Output candidates = call.output(specs.saved.candidates);
   const Output slopes = call.output(specs.saved.slopes);
   const Output scales = call.output(specs.saved.scales);
-  forward(call.context(), op, {loss.view, {candidates.view, slopes.view, scales.view}});
-  return {loss.tensor, candidates.tensor, slopes.tensor, scales.tensor};
+  const Output query_slopes = call.output(specs.saved.query_slopes);
+  forward(call.context(), op,
+          {loss.view, {candidates.view, slopes.view, scales.view, query_slopes.view}});
+  return {loss.tensor, candidates.tensor, slopes.tensor, scales.tensor, query_slopes.tensor};
 }
 
 std::tuple<Tensor, Tensor> sampled_softmax_backward(const Tensor& d_loss, const Tensor& queries,
                                                     const Tensor& weight, const Tensor& candidates,
                                                     const Tensor& slopes, const Tensor& scales,
-                                                    bool normalize, int64_t padding_idx,
-                                                    int64_t wanted) {
+                                                    const Tensor& query_slopes, bool normalize,
+                                                    int64_t padding_idx, int64_t wanted) {
   const Call call("sampled_softmax_loss", queries);
   const SampledSoftmax op{.queries = call.view("queries", queries),
                           .weight = call.view("weight", weight),
@@ -42,7 +46,7 @@ std::tuple<Tensor, Tensor> sampled_softmax_backward(const Tensor& d_loss, const 
   const auto d_weight = call.output_if(wants(wanted, 1), op.weight);
   backward(call.context(), op, call.view("d_loss", d_loss),
            {call.view("candidates", candidates), call.view("slopes", slopes),
-            call.view("scales", scales)},
+            call.view("scales", scales), call.view("query_slopes", query_slopes)},
            {d_queries.view, d_weight.view});
   return {d_queries.tensor, d_weight.tensor};
 }

@@ -24,8 +24,10 @@ struct SampledSoftmax {
   bool normalize = false;
   // This row is used as it is stored, and its gradient is zero.
   int64_t padding_idx = kNoPadding;
+  // Whether forward also takes the queries' gradient, which saves reading the rows again.
+  bool differentiates_queries = false;
 
-  // What forward leaves for backward, each [T, N + 1].
+  // What forward leaves for backward. The first three are [T, N + 1].
   template <class Tensor>
   struct Saved {
     // The positive, then the negatives.
@@ -34,6 +36,8 @@ struct SampledSoftmax {
     Tensor slopes;
     // As `EmbeddingDot`'s.
     Tensor scales;
+    // The loss's derivative by the queries, of the accumulation dtype; or of shape [0].
+    Tensor query_slopes;
   };
 
   template <class Tensor>

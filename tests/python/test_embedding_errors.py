@@ -194,12 +194,17 @@ def test_backward_of_the_dot_checks_what_forward_saved(device, route, name):
         ops.embedding_dot_backward(**arguments, **saved, normalize=True)
 
 
+SAVED = ["d_loss", "candidates", "slopes", "scales", "query_slopes"]
+
+
 @pytest.mark.parametrize("route", ["", "portable"])
-@pytest.mark.parametrize("name", ["d_loss", "candidates", "slopes", "scales"])
+@pytest.mark.parametrize("name", SAVED)
 def test_backward_of_the_loss_checks_what_forward_saved(device, route, name):
     queries, weight, *ids = arguments_on(device, "sampled_softmax_loss").values()
-    outputs = torch.ops.fusegrad.sampled_softmax_forward(queries, weight, *ids, None, 1.0, True)
-    saved = dict(zip(["d_loss", "candidates", "slopes", "scales"], outputs, strict=True))
+    outputs = torch.ops.fusegrad.sampled_softmax_forward(
+        queries, weight, *ids, None, 1.0, True, -1, True
+    )
+    saved = dict(zip(SAVED, outputs, strict=True))
     saved[name] = saved[name].expand(2) if name == "d_loss" else saved[name][:-1]
     with taking(route), pytest.raises(ValueError, match="must have shape"):
         torch.ops.fusegrad.sampled_softmax_backward(

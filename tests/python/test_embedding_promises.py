@@ -257,7 +257,7 @@ def test_opcheck(device, normalize):
     opcheck(OPS.embedding_forward, (weight, ids, 2, normalize))
     opcheck(OPS.embedding_dense_backward, (queries, ids[:, 0], 9, 2, normalize))
     opcheck(OPS.embedding_dot_forward, (queries, weight, ids, normalize, 1e-6, 2, normalize))
-    loss_options = (ids[:, 0], ids, weights, 0.5, normalize, 2)
+    loss_options = (ids[:, 0], ids, weights, 0.5, normalize, 2, normalize)
     opcheck(OPS.sampled_softmax_forward, (queries, weight, *loss_options))
 
     factors = (queries.detach(), weight.detach())

@@ -71,7 +71,11 @@ def test_matches_the_formula(device, data):
 @normalized_or_not
 def test_all_plans_agree(device, dtype, normalize):
     """Reaches every kernel with few launches besides, which suits `tools/sanitize-gpu`."""
-    for count, negatives, width, id_dtype in [(9, 6, 6, torch.int32), (130, 40, 40, torch.int64)]:
+    for count, negatives, width, id_dtype in [
+        (9, 6, 6, torch.int32),
+        (130, 40, 40, torch.int64),
+        (5, 9, 248, torch.int64),
+    ]:
         *factors, positives, negatives = problem("cpu", count, negatives, 90, width, dtype, "zipf")
         ids = [positives.to(id_dtype), negatives.to(id_dtype)]
         weights = torch.rand(count, dtype=oracle.wide(dtype)) if count > 9 else None
@@ -157,11 +161,12 @@ def test_autocast_rounds_nothing(device, route, query_dtype, table_dtype):
 
 
 @normalized_or_not
-def test_kernel_and_formula_save_the_same_for_backward(device, normalize):
+@pytest.mark.parametrize("of_queries", [False, True])
+def test_kernel_and_formula_save_the_same_for_backward(device, normalize, of_queries):
     weights = torch.rand(6, device=device)
-    arguments = (*problem(device), weights, 0.5, normalize)
+    arguments = (*problem(device), weights, 0.5, normalize, -1, of_queries)
     outputs = torch.ops.fusegrad.sampled_softmax_forward(*arguments)
-    assert [each.requires_grad for each in outputs] == [True, False, False, False]
+    assert [each.requires_grad for each in outputs] == [True, False, False, False, False]
     with fusegrad.portable():
         torch.testing.assert_close(torch.ops.fusegrad.sampled_softmax_forward(*arguments), outputs)
 

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional
 
+from .._routing import needs_formula
 from .checks import Check, accumulation_dtype
 from .embedding_dot import (
     check_candidates,
@@ -18,7 +20,8 @@ from .embedding_dot import (
     in_one_dtype,
 )
 from .ids import ID_DTYPES, check_range, padding_row
-from .operator import Node, Operator
+from .normalize import widen
+from .operator import Node, Operator, records_gradients
 
 _check = Check("sampled_softmax_loss")
 _OPTIONS = "bool normalize=False, SymInt padding_idx=-1"
@@ -26,7 +29,7 @@ _EPS = 1e-6
 
 
 def _fake_forward(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    positives, negatives, weights, temperature, normalize, padding_idx = arguments
+    positives, negatives, weights, temperature, normalize, padding_idx, of_queries = arguments
     wide, count = accumulation_dtype(queries.dtype), queries.shape[:1]
     check_factors(_check, queries, weight, padding_idx)
     check_candidates(_check, "negatives", negatives, queries)
@@ -43,6 +46,7 @@ def _fake_forward(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Ten
         candidates,
         queries.new_empty(candidates.shape, dtype=wide),
         empty_scales(queries, candidates, normalize),
+        queries.new_empty(queries.shape if of_queries else 0, dtype=wide),
     )
 
 
@@ -67,19 +71,28 @@ def _slopes(log_probabilities: Tensor, weights: Tensor | None, temperature: floa
 
 def _forward_formula(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """Also the way to a gradient for `weights`; the dots then still come from their kernels."""
-    positives, negatives, weights, *options = arguments
-    _fake_forward(queries, weight, *arguments)
+    positives, negatives, weights, *options, of_queries = arguments
+    *_, query_slopes = _fake_forward(queries, weight, *arguments)
     check_range(_check, "positives", positives, weight.shape[0])
     check_range(_check, "negatives", negatives, weight.shape[0])
     candidates = torch.cat([positives[:, None], negatives], 1)
     log_probabilities, scales = _log_probabilities(queries, weight, candidates, *options)
     losses = -log_probabilities[:, 0]
     loss = losses.mean() if weights is None else (losses * weights).sum() / weights.sum()
-    return loss, candidates, _slopes(log_probabilities, weights, options[0]).detach(), scales
+    temperature, normalize, padding_idx = options
+    slopes = _slopes(log_probabilities, weights, temperature).detach()
+    if of_queries:
+        factors = widen(queries.detach()), widen(weight.detach())
+        query_slopes, _ = dot_backward(
+            slopes, *factors, candidates, scales, normalize, _EPS, padding_idx, 1
+        )
+    return loss, candidates, slopes, scales, query_slopes
 
 
 def _fake_backward(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    queries, weight, candidates, slopes, scales, normalize, padding_idx, wanted = arguments
+    queries, weight, candidates, slopes, scales, query_slopes, normalize, padding_idx, wanted = (
+        arguments
+    )
     check_factors(_check, queries, weight, padding_idx)
     check_candidates(_check, "candidates", candidates, queries)
     like_slopes = queries.new_empty(candidates.shape, dtype=accumulation_dtype(queries.dtype))
@@ -87,12 +100,14 @@ def _fake_backward(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
         {"d_loss": d_loss, "slopes": slopes, "scales": scales},
         (like_slopes.new_empty(()), like_slopes, empty_scales(queries, candidates, normalize)),
     )
+    if query_slopes.shape != (0,):
+        _check.matches("query_slopes", query_slopes, like_slopes.new_empty(queries.shape))
     return empty_gradients(queries, weight, wanted)
 
 
 def _backward_formula(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     _fake_backward(d_loss, *arguments)
-    queries, weight, candidates, slopes, scales, normalize, padding_idx, wanted = arguments
+    queries, weight, candidates, slopes, scales, _, normalize, padding_idx, wanted = arguments
     return dot_backward(
         d_loss * slopes, queries, weight, candidates, scales, normalize, _EPS, padding_idx, wanted
     )
@@ -103,7 +118,7 @@ class SampledSoftmax(Node):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        queries, weight, ((_, _, weights, *ctx.options), (loss, *saved)) = arguments
+        queries, weight, ((_, _, weights, *ctx.options, _), (loss, *saved)) = arguments
         ctx.save_for_backward(queries, weight, *saved, weights)
         ctx.set_materialize_grads(False)
         return loss
@@ -112,14 +127,14 @@ class SampledSoftmax(Node):
     def backward(ctx: Any, d_loss: Tensor | None) -> tuple[Tensor | None, ...]:
         if d_loss is None:
             return None, None, None
-        queries, weight, candidates, slopes, scales, weights = ctx.saved_tensors
+        queries, weight, candidates, slopes, *saved, weights = ctx.saved_tensors
         temperature, *options = ctx.options
         if torch.is_grad_enabled():
             # The kernel's slopes have no history, and the next order needs theirs.
             log_probabilities, _ = _log_probabilities(queries, weight, candidates, *ctx.options)
             slopes = _slopes(log_probabilities, weights, temperature)
         needs = ctx.needs_input_grad
-        arguments = (d_loss, queries, weight, candidates, slopes, scales, *options)
+        arguments = (d_loss, queries, weight, candidates, slopes, *saved, *options)
         return *factor_gradients(_backward, needs[0], needs[1], *arguments), None
 
 
@@ -130,8 +145,8 @@ def _trains_weights(*arguments: Any) -> bool:
 
 _forward = Operator(
     "sampled_softmax_forward(Tensor queries, Tensor weight, Tensor positives, Tensor negatives, "
-    f"Tensor? weights, float temperature=1., {_OPTIONS}) "
-    "-> (Tensor loss, Tensor candidates, Tensor slopes, Tensor scales)",
+    f"Tensor? weights, float temperature=1., {_OPTIONS}, bool differentiates_queries=False) "
+    "-> (Tensor loss, Tensor candidates, Tensor slopes, Tensor scales, Tensor query_slopes)",
     fake=_fake_forward,
     formula=_forward_formula,
     node=SampledSoftmax,
@@ -139,7 +154,7 @@ _forward = Operator(
 )
 _backward = Operator(
     "sampled_softmax_backward(Tensor d_loss, Tensor queries, Tensor weight, Tensor candidates, "
-    f"Tensor slopes, Tensor scales, {_OPTIONS}, int wanted=3) "
+    f"Tensor slopes, Tensor scales, Tensor query_slopes, {_OPTIONS}, int wanted=3) "
     "-> (Tensor d_queries, Tensor d_weight)",
     fake=_fake_backward,
     formula=_backward_formula,
@@ -178,6 +193,7 @@ def sampled_softmax_loss(
         if not weights.is_complex():
             weights = weights.to(accumulation_dtype(queries.dtype))
     padding = -1 if padding_idx is None else padding_row(_check, padding_idx, weight)
-    return _forward(
-        queries, weight, positives, negatives, weights, temperature, normalize, padding
-    )[0]
+    arguments = (queries, weight, positives, negatives, weights, temperature, normalize, padding)
+    # The GPU kernel takes the queries' gradient while it holds the rows.
+    ahead = queries.is_cuda and records_gradients([queries]) and not _trains_weights(*arguments)
+    return _forward(*arguments, ahead and (is_compiling() or not needs_formula(queries)))[0]

@@ -130,24 +130,25 @@ void Call::sum_into_table(const TableSum& sum, void* table) {
 }
 
 void Call::sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int64_t bags,
-                         void* result) {
-  const Results results = results_in(result, dtype_);
+                         void* result, DType result_dtype) {
+  const Results results = results_in(result, result_dtype);
   if (width_ == 0 || ids.count == 0) return fill_zero(context_, result, bags * results.row_bytes);
   const int64_t bag = ids.count / bags;
-  sum_runs({.kind = Terms::Kind::kBags,
-            .count = ids.count,
-            .rows = table,
-            .ids = ids,
-            .group = bag,
-            .factors = factors},
-           plan({.dtype = dtype_,
-                 .ids = ids.count,
-                 .rows = bags,
-                 .width = width_,
-                 .address_bits = table.address_bits() | reinterpret_cast<uintptr_t>(result),
-                 .plain = false,
-                 .bag = bag}),
-           results);
+  sum_runs(
+      {.kind = Terms::Kind::kBags,
+       .count = ids.count,
+       .rows = table,
+       .ids = ids,
+       .group = bag,
+       .factors = factors},
+      plan({.dtype = dtype_,
+            .ids = ids.count,
+            .rows = bags,
+            .width = width_,
+            .address_bits = table.address_bits() | address_bits_as(dtype_, result_dtype, result),
+            .plain = false,
+            .bag = bag}),
+      results);
 }
 
 void Call::sum_privately(const TableSum& sum, const Plan& plan, void* table) {

@@ -29,6 +29,11 @@ struct TableSum {
   double eps = 0;
 };
 
+// Stands for the address of rows of `wider` elements among the `address_bits` of rows of `dtype`.
+inline uint64_t address_bits_as(DType dtype, DType wider, const void* data) {
+  return reinterpret_cast<uintptr_t>(data) / (size_of(wider) / size_of(dtype));
+}
+
 // Inputs must be staged before outputs, and every view must outlive this object.
 class Call {
  public:
@@ -43,8 +48,8 @@ class Call {
   void sum_into_table(const TableSum& sum, void* table);
   // result[b] = the sum of factors[p] * table[ids[p]] over the b-th of `bags` equal parts of the
   // ids.
-  void sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int64_t bags,
-                     void* result);
+  void sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int64_t bags, void* result,
+                     DType result_dtype);
 
   template <class Pass>
   void run(const Pass& pass) const {

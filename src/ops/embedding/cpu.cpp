@@ -141,4 +141,16 @@ void run(const Context& context, DType dtype, const Unnormalize& pass) {
   run_in_simd(context, dtype, pass, pass.rows, pass.width);
 }
 
+void run(const Context& context, DType dtype, const Scale& pass) {
+  for_each_piece(context, pass.count, 1, [&](int64_t begin, int64_t end) {
+    with_float_type(dtype, [&](auto zero) {
+      using T = decltype(zero);
+      const auto* values = static_cast<const Wide<T>*>(pass.values);
+      const Wide<T> factor = *static_cast<const Wide<T>*>(pass.factor);
+      std::transform(values + begin, values + end, static_cast<T*>(pass.out) + begin,
+                     [=](Wide<T> value) { return narrow<T>(factor * value); });
+    });
+  });
+}
+
 }  // namespace fusegrad::embedding::cpu

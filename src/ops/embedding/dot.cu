@@ -72,7 +72,7 @@ dot_kernel(FUSEGRAD_CONSTANT Dot pass) {
 
   const Real dot = cuda::sum_four_across(dots);
   const Real square = pass.scales != nullptr ? cuda::sum_four_across(squares) : 0;
-  if (records) pass.record(position, dot, square);
+  if (records) pass.record(position, pass.scaled(dot, square));
 }
 
 template <class T, int kAccess>

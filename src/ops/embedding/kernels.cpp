@@ -177,7 +177,7 @@ void run(const Dot& pass, int64_t begin, int64_t end) {
     prefetch_row(pass.table.at<T>(ahead), pass.width * int64_t{sizeof(T)});
     const auto [dot, squares] =
         products_of(pass.table.at<T>(pass.ids[i]), pass.queries.at<T>(query), pass.width);
-    pass.record(i, dot, squares);
+    pass.record(i, pass.scaled(dot, squares));
   }
 }
 

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "core/copy.h"
+#include "core/cuda/run.h"
 #include "ops/embedding/load_ids.h"
 #include "ops/embedding/passes.h"
 
@@ -74,6 +75,27 @@ clear_kernel(FUSEGRAD_CONSTANT Results results, FUSEGRAD_CONSTANT Units units) {
   }
 }
 
+constexpr int kScaledPerThread = 8;
+
+template <class T>
+FUSEGRAD_KERNEL(kThreads)
+scale_kernel(FUSEGRAD_CONSTANT Scale pass) {
+  using Real = Wide<T>;
+  cuda::await_earlier_kernels();
+  cuda::admit_next_kernel();
+  const int64_t first =
+      int64_t{cuda::block_index()} * kThreads * kScaledPerThread + cuda::thread_x();
+  Real values[kScaledPerThread];
+  for (int i = 0; i < kScaledPerThread; ++i) {
+    values[i] = static_cast<const Real*>(pass.values)[lesser(first + i * kThreads, pass.count - 1)];
+  }
+  const Real factor = *static_cast<const Real*>(pass.factor);
+  for (int i = 0; i < kScaledPerThread && first + i * kThreads < pass.count; ++i) {
+    cuda::Run<T, 1>::rounded({factor * values[i]})
+        .store(static_cast<T*>(pass.out) + first + i * kThreads);
+  }
+}
+
 // The largest power of two, up to 16, that divides every number that `bits` were taken from.
 int widest_unit(uint64_t bits) { return 1 << std::countr_zero(bits | 16); }
 
@@ -98,6 +120,13 @@ void run(const Context& context, DType /*dtype*/, const ClearUnwritten& pass) {
   const cuda::Kernel kernel = with_unit_type(
       unit_bytes, [](auto unit) { return cuda::handle_of<&clear_kernel<decltype(unit)>>(); });
   cuda::launch(context, kernel, units.launch(), results, units);
+}
+
+void run(const Context& context, DType dtype, const Scale& pass) {
+  const cuda::Kernel kernel = with_float_type(
+      dtype, [](auto zero) { return cuda::handle_of<&scale_kernel<decltype(zero)>>(); });
+  cuda::launch(context, kernel,
+               {ceil_div<int64_t>(pass.count, kThreads * kScaledPerThread), kThreads}, pass);
 }
 
 }  // namespace fusegrad::embedding::gpu

@@ -87,13 +87,22 @@ struct Dot {
   void* scales = nullptr;
 
   template <class Real>
-  FUSEGRAD_INLINE void record(int64_t position, Real dot, Real squares) const {
-    if (scales != nullptr) {
-      const Real norm = greater(square_root(squares), static_cast<Real>(eps));
-      static_cast<Real*>(scales)[position] = 1 / norm;
-      dot /= norm;
-    }
-    store_as(dots_dtype, dots, position, dot);
+  struct Scaled {
+    Real dot;
+    Real scale;
+  };
+
+  template <class Real>
+  [[nodiscard]] FUSEGRAD_INLINE Scaled<Real> scaled(Real dot, Real squares) const {
+    if (scales == nullptr) return {dot, 1};
+    const Real norm = greater(square_root(squares), static_cast<Real>(eps));
+    return {dot / norm, 1 / norm};
+  }
+
+  template <class Real>
+  FUSEGRAD_INLINE void record(int64_t position, Scaled<Real> result) const {
+    if (scales != nullptr) static_cast<Real*>(scales)[position] = result.scale;
+    store_as(dots_dtype, dots, position, result.dot);
   }
 };
 
@@ -123,6 +132,14 @@ struct Unnormalize {
   }
 };
 
+// out = factor * values, of which the last two have the accumulation type.
+struct Scale {
+  const void* values = nullptr;
+  const void* factor = nullptr;
+  int64_t count = 0;
+  void* out = nullptr;
+};
+
 namespace cpu {
 
 void run(const Context& context, DType dtype, const Lookup& pass);
@@ -132,6 +149,7 @@ void run(const Context& context, DType dtype, const SumPrivately& pass);
 void run(const Context& context, DType dtype, const SumRuns& pass);
 void run(const Context& context, DType dtype, const Dot& pass);
 void run(const Context& context, DType dtype, const Unnormalize& pass);
+void run(const Context& context, DType dtype, const Scale& pass);
 
 // Takes the chunks, ids or rows [begin, end) of a pass. Built once per instruction set.
 template <Isa kIsa, class Pass>
@@ -148,6 +166,7 @@ void run(const Context& context, DType dtype, const SumPrivately& pass);
 void run(const Context& context, DType dtype, const SumRuns& pass);
 void run(const Context& context, DType dtype, const Dot& pass);
 void run(const Context& context, DType dtype, const Unnormalize& pass);
+void run(const Context& context, DType dtype, const Scale& pass);
 
 }  // namespace gpu
 

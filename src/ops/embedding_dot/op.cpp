@@ -63,9 +63,16 @@ void backward(const Check& check, const Context& context, const EmbeddingDot& op
     sum.normalized_table = table;
     scaled.scales = staging.read_contiguous("scales", incoming.scales);
   }
+  const void* known = d_queries && incoming.query_slopes != nullptr
+                          ? staging.read_contiguous("query_slopes", *incoming.query_slopes)
+                          : nullptr;
   void* of_queries = d_queries ? staging.write_contiguous("d_queries", *d_queries) : nullptr;
   void* of_weight = d_weight ? staging.write_contiguous("d_weight", *d_weight) : nullptr;
-  if (d_queries) call.sum_into_bags(sum.ids, table, scaled, op.queries.sizes[0], of_queries);
+  if (known != nullptr) {
+    call.run(embedding::Scale{known, sum.factors.common, op.queries.numel(), of_queries});
+  } else if (d_queries) {
+    call.sum_into_bags(sum.ids, table, scaled, op.queries.sizes[0], of_queries, dtype);
+  }
   if (d_weight) call.sum_into_table(sum, of_weight);
   staging.deliver();
 }

@@ -20,6 +20,8 @@ struct Incoming {
   const TensorView& d_out;
   const TensorView& scales;
   const TensorView* common = nullptr;
+  // If given, the queries' gradient but for `common`, in the accumulation dtype.
+  const TensorView* query_slopes = nullptr;
 };
 
 void backward(const Check& check, const Context& context, const EmbeddingDot& op,

@@ -44,6 +44,17 @@ void run(const Context& context, DType wide, const Softmax& pass) {
   });
 }
 
+// Returns whether it could.
+bool attend(const Context& context, DType dtype, const sampled_softmax::Attend& pass) {
+  if constexpr (kCudaBuilt) {
+    if (context.device == Device::kCuda && sampled_softmax::gpu::can_attend(dtype, pass.dot)) {
+      sampled_softmax::gpu::run(context, dtype, pass);
+      return true;
+    }
+  }
+  return false;
+}
+
 void add_up(const Context& context, DType wide, const void* terms, int64_t count, void* total) {
   const row::StridedSum sum{terms, total, wide, 1, 1, count, 1};
   row::sum(context, {&sum, 1});
@@ -60,17 +71,22 @@ SampledSoftmax::Outputs<TensorSpec> infer(const SampledSoftmax& op) {
   kCheck(op.temperature > 0, "temperature must be positive, but is ", op.temperature);
   const Dims sizes{queries, op.negatives.sizes[1] + 1};
   return {{wide, {}},
-          {{op.negatives.dtype, sizes}, {wide, sizes}, {wide, op.normalize ? sizes : Dims{0}}}};
+          {{op.negatives.dtype, sizes},
+           {wide, sizes},
+           {wide, op.normalize ? sizes : Dims{0}},
+           {wide, op.differentiates_queries ? op.queries.sizes : Dims{0}}}};
 }
 
 void forward(const Context& context, const SampledSoftmax& op,
              const SampledSoftmax::Outputs<OutputView>& outputs) {
   const auto specs = infer(op);
-  const auto& [candidates, slopes, scales] = outputs.saved;
+  const auto& [candidates, slopes, scales, query_slopes] = outputs.saved;
   kCheck.matches("loss", outputs.loss, specs.loss);
   kCheck.matches("candidates", candidates, specs.saved.candidates);
   kCheck.matches("slopes", slopes, specs.saved.slopes);
   kCheck.matches("scales", scales, specs.saved.scales);
+  kCheck.matches("query_slopes", query_slopes, specs.saved.query_slopes);
+  const DType dtype = op.queries.dtype;
   const DType wide = specs.loss.dtype;
   const int64_t queries = candidates.sizes[0];
   const int64_t group = candidates.sizes[1];
@@ -95,6 +111,11 @@ void forward(const Context& context, const SampledSoftmax& op,
   dot.dots = staging.write_contiguous("slopes", slopes);
   dot.dots_dtype = wide;
   if (op.normalize) dot.scales = staging.write_contiguous("scales", scales);
+  void* of_queries =
+      query_slopes.numel() > 0 ? staging.write_contiguous("query_slopes", query_slopes) : nullptr;
+  dot.access = std::min(
+      dot.access, embedding::access_for(dtype, dot.width,
+                                        embedding::address_bits_as(dtype, wide, of_queries), {}));
   copy(context, {ids, op.positives, {group}}, {positives.data, op.positives});
   copy(context, {ids + size_of(candidates.dtype), op.negatives, {group, 1}},
        {negatives.data, op.negatives});
@@ -102,10 +123,16 @@ void forward(const Context& context, const SampledSoftmax& op,
   auto* losses = static_cast<char*>(staging.allocate((queries + 1) * size_of(wide)));
   void* total_weight = losses + queries * size_of(wide);
   if (weights != nullptr) add_up(context, wide, weights, queries, total_weight);
-  call.run(dot);
-  run(context, wide,
-      {dot.ids, queries, group, 1 / op.temperature, weights, total_weight, dot.dots, losses});
+  const Softmax softmax{dot.ids, queries,      group,    1 / op.temperature,
+                        weights, total_weight, dot.dots, losses};
+  const bool attended = of_queries != nullptr &&
+                        attend(context, dtype, {dot, softmax, static_cast<float*>(of_queries)});
+  if (!attended) call.run(dot);
+  run(context, wide, softmax);
   add_up(context, wide, losses, queries, loss);
+  if (of_queries != nullptr && !attended) {
+    call.sum_into_bags(dot.ids, dot.table, {dot.dots, wide, dot.scales}, queries, of_queries, wide);
+  }
   staging.deliver();
 }
 
@@ -113,9 +140,14 @@ void backward(const Context& context, const SampledSoftmax& op, const TensorView
               const SampledSoftmax::Saved<TensorView>& saved,
               const EmbeddingDot::Gradients& gradients) {
   kCheck.floating("queries", op.queries);
-  kCheck.matches("d_loss", d_loss, {accumulation_dtype(op.queries.dtype), {}});
+  const DType wide = accumulation_dtype(op.queries.dtype);
+  kCheck.matches("d_loss", d_loss, {wide, {}});
+  const bool known = saved.query_slopes.sizes != Dims{0};
+  if (known) kCheck.matches("query_slopes", saved.query_slopes, {wide, op.queries.sizes});
   embedding_dot::backward(kCheck, context, dots_of(op, saved.candidates),
-                          {"candidates", "slopes", saved.slopes, saved.scales, &d_loss}, gradients);
+                          {"candidates", "slopes", saved.slopes, saved.scales, &d_loss,
+                           known ? &saved.query_slopes : nullptr},
+                          gradients);
 }
 
 }  // namespace fusegrad

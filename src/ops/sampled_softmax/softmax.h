@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "fusegrad/context.h"
-#include "ops/embedding/operands.h"
+#include "ops/embedding/passes.h"
 
 namespace fusegrad::sampled_softmax {
 
@@ -23,6 +23,12 @@ struct Softmax {
   void* slopes = nullptr;
   // Each query's share of the loss.
   void* losses = nullptr;
+
+  template <class Real>
+  [[nodiscard]] FUSEGRAD_INLINE Real share_of(int64_t query) const {
+    if (weights == nullptr) return 1 / static_cast<Real>(queries);
+    return static_cast<const Real*>(weights)[query] / *static_cast<const Real*>(total_weight);
+  }
 
   // `team` has `lanes`, of which this is `lane`, and combines their values with `max` and `sum`.
   // A query past the end only takes part in those.
@@ -52,9 +58,7 @@ struct Softmax {
     const auto others = static_cast<Real>(team.sum(negatives));
     if (!live) return;
 
-    const Real share = weights == nullptr ? 1 / static_cast<Real>(queries)
-                                          : static_cast<const Real*>(weights)[query] /
-                                                *static_cast<const Real*>(total_weight);
+    const Real share = share_of<Real>(query);
     const Real behind = (top - positive_dot) * scale;
     const Real total = std::exp(-behind) + others;
     const Real slope = share * scale / total;
@@ -67,8 +71,20 @@ struct Softmax {
   }
 };
 
-namespace gpu {
-void run(const Context& context, DType dtype, const Softmax& pass);
-}  // namespace gpu
+// Does the work of `dot`, and also writes the loss's derivative by the queries.
+struct Attend {
+  embedding::Dot dot;
+  Softmax softmax;
+  float* query_slopes = nullptr;
+};
 
+namespace gpu {
+
+void run(const Context& context, DType dtype, const Softmax& pass);
+
+// Whether a warp can hold a row. `dot.access` must suit the query slopes too.
+bool can_attend(DType dtype, const embedding::Dot& dot);
+void run(const Context& context, DType dtype, const Attend& pass);
+
+}  // namespace gpu
 }  // namespace fusegrad::sampled_softmax

@@ -95,27 +95,35 @@ TEST_P(EmbeddingDotTest, SplitsLongBagsAndWideRows) {
 TEST_P(EmbeddingDotTest, SampledSoftmaxMatchesTheFormula) {
   constexpr int64_t kQueries = 5;
   constexpr double kTemperature = 0.5;
-  for (const auto& [dtype, negatives_each] :
-       {std::pair{DType::kBFloat16, 0}, {DType::kFloat64, 9}, {DType::kFloat32, 140}}) {
-    const Owned queries = Owned::random({dtype, {kQueries, 8}});
-    const Owned table = Owned::random({dtype, {11, 8}});
+  for (const auto& [dtype, negatives_each] : {std::pair{DType::kBFloat16, 0},
+                                              {DType::kFloat64, 9},
+                                              {DType::kFloat32, 140},
+                                              {DType::kFloat16, 6},
+                                              {DType::kFloat32, 3}}) {
+    const int64_t width = dtype == DType::kFloat16 ? 264 : 8;
+    const Owned queries = Owned::random({dtype, {kQueries, width}});
+    const Owned table = Owned::random({dtype, {11, width}});
     const OwnedIds positives({kQueries}, 11, Spread::kUniform);
     const OwnedIds negatives({kQueries, negatives_each}, 11, Spread::kUniform);
     const Values given{1, 0, 2, 4, 3};
     const bool weighted = dtype == DType::kFloat64;
     SampledSoftmax op{queries.view(), table.view(), positives.view(), negatives.view(),
                       std::nullopt,   kTemperature, !weighted};
+    op.differentiates_queries = negatives_each != 3;
     if (weighted) op.weights = TensorView{given.data(), {DType::kFloat64, {kQueries}}};
     const auto specs = infer(op);
     const Owned loss(specs.loss);
     const Owned candidates(specs.saved.candidates);
     const Owned slopes(specs.saved.slopes);
     const Owned scales(specs.saved.scales);
-    forward(context_, op, {loss.view(), {candidates.view(), slopes.view(), scales.view()}});
+    const Owned query_slopes(specs.saved.query_slopes);
+    forward(context_, op,
+            {loss.view(), {candidates.view(), slopes.view(), scales.view(), query_slopes.view()}});
     const Owned d_loss = Owned::random(specs.loss);
     const Owned d_queries(op.queries);
     const Owned d_weight(op.weight);
-    backward(context_, op, d_loss.view(), {candidates.view(), slopes.view(), scales.view()},
+    backward(context_, op, d_loss.view(),
+             {candidates.view(), slopes.view(), scales.view(), query_slopes.view()},
              {d_queries.view(), d_weight.view()});
 
     std::vector<int64_t> ids;
