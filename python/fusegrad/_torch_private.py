@@ -1,6 +1,6 @@
 """Every use of PyTorch's private interfaces."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ any_autocast_enabled = torch._C._is_any_autocast_enabled
 outside_compile: Callable[[Callable[..., Any]], Callable[..., Any]] = _disable_dynamo
 _functorch_active = torch._C._are_functorch_transforms_active
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+_will_execute = torch._C._will_engine_execute_node
 
 
 def transforms_active() -> bool:
@@ -48,6 +49,25 @@ def direct_apply(function: Any) -> Callable[..., Any]:
         return apply(*tensors, arguments[-1])
 
     return call
+
+
+def gradients_asked_for(ctx: Any) -> Sequence[bool]:
+    """`needs_input_grad`, less the inputs that the running `autograd.grad` does not lead to.
+
+    The node's tensors must come before its other arguments.
+    """
+    needs = ctx.needs_input_grad
+    if sum(needs) < 2 or torch.compiler.is_compiling():
+        return needs
+    asked = list(needs)
+    for index, (node, _) in enumerate(ctx.next_functions):
+        # It raises for a leaf whose gradient is to be returned, and outside a backward pass.
+        try:
+            asked[index] = node is not None and _will_execute(node)
+        except RuntimeError:
+            continue
+    # With none, the node is being called by hand from some other graph's backward.
+    return asked if any(asked) else needs
 
 
 def autocasts_to_float32(name: str) -> frozenset[str]:

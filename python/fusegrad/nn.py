@@ -6,9 +6,10 @@ from torch import Tensor
 from ._ops.checks import Check
 from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
+from ._ops.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
 
-__all__ = ["Embedding", "LayerNorm", "NormMultiplyDropout", "RMSNorm"]
+__all__ = ["Embedding", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
 
 
 class Embedding(torch.nn.Embedding):
@@ -33,6 +34,13 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class Linear(torch.nn.Linear):
+    """`torch.nn.Linear` on fusegrad's kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
 
 
 class RMSNorm(torch.nn.RMSNorm):

@@ -16,7 +16,7 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -54,7 +54,7 @@ class Check:
         if tensor.dtype not in FLOATS:
             raise self.error(
                 f"{name} must be float16, bfloat16, float32 or float64, "
-                f"but is {_name(tensor.dtype)}"
+                f"but is {dtype_name(tensor.dtype)}"
             )
 
     def shape(self, name: str, tensor: Tensor, expected: Sequence[int]) -> None:
@@ -65,9 +65,9 @@ class Check:
 
     def dtype(self, name: str, tensor: Tensor, expected: torch.dtype, or_else: torch.dtype) -> None:
         if tensor.dtype not in (expected, or_else):
-            other = "" if or_else == expected else f" or {_name(or_else)}"
+            other = "" if or_else == expected else f" or {dtype_name(or_else)}"
             raise self.error(
-                f"{name} must be {_name(expected)}{other}, but is {_name(tensor.dtype)}"
+                f"{name} must be {dtype_name(expected)}{other}, but is {dtype_name(tensor.dtype)}"
             )
 
     def device(self, name: str, tensor: Tensor, like: Tensor) -> None:
@@ -117,6 +117,9 @@ class Check:
 
     def has_columns(self, name: str, tensor: Tensor) -> None:
         self.floating(name, tensor)
+        self.has_dimensions(name, tensor)
+
+    def has_dimensions(self, name: str, tensor: Tensor) -> None:
         if tensor.dim() == 0:
             raise self.error(f"{name} must have at least one dimension, but has shape []")
 

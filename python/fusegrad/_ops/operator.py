@@ -41,7 +41,8 @@ class Operator:
     differentiable ATen calls. When gradients are recorded, `node` is attached to the kernel's
     outputs. Without one, or in a call that `unless` picks, `differentiate` runs instead, or else
     the formula, as for most backward operators. These functions get every argument, by position.
-    `trace` may rewrite the arguments of a call through `torch.ops`.
+    `trace` may rewrite the arguments of a call through `torch.ops`. `reads_conjugate_views` says
+    that the kernels heed a tensor's conjugate bit, so the dispatcher need not copy it for them.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class Operator:
         unless: Callable[..., bool] | None = None,
         differentiate: Callable[..., Any] | None = None,
         trace: Callable[..., Sequence[Any]] = lambda *arguments: arguments,
+        reads_conjugate_views: bool = False,
     ) -> None:
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.fusegrad, name).default
@@ -74,6 +76,8 @@ class Operator:
         _library.impl(name, complete(formula), "CompositeExplicitAutograd")
         _library.impl(name, complete(formula), "FuncTorchBatchedDecomposition")
         _library.impl(name, complete(lambda *given: self._route(trace(*given))), "Autograd")
+        if reads_conjugate_views:
+            _library.impl(name, torch.library.fallthrough_kernel, "Conjugate")
         torch.library.register_fake(f"fusegrad::{name}", complete(fake), lib=_library)
 
     def __call__(self, *arguments: Any) -> Any:

@@ -1,0 +1,171 @@
+"""Matrix products of any rank, and their gradients."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch_private import any_autocast_enabled
+from .checks import Check
+from .operator import Operator
+from .product import (
+    Product,
+    ProductGradients,
+    autocasts,
+    check_operands,
+    empty_gradients,
+    first_derivatives,
+    in_own_dtype,
+    is_for_pytorch,
+    laid_out,
+    masked_gradients,
+    narrowed,
+    second_derivatives,
+    shapes_error,
+)
+
+_check = Check("matmul")
+_check_dot = Check("dot")
+
+
+def _product_shape(a: Tensor, b: Tensor) -> list[int]:
+    _check.has_dimensions("a", a)
+    _check.has_dimensions("b", b)
+    longer, shorter = (a, b) if a.dim() >= b.dim() else (b, a)
+    batch = list(longer.shape[:-2])
+    fits = a.shape[-1] == b.shape[-min(b.dim(), 2)]
+    for index in range(-1, 1 - shorter.dim(), -1):
+        size = shorter.shape[index - 2]
+        if batch[index] == 1:
+            batch[index] = size
+        elif size != batch[index] and size != 1:
+            fits = False
+    if not fits:
+        raise shapes_error(_check, "a and b must be multipliable", a, b)
+    return [*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.dim() > 1 else ())]
+
+
+def _checked_shape(a: Tensor, b: Tensor, grad: Tensor | None = None) -> list[int]:
+    check_operands(_check, a=a, b=b, grad=grad)
+    shape = _product_shape(a, b)
+    if grad is not None:
+        _check.shape("grad", grad, shape)
+    return shape
+
+
+def _forward_formula(a: Tensor, b: Tensor) -> Tensor:
+    _checked_shape(a, b)
+    with in_own_dtype(a):
+        return torch.matmul(a, b).contiguous()
+
+
+def _fake_backward(grad: Tensor, a: Tensor, b: Tensor, *options: int) -> tuple[Tensor, Tensor]:
+    _checked_shape(a, b, grad)
+    return empty_gradients(a, b, *options)
+
+
+def _summed_product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
+    """`left @ right`, summed over the batch axes that `like` lacks. All three have one rank.
+
+    Those axes join the inner one, so the sum is rounded once and its terms are never stored.
+    """
+    rank = like.dim()
+    summed = [axis for axis in range(rank - 2) if like.shape[axis] == 1]
+    kept = [axis for axis in range(rank - 2) if axis not in summed]
+    left = left.permute(*kept, rank - 2, *summed, rank - 1).flatten(len(kept) + 1)
+    right = right.permute(*kept, *summed, rank - 2, rank - 1).flatten(len(kept), -2)
+    return left @ right
+
+
+def _backward_formula(
+    grad: Tensor, a: Tensor, b: Tensor, wanted: int, transposed: int
+) -> tuple[Tensor, Tensor]:
+    _checked_shape(a, b, grad)
+    grad, right = (grad[..., None], b[:, None]) if b.dim() == 1 else (grad, b)
+    grad = grad.unsqueeze(-2) if a.dim() == 1 else grad
+    left, right = (each[(None,) * (grad.dim() - each.dim())] for each in (a, right))
+    d_a, d_b = a.new_empty(0), b.new_empty(0)
+    with in_own_dtype(a):
+        if wanted & 1:
+            d_a = laid_out(_summed_product(grad, right.mH, left), a, transposed & 1)
+        if wanted & 2:
+            d_b = laid_out(_summed_product(left.mH, grad, right), b, transposed & 2)
+    return d_a, d_b
+
+
+class Matmul(Product):
+    inputs = 2
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
+        return first_derivatives(ctx, grad, _backward)
+
+
+class MatmulGradients(ProductGradients):
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
+        return second_derivatives(ctx, incoming, _forward, _backward)
+
+
+_forward = Operator(
+    "matmul_forward(Tensor a, Tensor b) -> Tensor",
+    fake=lambda a, b: a.new_empty(_checked_shape(a, b)),
+    formula=_forward_formula,
+    node=Matmul,
+    reads_conjugate_views=True,
+)
+_backward = Operator(
+    "matmul_backward(Tensor grad, Tensor a, Tensor b, int wanted=3, int transposed=0) "
+    "-> (Tensor d_a, Tensor d_b)",
+    fake=_fake_backward,
+    formula=_backward_formula,
+    node=MatmulGradients,
+    reads_conjugate_views=True,
+)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As `torch.matmul`. No operand is expanded in memory, forward or backward."""
+    _check.tensor("a", a)
+    _check.tensor("b", b)
+    if is_for_pytorch(a, b):
+        if not (a.is_nested or b.is_nested):
+            _product_shape(a, b)
+        return torch.matmul(a, b)
+    if any_autocast_enabled():
+        a, b = narrowed(a), narrowed(b)
+    return _forward(a, b)
+
+
+def dot(a: Tensor, b: Tensor) -> Tensor:
+    """As `torch.dot`: the sum of `a * b` for two vectors, neither of them conjugated."""
+    _check_dot.tensor("a", a)
+    _check_dot.tensor("b", b)
+    if a.dim() != 1 or a.shape != b.shape:
+        raise shapes_error(_check_dot, "a and b must be vectors of one length", a, b)
+    if is_for_pytorch(a, b):
+        return torch.dot(a, b)
+    if a.dtype != b.dtype or a.device != b.device:
+        # Autocast never narrows a dot product. It widens operands that differ.
+        if autocasts(a) and autocasts(b):
+            a, b = a.float(), b.float()
+        check_operands(_check_dot, a=a, b=b)
+    return _forward(a, b)
+
+
+def matmul_backward(
+    grad: Tensor, a: Tensor, b: Tensor, mask: Sequence[bool] = (True, True)
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of `a` and `b`, in their shapes, given that of `a @ b`.
+
+    One that `mask` leaves out is None, and costs nothing.
+    """
+    for name, tensor in (("grad", grad), ("a", a), ("b", b)):
+        _check.tensor(name, tensor)
+    if not isinstance(mask, (tuple, list)) or len(mask) != 2:
+        raise _check.error(f"mask must be a pair of booleans, but is {mask!r}")
+    if any_autocast_enabled():
+        grad, a, b = narrowed(grad), narrowed(a), narrowed(b)
+    d_a, d_b = masked_gradients(_backward, (bool(mask[0]), bool(mask[1])), grad, a, b, 0)
+    return d_a, d_b
