@@ -15,7 +15,13 @@ from ._report import Report, Result, contenders, headline, is_wall_time
 
 FORMATS = sorted(FigureCanvasBase.get_supported_filetypes())
 
-_COLOURS = {"fusegrad": "#d55e00", "eager": "#999999", "compile": "#0072b2", "liger": "#009e73"}
+_COLOURS = {
+    "fusegrad": "#d55e00",
+    "eager": "#999999",
+    "compile": "#0072b2",
+    "liger": "#009e73",
+    "einsum": "#e69f00",
+}
 _OTHER_COLOUR = "#cc79a7"
 _PERCENT_LABEL = "% of copy rate"
 

@@ -99,7 +99,9 @@ def _compare(what: str, actual: Tensor, expected: Tensor, absolute_tolerance: fl
     relative = _TOLERANCE[actual.dtype]
     typical = float(expected.norm()) / math.sqrt(expected.numel())
     absolute = relative * (typical + torch.finfo(actual.dtype).tiny) + absolute_tolerance
-    pieces = (tensor.flatten().split(_CHUNK_ELEMENTS) for tensor in (actual, expected))
+    # Each piece costs a wait, which on a GPU takes longer than comparing a small one.
+    length = _CHUNK_ELEMENTS * (16 if actual.is_cuda else 1)
+    pieces = (tensor.flatten().split(length) for tensor in (actual, expected))
     for piece, truth in zip(*pieces, strict=True):
         close = torch.isclose(piece.double(), truth, rtol=relative, atol=absolute)
         if not close.all():

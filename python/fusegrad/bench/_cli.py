@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="extend",
         choices=list(OPERATORS),
         metavar="NAME",
-        help="operators to time: %(choices)s (default: all)",
+        help="operators to time: %(choices)s (default: all but product_sweep)",
     )
     parser.add_argument(
         "--case",
@@ -47,7 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_shape,
         metavar="ROWSxWIDTH",
         help="time these shapes instead of the usual cases, for the norms unless --op says "
-        "otherwise; embedding takes ROWSxWIDTHxIDS, and the loss ROWSxWIDTHxQUERIESxNEGATIVES",
+        "otherwise; embedding takes ROWSxWIDTHxIDS, the loss ROWSxWIDTHxQUERIESxNEGATIVES, "
+        "matmul BATCHxMxKxN and linear ROWSxINPUTSxOUTPUTS",
     )
     source.add_argument(
         "--sweep",

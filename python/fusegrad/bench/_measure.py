@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ._check import check
-from ._model import Case, Function, Linear, Operator, Problem
+from ._model import Case, Function, Linear, Operator, Problem, as_tuple
 from ._report import Result
 from ._timing import Call, device_time_us, wall_times_us
 
-PEERS = ("eager", "compile", "liger")
+PEERS = ("eager", "compile", "liger", "einsum")
 
 # These calls may take a fraction of a millisecond, and the host's clock is noisy.
 _GPU_WALL_REPEATS = 200
@@ -56,7 +56,7 @@ def measure(
             if result["wall_time"]:
                 _time_on_the_host(names, case, problem, d_outputs, result, seconds)
             else:
-                _time_on_the_device(names, problem, d_outputs, result)
+                _time_on_the_device(names, case, problem, d_outputs, result)
         result["time_us"].update({name: dict(times) for name, times in case.recorded.items()})
         result["recorded"] = list(case.recorded)
     except Exception as error:
@@ -70,7 +70,8 @@ def measure(
 
 def _available(peers: Collection[str], problem: Problem, device: torch.device) -> list[str]:
     has_liger = problem.liger and device.type == "cuda" and importlib.util.find_spec("liger_kernel")
-    return [peer for peer in PEERS if peer in peers and (peer != "liger" or has_liger)]
+    offered = {"liger": has_liger, "einsum": problem.einsum}
+    return [peer for peer in PEERS if peer in peers and offered.get(peer, True)]
 
 
 def _contender(name: str, problem: Problem) -> Function:
@@ -78,6 +79,8 @@ def _contender(name: str, problem: Problem) -> Function:
         return problem.fusegrad
     if name == "liger" and problem.liger:
         return problem.liger
+    if name == "einsum" and problem.einsum:
+        return problem.einsum
     if name == "eager":
         return problem.formula
     # Earlier cases would count towards the recompile limit, past which a function runs eagerly.
@@ -117,6 +120,10 @@ def _call(phase: str, function: Function, problem: Problem, d_outputs: list[Tens
     leaves = list(problem.leaves.values())
     if phase == "forward":
         return forward
+    if function is problem.einsum:
+        # Its output may be permuted, and the layers after it would return a gradient to match.
+        pairs = zip(as_tuple(forward()), d_outputs, strict=True)
+        d_outputs = [torch.empty_like(output).copy_(gradient) for output, gradient in pairs]
     if phase == "backward":
         return partial(torch.autograd.grad, forward(), leaves, d_outputs, retain_graph=True)
     return lambda: torch.autograd.grad(forward(), leaves, d_outputs)
@@ -136,11 +143,13 @@ def _for_each(
 
 
 def _time_on_the_device(
-    names: Sequence[str], problem: Problem, d_outputs: list[Tensor], result: Result
+    names: Sequence[str], case: Case, problem: Problem, d_outputs: list[Tensor], result: Result
 ) -> None:
     def time(name: str, function: Function) -> None:
         calls = {phase: _call(phase, function, problem, d_outputs) for phase in problem.work}
-        result["time_us"][name] = {phase: device_time_us(call) for phase, call in calls.items()}
+        result["time_us"][name] = {
+            phase: device_time_us(call, case.repeats) for phase, call in calls.items()
+        }
 
     with _repeatable_backward():
         _for_each(names, problem, result, time)

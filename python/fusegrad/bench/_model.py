@@ -27,6 +27,8 @@ class Speedup:
 
     ratio: float
     peers: tuple[str, ...] = ("eager", "compile")
+    # The only phase that is judged, if not all are.
+    phase: str | None = None
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Case:
     tf32: bool = False
     # Takes too long for the brief run, the one without arguments on a CPU.
     slow: bool = False
+    # How many device times the median is taken of.
+    repeats: int = 20
 
     @property
     def dtype_name(self) -> str:
@@ -117,6 +121,8 @@ class Problem:
     absolute_tolerance: float = 0.0
     # Stands in for `formula` in the check, where that would need too much memory in float64.
     definition: Function | None = None
+    # A peer that is shown but counts for no target, since its results may have any layout.
+    einsum: Function | None = None
 
     @property
     def work(self) -> dict[str, Work]:
@@ -138,6 +144,8 @@ class Operator:
     # What the sizes of a `--shape` mean, and the variants that such a shape is timed in.
     sizes: tuple[str, ...] = ("ROWS", "WIDTH")
     variants: tuple[str, ...] = ("",)
+    # Left out of a run that names no operator.
+    by_name_only: bool = False
 
 
 def random_leaf(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

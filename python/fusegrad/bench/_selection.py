@@ -8,11 +8,16 @@ from ._embeddings import EMBEDDINGS
 from ._model import Case, Operator
 from ._norm_multiply_dropout import NORM_MULTIPLY_DROPOUT
 from ._norms import NORMS
+from ._product_sweep import PRODUCT_SWEEP
+from ._products import LINEAR, MATMUL
 from ._slices import SLICES
 
 # To these a shape means the same thing, so they take `--shape` and `--sweep` without being named.
 _ROW_OPERATORS = (NORM_MULTIPLY_DROPOUT, *NORMS)
-OPERATORS = {operator.name: operator for operator in (*_ROW_OPERATORS, *EMBEDDINGS, *SLICES)}
+OPERATORS = {
+    operator.name: operator
+    for operator in (*_ROW_OPERATORS, *EMBEDDINGS, *SLICES, MATMUL, LINEAR, PRODUCT_SWEEP)
+}
 
 _SWEEP_WIDTHS = sorted(
     [2**power for power in range(4, 19)]
@@ -40,9 +45,10 @@ def select(
 ) -> list[tuple[Operator, Case]]:
     """An empty filter keeps everything; `shapes` replace the operators' own cases."""
     named = [operator for operator in OPERATORS.values() if operator.name in operators]
+    usual = [operator for operator in OPERATORS.values() if not operator.by_name_only]
     return [
         (operator, case)
-        for operator in named or (_ROW_OPERATORS if shapes else OPERATORS.values())
+        for operator in named or (_ROW_OPERATORS if shapes else usual)
         for case in _custom_cases(operator, shapes, dtype)
         or (operator.gpu_cases if device.type == "cuda" else operator.cpu_cases)
         if not substrings or any(substring in case.name for substring in substrings)

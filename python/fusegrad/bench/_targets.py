@@ -17,7 +17,7 @@ def judge(case: Case, result: Result, earlier: Sequence[Result]) -> dict[str, Ve
                     verdicts[phase] = _at_least(percent, least, f"{least:g}%")
             case Near() as near:
                 verdicts[phase] = _near(near, result, phase, earlier)
-            case Speedup() as speedup:
+            case Speedup() as speedup if speedup.phase in (None, phase):
                 verdicts[phase] = _speedup(speedup, result, phase)
             case Linear() as linear:
                 other = _baseline(linear.case, result, earlier)
