@@ -1,30 +1,13 @@
 // The pass as the GPU kernels read it, and how a thread finds the gradients that cover a position.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
 #include "core/cuda/simt.h"
+#include "core/divisor.h"
 #include "ops/slices/pass.h"
 
 namespace fusegrad::slices::gpu {
-
-// Divides numbers below 2^31 by multiplying with a reciprocal that was rounded up.
-struct Divisor {
-  uint32_t value;
-  uint32_t reciprocal;
-  uint32_t shift;
-
-  static Divisor of(int64_t divisor) {
-    const auto value = static_cast<uint32_t>(divisor);
-    const uint32_t shift = 31 + std::bit_width(value - 1);
-    return {value, static_cast<uint32_t>(ceil_div<uint64_t>(uint64_t{1} << shift, value)), shift};
-  }
-
-  [[nodiscard]] FUSEGRAD_DEVICE uint32_t into(uint32_t dividend) const {
-    return static_cast<uint32_t>(uint64_t{dividend} * reciprocal >> shift);
-  }
-};
 
 struct Position {
   uint32_t outer;
