@@ -54,10 +54,32 @@ def _checked_shape(a: Tensor, b: Tensor, grad: Tensor | None = None) -> list[int
     return shape
 
 
+def _of_rank(rank: int, *tensors: Tensor) -> list[Tensor]:
+    return [tensor[(None,) * (rank - tensor.dim())] for tensor in tensors]
+
+
+def _folded_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for one rank, with the axes that only one has folded into its rows or columns.
+
+    PyTorch would expand the other, and round each term of its gradient before summing them.
+    """
+    m, n = a.dim() - 2, a.dim() - 1
+    rows = [axis for axis in range(m) if b.shape[axis] == 1]
+    columns = [axis for axis in range(m) if axis not in rows and a.shape[axis] == 1]
+    shared = [axis for axis in range(m) if axis not in rows + columns]
+    left = a.permute(*shared, *columns, *rows, m, n).flatten(len(shared), -2)
+    right = b.permute(*shared, m, *rows, *columns, n).flatten(len(shared) + 1)
+    of_a, of_b = [*shared, *rows, m], [*columns, n]
+    sizes = [a.shape[axis] for axis in of_a] + [b.shape[axis] for axis in of_b]
+    return (left @ right).reshape(sizes).movedim(list(range(n + 1)), of_a + of_b)
+
+
 def _forward_formula(a: Tensor, b: Tensor) -> Tensor:
-    _checked_shape(a, b)
+    rank = len(_checked_shape(a, b))
     with in_own_dtype(a):
-        return torch.matmul(a, b).contiguous()
+        if a.dim() <= 2 or b.dim() <= 2:
+            return torch.matmul(a, b).contiguous()
+        return _folded_product(*_of_rank(rank, a, b)).contiguous()
 
 
 def _fake_backward(grad: Tensor, a: Tensor, b: Tensor, *options: int) -> tuple[Tensor, Tensor]:
@@ -75,7 +97,7 @@ def _summed_product(left: Tensor, right: Tensor, like: Tensor) -> Tensor:
     kept = [axis for axis in range(rank - 2) if axis not in summed]
     left = left.permute(*kept, rank - 2, *summed, rank - 1).flatten(len(kept) + 1)
     right = right.permute(*kept, *summed, rank - 2, rank - 1).flatten(len(kept), -2)
-    return left @ right
+    return _folded_product(left, right)
 
 
 def _backward_formula(
@@ -84,7 +106,7 @@ def _backward_formula(
     _checked_shape(a, b, grad)
     grad, right = (grad[..., None], b[:, None]) if b.dim() == 1 else (grad, b)
     grad = grad.unsqueeze(-2) if a.dim() == 1 else grad
-    left, right = (each[(None,) * (grad.dim() - each.dim())] for each in (a, right))
+    left, right = _of_rank(grad.dim(), a, right)
     d_a, d_b = a.new_empty(0), b.new_empty(0)
     with in_own_dtype(a):
         if wanted & 1:
