@@ -29,7 +29,7 @@ _CPU = _Machine(1e10, {"bfloat16": 2e10, "float32": 1e11}, (3e-3, 8e-3), 2**25, 
 
 # The rank of the second operand may instead say that it is a weight, with or without a bias.
 _Ranks = tuple[int, int | str]
-_MATMULS: list[_Ranks] = list(itertools.product(range(1, 5), repeat=2))
+_MATMULS: list[_Ranks] = list(itertools.product(range(1, 5), range(1, 5)))
 _LAYERS: list[_Ranks] = [(2, "bias"), (3, "weight"), (3, "bias"), (2, "weight")]
 
 
