@@ -16,6 +16,16 @@ set(host_sources
   ops/embedding/plan.cpp
   ops/embedding_dot/op.cpp
   ops/layer_norm/op.cpp
+  ops/matmul/blas.cpp
+  ops/matmul/blas_plan.cpp
+  ops/matmul/call.cpp
+  ops/matmul/direct/plan.cpp
+  ops/matmul/direct/sum_rows.cpp
+  ops/matmul/op.cpp
+  ops/matmul/plan.cpp
+  ops/matmul/product.cpp
+  ops/matmul/tiled/plan.cpp
+  ops/matmul/tiled/run.cpp
   ops/norm_multiply_dropout/op.cpp
   ops/sampled_softmax/op.cpp
   ops/slices/cpu.cpp
@@ -33,6 +43,7 @@ set(simd_sources
   ops/add_norm/kernels.cpp
   ops/embedding/kernels.cpp
   ops/layer_norm/kernels.cpp
+  ops/matmul/direct/sum_rows_simd.cpp
   ops/norm_multiply_dropout/kernels.cpp
   ops/var_mean/kernels.cpp
   row/cpu/mask.cpp)
@@ -46,6 +57,9 @@ set(kernel_sources
   ops/embedding/runs.cu
   ops/embedding/sort.cu
   ops/layer_norm/kernels.cu
+  ops/matmul/direct/dots.cu
+  ops/matmul/direct/outer.cu
+  ops/matmul/direct/rows.cu
   ops/norm_multiply_dropout/concat_kernels.cu
   ops/norm_multiply_dropout/kernels.cu
   ops/sampled_softmax/attend.cu
@@ -54,6 +68,10 @@ set(kernel_sources
   ops/var_mean/columns.cu
   ops/var_mean/kernels.cu
   row/cuda/driver.cu)
+# The same, but for sm_90a whatever the build's architectures: no other chip launches them.
+set(hopper_sources
+  ops/matmul/tiled/backward.cu
+  ops/matmul/tiled/reduce.cu)
 
 # What everything that sees the private headers is compiled with.
 add_library(fusegrad_internals INTERFACE)
@@ -97,9 +115,15 @@ if(FUSEGRAD_HAS_CUDA)
   set(cuda_version ${CMAKE_CUDA_COMPILER_VERSION})
   list(JOIN CMAKE_CUDA_ARCHITECTURES " " cuda_architectures)
   target_sources(fusegrad PRIVATE ${kernel_sources} core/cuda/runtime.cu)
+  add_library(fusegrad_hopper OBJECT ${hopper_sources})
+  set_target_properties(fusegrad_hopper PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(fusegrad_hopper PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  target_link_libraries(fusegrad_hopper PRIVATE fusegrad_internals)
+  target_sources(fusegrad PRIVATE $<TARGET_OBJECTS:fusegrad_hopper>)
   target_link_libraries(fusegrad PRIVATE CUDA::cudart_static)
   target_compile_definitions(fusegrad_internals INTERFACE FUSEGRAD_WITH_CUDA)
 elseif(FUSEGRAD_TESTS)
+  list(APPEND kernel_sources ${hopper_sources})
   set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
   target_sources(fusegrad PRIVATE ${kernel_sources} ${PROJECT_SOURCE_DIR}/tests/cpp/emulator/runtime.cpp)
   target_include_directories(fusegrad_internals INTERFACE ${PROJECT_SOURCE_DIR}/tests/cpp)

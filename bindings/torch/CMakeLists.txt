@@ -12,7 +12,9 @@ add_library(fusegrad_torch MODULE
   embedding.cpp
   embedding_dot.cpp
   exports.cpp
+  gemm.cpp
   layer_norm.cpp
+  matmul.cpp
   norm_multiply_dropout.cpp
   sampled_softmax.cpp
   slices.cpp

@@ -27,7 +27,9 @@ const auto& dtype_codes() {
                                 DTypeCode{DType::kUInt8, aoti_torch_dtype_uint8()},
                                 DTypeCode{DType::kInt64, aoti_torch_dtype_int64()},
                                 DTypeCode{DType::kInt32, aoti_torch_dtype_int32()},
-                                DTypeCode{DType::kFloat64, aoti_torch_dtype_float64()}};
+                                DTypeCode{DType::kFloat64, aoti_torch_dtype_float64()},
+                                DTypeCode{DType::kComplex64, aoti_torch_dtype_complex64()},
+                                DTypeCode{DType::kComplex128, aoti_torch_dtype_complex128()}};
   return codes;
 }
 
@@ -125,9 +127,20 @@ OptionalView Call::view(const char* name, const OptionalTensor& tensor) const {
   return tensor && tensor->defined() ? OptionalView(view(name, *tensor)) : std::nullopt;
 }
 
-Tensor Call::empty(const TensorSpec& spec) const {
+Tensor Call::borrow(const TensorView& view) const {
   AtenTensorHandle handle = nullptr;
-  const Dims strides = contiguous_strides(spec.sizes);
+  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(
+      const_cast<void*>(view.data), std::ssize(view.sizes), view.sizes.data(), view.strides.data(),
+      0, code_of(view.dtype), device_type_, device_index_, &handle));
+  return Tensor(handle);
+}
+
+Tensor Call::empty(const TensorSpec& spec) const {
+  return empty(spec, contiguous_strides(spec.sizes));
+}
+
+Tensor Call::empty(const TensorSpec& spec, const Dims& strides) const {
+  AtenTensorHandle handle = nullptr;
   if (aoti_torch_empty_strided(std::ssize(spec.sizes), spec.sizes.data(), strides.data(),
                                code_of(spec.dtype), device_type_, device_index_,
                                &handle) != AOTI_TORCH_SUCCESS) {
@@ -143,8 +156,12 @@ Tensor Call::empty(const TensorSpec& spec) const {
 }
 
 Output Call::output(const TensorSpec& spec) const {
-  const Tensor tensor = empty(spec);
-  return {tensor, {tensor.mutable_data_ptr(), spec}};
+  return output(spec, contiguous_strides(spec.sizes));
+}
+
+Output Call::output(const TensorSpec& spec, Dims strides) const {
+  const Tensor tensor = empty(spec, strides);
+  return {tensor, {tensor.mutable_data_ptr(), spec, std::move(strides)}};
 }
 
 Output Call::output_into(const char* name, const Tensor& tensor) const {

@@ -43,6 +43,7 @@ class Call {
   [[nodiscard]] OptionalView view(const char* name, const OptionalTensor& tensor) const;
 
   [[nodiscard]] Output output(const TensorSpec& spec) const;
+  [[nodiscard]] Output output(const TensorSpec& spec, Dims strides) const;
   // For a tensor that the operator changes in place, or that the caller allocated.
   [[nodiscard]] Output output_into(const char* name, const Tensor& tensor) const;
   [[nodiscard]] OptionalResult output_if(bool wanted, const TensorSpec& spec) const;
@@ -50,11 +51,15 @@ class Call {
   [[nodiscard]] OptionalResult parameter_gradient(bool wanted, const OptionalView& parameter,
                                                   DType like, bool own_dtype) const;
 
+  // A tensor over memory that it does not own.
+  [[nodiscard]] Tensor borrow(const TensorView& view) const;
+
   // Draws one from PyTorch's generator if none is given and the ratio calls for it.
   [[nodiscard]] Seed seed(const OptionalTensor& given, double dropout_ratio);
 
  private:
   [[nodiscard]] Tensor empty(const TensorSpec& spec) const;
+  [[nodiscard]] Tensor empty(const TensorSpec& spec, const Dims& strides) const;
 
   Check check_;
   Context context_;

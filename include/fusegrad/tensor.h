@@ -7,7 +7,18 @@
 
 namespace fusegrad {
 
-enum class DType : uint8_t { kUInt8, kInt32, kInt64, kFloat16, kBFloat16, kFloat32, kFloat64 };
+enum class DType : uint8_t {
+  kUInt8,
+  kInt32,
+  kInt64,
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kFloat64,
+  // For the products alone: a real part, then an imaginary part.
+  kComplex64,
+  kComplex128,
+};
 
 // Bytes in one element.
 int size_of(DType dtype);

@@ -6,6 +6,8 @@ from ._ops.add_norm import add_norm
 from ._ops.embedding import embedding, embedding_dense_backward
 from ._ops.embedding_dot import embedding_dot
 from ._ops.layer_norm import layer_norm, rms_norm
+from ._ops.linear import linear
+from ._ops.matmul import dot, matmul, matmul_backward
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
 from ._ops.sampled_softmax import sampled_softmax_loss
 from ._ops.slices import slice_backward, slices
@@ -15,10 +17,14 @@ from ._routing import portable
 __all__ = [
     "__version__",
     "add_norm",
+    "dot",
     "embedding",
     "embedding_dense_backward",
     "embedding_dot",
     "layer_norm",
+    "linear",
+    "matmul",
+    "matmul_backward",
     "nn",
     "norm_multiply_dropout",
     "portable",

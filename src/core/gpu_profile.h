@@ -19,6 +19,8 @@ struct GpuProfile {
   std::array<int, kMaxClusterSize + 1> clusters{};
   // Whether a kernel may start before the one ahead of it ends: programmatic dependent launch.
   bool starts_kernels_early = false;
+  // Whether it has the instructions of cuda/tiles.h, which only compute capability 9.0 does.
+  bool has_tiles = false;
 };
 
 }  // namespace fusegrad

@@ -14,6 +14,8 @@ add_executable(fusegrad_tests
   ops/embedding_test.cpp
   ops/helpers.cpp
   ops/layer_norm_test.cpp
+  ops/matmul_direct_test.cpp
+  ops/matmul_test.cpp
   ops/norm_multiply_dropout_test.cpp
   ops/slices_test.cpp
   ops/var_mean_test.cpp

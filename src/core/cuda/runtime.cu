@@ -1,5 +1,7 @@
+#include <cuda.h>
 #include <cuda_runtime.h>
 
+#include <bit>
 #include <limits>
 #include <map>
 #include <mutex>
@@ -98,6 +100,7 @@ GpuProfile query_profile() {
   check(cudaFuncGetAttributes(&code, kernel));
   // Code built for an older chip lacks the instructions for what follows, wherever it runs.
   if (code.ptxVersion < 90) return gpu;
+  gpu.has_tiles = attribute(cudaDevAttrComputeCapabilityMajor) == 9;
   int driver = 0;
   check(cudaDriverGetVersion(&driver));
   gpu.starts_kernels_early = driver >= kFirstDriverToCaptureEarlyStarts;
@@ -140,6 +143,40 @@ std::string obstacle() {
   const cudaError_t status = cudaFuncGetAttributes(&code, reinterpret_cast<Kernel>(probe));
   cudaGetLastError();
   return status == cudaSuccess ? "" : cudaGetErrorString(status);
+}
+
+TileMap map_tiles(const TiledTensor& tensor) {
+  // Asked of the runtime, so that the library does not link to the driver.
+  static const auto encode = [] {
+    void* entry = nullptr;
+#if CUDART_VERSION >= 12050
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000,
+                                           cudaEnableDefault));
+#else
+    check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &entry, cudaEnableDefault));
+#endif
+    if (entry == nullptr) check(cudaErrorNotSupported);
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(entry);
+  }();
+  constexpr int kRank = TiledTensor::kRank;
+  constexpr cuuint32_t kBox[kRank]{64, 64, 1, 1, 1};
+  constexpr cuuint32_t kSteps[kRank]{1, 1, 1, 1, 1};
+  cuuint64_t sizes[kRank];
+  cuuint64_t stride_bytes[kRank];
+  for (int i = 0; i < kRank; ++i) {
+    sizes[i] = tensor.sizes[i];
+    stride_bytes[i] = 2 * tensor.strides[i];
+  }
+  // A driver call needs a current context, which a thread that has launched nothing may lack.
+  check(cudaSetDevice(current_device()));
+  CUtensorMap encoded;
+  if (encode(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(tensor.data), sizes,
+             stride_bytes + 1, kBox, kSteps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
+    check(cudaErrorInvalidValue);
+  }
+  return std::bit_cast<TileMap>(encoded);
 }
 
 std::shared_ptr<void> allocate(const Context& context, size_t bytes) {

@@ -35,6 +35,23 @@ void launch(const Context& context, Kernel kernel, const Launch& shape,
 const GpuProfile& profile();
 std::string obstacle();
 
+// A tensor of 16-bit elements, innermost axis first, whose first two axes are cut into the tiles of
+// tiles.h. The first stride is 1; the address and the other strides are multiples of 16 bytes.
+struct TiledTensor {
+  static constexpr int kRank = 5;
+
+  const void* data = nullptr;
+  int64_t sizes[kRank]{1, 1, 1, 1, 1};
+  int64_t strides[kRank]{1, 8, 8, 8, 8};
+};
+
+// What the copy engine reads to find its tiles. It must be part of a FUSEGRAD_CONSTANT parameter.
+struct alignas(64) TileMap {
+  unsigned char bytes[128];
+};
+
+TileMap map_tiles(const TiledTensor& tensor);
+
 std::shared_ptr<void> allocate(const Context& context, size_t bytes);
 void fill_bytes(const Context& context, void* data, int64_t bytes, uint8_t value);
 

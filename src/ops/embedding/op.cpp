@@ -41,6 +41,10 @@ TensorSpec infer(const EmbeddingDenseBackward& op) {
   kBackwardCheck.rank("grad", op.grad, op.indices.sizes.size() + 1);
   kBackwardCheck.shape("grad", op.grad, with_width(op.indices.sizes, op.grad.sizes.back()));
   kBackwardCheck(op.num_weights >= 0, "num_weights must not be negative, but is ", op.num_weights);
+  int64_t bytes = 0;
+  kBackwardCheck(!__builtin_mul_overflow(op.num_weights,
+                                         op.grad.sizes.back() * size_of(op.grad.dtype), &bytes),
+                 "num_weights must give a table of under 2^63 bytes, but is ", op.num_weights);
   embedding::check_padding(kBackwardCheck, op.padding_idx, op.num_weights);
   return {op.grad.dtype, {op.num_weights, op.grad.sizes.back()}};
 }

@@ -127,7 +127,7 @@ struct Unnormalize {
   template <class Real>
   [[nodiscard]] FUSEGRAD_INLINE Projection<Real> projection(Real dot, Real squares) const {
     const Real norm = square_root(squares);
-    if (norm < static_cast<Real>(eps)) return {0, static_cast<Real>(1 / eps)};
+    if (norm <= static_cast<Real>(eps)) return {0, static_cast<Real>(1 / eps)};
     return {dot / squares, 1 / norm};
   }
 };

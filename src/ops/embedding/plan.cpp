@@ -58,8 +58,10 @@ int gpu_chunk(const Problem& problem, int access, const GpuProfile& gpu) {
   const int64_t filling = problem.ids * lanes / (kResidentThreads * gpu.multiprocessors);
   const int64_t chunk = std::clamp<int64_t>(floor_power(std::min(filling, longest)), 16, 128);
   // Whole bags need no slots, and so no later level.
+  // The lists of the narrowest teams already fill most of a small GPU's shared memory.
+  const int64_t longest_bag = lanes > 1 ? 3 * longest / 2 : longest;
   const bool whole_bags =
-      problem.bag > 0 && problem.bag <= std::min<int64_t>({3 * longest / 2, 4 * chunk, kMaxChunk});
+      problem.bag > 0 && problem.bag <= std::min<int64_t>({longest_bag, 4 * chunk, kMaxChunk});
   return static_cast<int>(whole_bags ? problem.bag * std::max<int64_t>(chunk / problem.bag, 1)
                                      : chunk);
 }

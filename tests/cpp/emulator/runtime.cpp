@@ -278,6 +278,17 @@ void launch_with(const Context& /*context*/, Kernel kernel, const Launch& shape,
 const GpuProfile& profile() { return emulator::settings().gpu; }
 std::string obstacle() { return ""; }
 
+TileMap map_tiles(const TiledTensor& tensor) {
+  int64_t bytes = reinterpret_cast<int64_t>(tensor.data);
+  for (int i = 1; i < TiledTensor::kRank; ++i) bytes |= 2 * tensor.strides[i];
+  if (bytes % 16 != 0 || bytes < 0 || tensor.strides[0] != 1) {
+    throw std::runtime_error("emulator: invalid tile map");
+  }
+  TileMap map{};
+  std::memcpy(map.bytes, &tensor, sizeof(tensor));
+  return map;
+}
+
 std::shared_ptr<void> allocate(const Context& /*context*/, size_t bytes) {
   const auto owner = std::make_shared<std::vector<unsigned char>>(bytes, 0xFF);
   return {owner, owner->data()};

@@ -27,7 +27,7 @@ namespace fusegrad::emulator {
 struct Settings {
   bool reversed = false;
   // Few multiprocessors, so that a small test makes blocks take several rows.
-  GpuProfile gpu{2, 228 * 1024, 227 * 1024, int64_t{50} << 20, {0, 0, 1, 1, 1}};
+  GpuProfile gpu{2, 228 * 1024, 227 * 1024, int64_t{50} << 20, {0, 0, 1, 1, 1}, false, true};
   int64_t launches = 0;
 };
 

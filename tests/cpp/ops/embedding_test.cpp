@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "emulator/simt.h"
+#include "fusegrad/embedding_dot.h"
 #include "ops/embedding/passes.h"
 #include "ops/embedding/plan.h"
 #include "ops/ids.h"
@@ -133,6 +135,21 @@ TEST_P(EmbeddingTest, ReportsAnIdOutsideTheTableAndStaysInBounds) {
 }
 
 FUSEGRAD_RUN_ON_EMBEDDING_BACKENDS(EmbeddingTest);
+
+TEST(EmbeddingPlanTest, NarrowBagsFitTheSmallestSharedMemory) {
+  emulator::settings().gpu.shared_bytes_per_block = 99 * 1024;
+  for (const int64_t width : {1, 2, 4, 6}) {
+    const Owned table = Owned::random({DType::kFloat64, {3, width}});
+    const Owned queries = Owned::random({DType::kFloat64, {1, width}});
+    const OwnedIds ids({1, 24}, 3, Spread::kUniform);
+    const Owned d_out = Owned::random({DType::kFloat64, {1, 24}});
+    const Owned scales({DType::kFloat64, {0}});
+    EXPECT_NO_THROW(backward({Device::kCuda},
+                             EmbeddingDot{queries.view(), table.view(), ids.view()}, d_out.view(),
+                             scales.view(), {queries.view()}));
+  }
+  emulator::settings() = {};
+}
 
 TEST(EmbeddingPlanTest, FollowsTheShape) {
   const GpuProfile h100{132, 228 * 1024, 227 * 1024, int64_t{50} << 20};

@@ -1,0 +1,79 @@
+#include "fusegrad/matmul.h"
+
+#include <tuple>
+#include <utility>
+
+#include "core/layout.h"
+#include "gemm.h"
+
+namespace fusegrad::bindings {
+namespace {
+
+// Bit `index` of `transposed` asks for the last two dimensions to be exchanged in memory.
+OptionalResult gradient_of(const Call& call, const TensorSpec& operand, int index, int64_t wanted,
+                           int64_t transposed) {
+  const bool exchanges = wants(transposed, index) && operand.sizes.size() > 1;
+  if (!wants(wanted, index) || !exchanges) return call.output_if(wants(wanted, index), operand);
+  Dims sizes = operand.sizes;
+  std::swap(sizes.back(), sizes.end()[-2]);
+  Dims strides = contiguous_strides(sizes);
+  std::swap(strides.back(), strides.end()[-2]);
+  Output result = call.output(operand, std::move(strides));
+  return {std::move(result.tensor), std::move(result.view)};
+}
+
+template <class Op>
+Tensor run_forward(const Call& call, const Op& op) {
+  const Output out = call.output(infer(op));
+  forward(call.context(), pytorch_gemm(call), op, out.view);
+  return out.tensor;
+}
+
+Tensor matmul_forward(const Tensor& a, const Tensor& b) {
+  const Call call("matmul", a);
+  return run_forward(call, Matmul{factor_of(call, "a", a), factor_of(call, "b", b)});
+}
+
+std::tuple<Tensor, Tensor> matmul_backward(const Tensor& grad, const Tensor& a, const Tensor& b,
+                                           int64_t wanted, int64_t transposed) {
+  const Call call("matmul", a);
+  const Matmul op{factor_of(call, "a", a), factor_of(call, "b", b)};
+  const auto d_a = gradient_of(call, op.a, 0, wanted, transposed);
+  const auto d_b = gradient_of(call, op.b, 1, wanted, transposed);
+  backward(call.context(), pytorch_gemm(call), op, factor_of(call, "grad", grad),
+           {d_a.view, d_b.view});
+  return {d_a.tensor, d_b.tensor};
+}
+
+Tensor linear_forward(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {
+  const Call call("linear", input);
+  Linear op{factor_of(call, "input", input), factor_of(call, "weight", weight),
+            call.view("bias", bias)};
+  const OptionalTensor plain_bias = op.bias ? OptionalTensor(resolved(call, "bias", *bias)) : bias;
+  op.bias = call.view("bias", plain_bias);
+  return run_forward(call, op);
+}
+
+std::tuple<Tensor, Tensor, Tensor> linear_backward(const Tensor& grad, const Tensor& input,
+                                                   const Tensor& weight, int64_t wanted,
+                                                   int64_t transposed) {
+  const Call call("linear", input);
+  const Linear op{factor_of(call, "input", input), factor_of(call, "weight", weight)};
+  const TensorSpec out = infer(op);
+  const Tensor incoming = wants(wanted, 2) ? resolved(call, "grad", grad) : grad;
+  const auto d_input = gradient_of(call, op.input, 0, wanted, transposed);
+  const auto d_weight = gradient_of(call, op.weight, 1, wanted, transposed);
+  const auto d_bias = call.output_if(wants(wanted, 2), {out.dtype, {out.sizes.back()}});
+  backward(call.context(), pytorch_gemm(call), op, factor_of(call, "grad", incoming),
+           {d_input.view, d_weight.view, d_bias.view});
+  return {d_input.tensor, d_weight.tensor, d_bias.tensor};
+}
+
+}  // namespace
+
+FUSEGRAD_REGISTER(matmul_forward)
+FUSEGRAD_REGISTER(matmul_backward)
+FUSEGRAD_REGISTER(linear_forward)
+FUSEGRAD_REGISTER(linear_backward)
+
+}  // namespace fusegrad::bindings

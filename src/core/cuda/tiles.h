@@ -1,0 +1,199 @@
+// Hopper's copy engine and tensor cores, on tiles of 64 x 64 16-bit floats in shared memory.
+// The tests supply the same names on the host. Files that include this are built for sm_90a alone.
+#pragma once
+
+#include <cstdint>
+
+#include "core/cuda/simt.h"
+
+namespace fusegrad::cuda {
+
+inline constexpr int kTileSize = 64;
+// The threads that multiply together: four warps.
+inline constexpr int kGroupThreads = 128;
+
+// A line is 64 elements along the tensor's contiguous axis. Its 16-byte pieces are permuted by the
+// line's number, so that reading across lines meets no bank twice. Aligned to 1,024 bytes.
+struct Tile {
+  uint32_t words[kTileSize * kTileSize / 2];
+
+  // The word that holds this element and, if `column` is even, the next.
+  static FUSEGRAD_INLINE int word_of(int line, int column) {
+    return line * (kTileSize / 2) + ((column / 2) ^ (line % 8 * 4));
+  }
+};
+
+// Eight lines of ones. Aligned as a tile.
+struct Ones {
+  uint32_t words[8 * kTileSize / 2];
+};
+
+// A tile's first element, along each axis of its tensor.
+struct TileOrigin {
+  int along[TiledTensor::kRank];
+};
+
+// A thread's share of a product of 64 rows: value i is at these row and column.
+FUSEGRAD_DEVICE int product_row(int i) {
+  return thread_x() / kWarpSize % 4 * 16 + thread_x() % kWarpSize / 4 + i / 2 % 2 * 8;
+}
+
+FUSEGRAD_DEVICE int product_column(int i) { return i / 4 * 8 + thread_x() % 4 * 2 + i % 2; }
+
+}  // namespace fusegrad::cuda
+
+#ifdef FUSEGRAD_EMULATE_CUDA
+#include "emulator/tiles.h"
+#else
+
+namespace fusegrad::cuda {
+
+FUSEGRAD_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The launch must ask for 1,024 bytes to spare.
+FUSEGRAD_DEVICE unsigned char* aligned_shared_memory() {
+  return shared_memory() + (0U - shared_address(shared_memory())) % 1024;
+}
+
+// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
+FUSEGRAD_DEVICE void publish_to_engines() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+// A round ends when all its members have arrived, and all the bytes that they expect.
+class TileBarrier {
+ public:
+  // One thread opens it, and publishes that before the block's barrier.
+  FUSEGRAD_DEVICE void open(int members) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(members)
+                 : "memory");
+  }
+
+  FUSEGRAD_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  FUSEGRAD_DEVICE void arrive_expecting(int tiles) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(tiles * int{sizeof(Tile)})
+        : "memory");
+  }
+
+  // Rounds count from 0.
+  FUSEGRAD_DEVICE void wait(int round) {
+    asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+                 " @!p bra again; }" ::"r"(shared_address(this)),
+                 "r"(round & 1)
+                 : "memory");
+  }
+
+ private:
+  uint64_t state_;
+};
+
+// Elements outside the tensor load as zeros.
+FUSEGRAD_DEVICE void load_tile(Tile* tile, const TileMap& map, const TileOrigin& at,
+                               TileBarrier& barrier) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(tile)),
+               "l"(&map), "r"(shared_address(&barrier)), "r"(at.along[0]), "r"(at.along[1]),
+               "r"(at.along[2]), "r"(at.along[3]), "r"(at.along[4])
+               : "memory");
+}
+
+// Elements outside the tensor are left out. The tile is in use until this thread awaits its stores.
+FUSEGRAD_DEVICE void store_tile(const TileMap& map, const TileOrigin& at, const Tile* tile) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];"
+      " cp.async.bulk.commit_group;" ::"r"(shared_address(tile)),
+      "l"(&map), "r"(at.along[0]), "r"(at.along[1]), "r"(at.along[2]), "r"(at.along[3]),
+      "r"(at.along[4])
+      : "memory");
+}
+
+FUSEGRAD_DEVICE void await_tile_stores() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Products run in the background, in batches. A group's threads all make these calls.
+FUSEGRAD_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FUSEGRAD_DEVICE void end_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Until only the last `kPending` batches may still be running.
+template <int kPending>
+FUSEGRAD_DEVICE void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// Keeps the compiler from moving its own use of the sums across `begin_products` or a wait.
+template <int kCount>
+FUSEGRAD_DEVICE void pin(float (&sums)[kCount]) {
+  FUSEGRAD_UNROLL
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// Describes 16 terms of the sum, from `part` * 16 on. Eight lines are 1,024 bytes apart, the next
+// 64 rows or columns are a tile away, and lines are permuted as 128-byte ones are.
+template <bool kLinesAreTerms>
+FUSEGRAD_DEVICE uint64_t describe_tiles(const void* tiles, int part) {
+  constexpr uint64_t kLayout = 1ULL << 62 | 64ULL << 32 | (kLinesAreTerms ? 512ULL : 1ULL) << 16;
+  return (kLayout | (shared_address(tiles) & 0x3FFFFU) >> 4) + part * (kLinesAreTerms ? 128 : 2);
+}
+
+// clang-format off
+#define FUSEGRAD_NAMES_0 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FUSEGRAD_NAMES_1 \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FUSEGRAD_NAMES_2 \
+  "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, " \
+  "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
+#define FUSEGRAD_NAMES_3 \
+  "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
+  "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define FUSEGRAD_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
+#define FUSEGRAD_SUMS_16(i) \
+  FUSEGRAD_SUMS_4(i), FUSEGRAD_SUMS_4((i) + 4), FUSEGRAD_SUMS_4((i) + 8), FUSEGRAD_SUMS_4((i) + 12)
+#define FUSEGRAD_SUMS_32(i) FUSEGRAD_SUMS_16(i), FUSEGRAD_SUMS_16((i) + 16)
+#define FUSEGRAD_WGMMA_AS(type, columns, operands, ...) \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." type "." type " " operands \
+               : __VA_ARGS__ : "l"(a), "l"(b), "n"(int{kAcrossA}), "n"(int{kAcrossB}))
+#define FUSEGRAD_WGMMA(...) \
+  if constexpr (std::is_same_v<T, BFloat16>) FUSEGRAD_WGMMA_AS("bf16", __VA_ARGS__); \
+  else FUSEGRAD_WGMMA_AS("f16", __VA_ARGS__)
+
+template <class T, bool kAcrossA, bool kAcrossB, int kCount>
+FUSEGRAD_DEVICE void multiply_part(float (&sums)[kCount], uint64_t a, uint64_t b) {
+  if constexpr (kCount == 4) {
+    FUSEGRAD_WGMMA("8", "{%0, %1, %2, %3}, %4, %5, 1, 1, 1, %6, %7;", FUSEGRAD_SUMS_4(0));
+  } else if constexpr (kCount == 32) {
+    FUSEGRAD_WGMMA("64", "{" FUSEGRAD_NAMES_0 "}, %32, %33, 1, 1, 1, %34, %35;", FUSEGRAD_SUMS_32(0));
+  } else if constexpr (kCount == 64) {
+    FUSEGRAD_WGMMA("128", "{" FUSEGRAD_NAMES_0 ", " FUSEGRAD_NAMES_1 "}, %64, %65, 1, 1, 1, %66, %67;",
+                   FUSEGRAD_SUMS_32(0), FUSEGRAD_SUMS_32(32));
+  } else {
+    static_assert(kCount == 128);
+    FUSEGRAD_WGMMA("256", "{" FUSEGRAD_NAMES_0 ", " FUSEGRAD_NAMES_1 ", " FUSEGRAD_NAMES_2 ", "
+                   FUSEGRAD_NAMES_3 "}, %128, %129, 1, 1, 1, %130, %131;",
+                   FUSEGRAD_SUMS_32(0), FUSEGRAD_SUMS_32(32), FUSEGRAD_SUMS_32(64), FUSEGRAD_SUMS_32(96));
+  }
+}
+// clang-format on
+
+// sums += a * b over 64 terms. `a` is one tile of rows, and `b` a tile for each 64 columns, or
+// `Ones`. An operand is summed across its lines if its flag is set, and otherwise along them.
+template <class T, bool kAcrossA, bool kAcrossB, int kCount>
+FUSEGRAD_DEVICE void multiply_tiles(float (&sums)[kCount], const Tile* a, const void* b) {
+  FUSEGRAD_UNROLL
+  for (int part = 0; part < 4; ++part) {
+    multiply_part<T, kAcrossA, kAcrossB>(sums, describe_tiles<kAcrossA>(a, part),
+                                         describe_tiles<kAcrossB>(b, part));
+  }
+}
+
+}  // namespace fusegrad::cuda
+
+#endif

@@ -1,0 +1,46 @@
+// A contraction as calls of the caller's GEMM.
+//
+// A GEMM has four axes: a batch, m, n and k. Each further axis is folded into the side that it
+// extends, joins the batch, or is looped over. A tensor that cannot walk the axes of one side with
+// one stride is copied so that it can; a copy never repeats elements along an axis that it lacks.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/choices.h"
+#include "fusegrad/matmul.h"
+#include "ops/matmul/contraction.h"
+#include "ops/matmul/machine.h"
+
+namespace fusegrad::matmul::blas {
+
+struct Plan {
+  // Each lists its axes outermost first.
+  std::vector<Axis> loops;
+  std::vector<Axis> batch;
+  std::vector<Axis> m;
+  std::vector<Axis> n;
+  std::vector<Axis> k;
+  // Whether a, b and c go through temporaries.
+  bool copies[3]{};
+  // Above 1, the batch starts with summed axes, and this many partial results are added up.
+  int64_t partials = 1;
+  double microseconds = 0;
+};
+
+Plan plan_for(const Contraction& problem, const Machine& machine, const Choices& chosen = {});
+
+void run(const Context& context, const Gemm& gemm, const Contraction& problem, Plan plan);
+
+std::string describe(const Plan& plan);
+
+// The one stride that walks these axes of a tensor; 0 if there are none.
+std::optional<int64_t> stride_of(const std::vector<Axis>& axes, int64_t Axis::*tensor);
+
+// A tensor, such as `&Axis::a`, as GEMM matrices; nothing if its strides do not allow that.
+std::optional<GemmCall::Matrices> matrices_of(const Plan& plan, int64_t Axis::*tensor);
+
+}  // namespace fusegrad::matmul::blas

@@ -1,0 +1,174 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "core/check.h"
+#include "ops/matmul/blas.h"
+
+namespace fusegrad::matmul::blas {
+namespace {
+
+enum class Route : uint8_t { kFold, kBatch, kLoop };
+constexpr std::array<std::string_view, 3> kRouteNames{"fold", "batch", "loop"};
+constexpr int64_t Axis::*kTensors[]{&Axis::a, &Axis::b, &Axis::c};
+// Every route is tried for this many axes. Any more take the one that always works.
+constexpr size_t kMostSearched = 4;
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
+double size_of(const std::vector<Axis>& axes) {
+  return static_cast<double>(Contraction::size_of(axes));
+}
+
+// The side that an axis can extend, if any.
+std::vector<Axis>* side_for(Plan& plan, const Axis& axis) {
+  if (axis.c == 0) return &plan.k;
+  return axis.b == 0 ? &plan.m : axis.a == 0 ? &plan.n : nullptr;
+}
+
+// Returns whether that route can take the axis.
+bool assign(Plan& plan, const Axis& axis, Route route, const Contraction& problem) {
+  std::vector<Axis>* side = side_for(plan, axis);
+  const bool is_summed = axis.c == 0;
+  switch (route) {
+    case Route::kFold:
+      if (side == nullptr || (side == &plan.n && problem.bias != nullptr)) return false;
+      side->push_back(axis);
+      return true;
+    case Route::kBatch:
+      plan.batch.push_back(axis);
+      if (!is_summed) return problem.bias == nullptr;
+      // Partial results lie one after another. In 16 bits they would be rounded twice.
+      plan.partials *= axis.size;
+      for (Axis& earlier : plan.batch) earlier.c *= axis.size;
+      plan.batch.back().c = problem.results();
+      return fusegrad::size_of(problem.dtype) > 2;
+    default: plan.loops.push_back(axis); return !is_summed;
+  }
+}
+
+double time_of_gemms(const Plan& plan, const Machine& machine) {
+  const double batches = size_of(plan.batch);
+  const double m = size_of(plan.m);
+  const double n = size_of(plan.n);
+  const double k = size_of(plan.k);
+  const auto batches_of = [&](int64_t Axis::*tensor) {
+    return plan.batch.empty() || plan.batch[0].*tensor == 0 ? 1 : batches;
+  };
+  const double memory = machine.time_to_move(batches_of(&Axis::a) * m * k +
+                                             batches_of(&Axis::b) * k * n + batches * m * n);
+  const auto padded = [](double size, double tile) { return std::ceil(size / tile) * tile; };
+  if (machine.gpu == nullptr) {
+    // A call costs some microseconds, and each matrix is packed before it is multiplied.
+    const double products = batches * (m * padded(n, 16) + 8 * (m + n)) * k;
+    return size_of(plan.loops) *
+           (5 + batches * 0.1 + memory + products / machine.products_per_time);
+  }
+  // A lone GEMM has kernels for vectors and can split its sum. A batch has a block for each tile,
+  // which takes a third of a microsecond however little it holds.
+  const double processors = machine.gpu->multiprocessors;
+  double arithmetic = m * n * k / machine.products_per_time;
+  if (batches > 1) {
+    const double tiles = batches * padded(m, 64) / 64 * padded(n, 128) / 128;
+    const double each = 64 * 128 * padded(k, 64) * processors / machine.products_per_time;
+    arithmetic = std::ceil(tiles / processors) * std::max(each, 1.0 / 3);
+  }
+  const double one = machine.launch_time + std::max(memory, arithmetic);
+  // In a loop, the host needs this long for each call.
+  return plan.loops.empty() ? one : size_of(plan.loops) * std::max(one + 3, 15.0);
+}
+
+// Fills in the copies and the time.
+void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
+  plan.microseconds = time_of_gemms(plan, machine);
+  for (int i = 0; i < 3; ++i) {
+    const auto lacking = std::ranges::count(plan.batch, 0, kTensors[i]);
+    // The CPU's 16-bit GEMM would make a copy for each batch of an operand that they share.
+    const bool can_share = machine.gpu != nullptr || machine.element_bytes > 2;
+    if (lacking != 0 && (lacking != std::ssize(plan.batch) || !can_share))
+      plan.microseconds = kNever;
+    plan.copies[i] = !matrices_of(plan, kTensors[i]);
+    if (plan.copies[i]) {
+      plan.microseconds +=
+          machine.time_of_pass(2.5 * static_cast<double>(problem.elements_of(kTensors[i])));
+    }
+  }
+  if (plan.partials == 1) return;
+  const auto partials = static_cast<double>(plan.partials * problem.results());
+  // They must not outweigh the operands, as an expanded copy would.
+  const auto operands =
+      static_cast<double>(problem.elements_of(&Axis::a) + problem.elements_of(&Axis::b));
+  plan.microseconds +=
+      plan.copies[2] || partials > operands ? kNever : machine.time_of_pass(partials);
+}
+
+}  // namespace
+
+std::optional<int64_t> stride_of(const std::vector<Axis>& axes, int64_t Axis::*tensor) {
+  for (size_t i = 1; i < axes.size(); ++i) {
+    if (axes[i - 1].*tensor != axes[i].*tensor * axes[i].size) return std::nullopt;
+  }
+  return axes.empty() ? 0 : axes.back().*tensor;
+}
+
+std::optional<GemmCall::Matrices> matrices_of(const Plan& plan, int64_t Axis::*tensor) {
+  const std::vector<Axis>& row_axes = tensor == &Axis::b ? plan.k : plan.m;
+  const std::vector<Axis>& column_axes = tensor == &Axis::a ? plan.k : plan.n;
+  const auto batch = stride_of(plan.batch, tensor);
+  const auto row = stride_of(row_axes, tensor);
+  const auto column = stride_of(column_axes, tensor);
+  if (!batch || !row || !column || *batch < 0) return std::nullopt;
+  const int64_t rows = Contraction::size_of(row_axes);
+  const int64_t columns = Contraction::size_of(column_axes);
+  if ((columns == 1 || *column == 1) && (rows == 1 || *row >= columns)) {
+    return GemmCall::Matrices{nullptr, *batch, rows == 1 ? columns : *row, 1};
+  }
+  if (tensor != &Axis::c && (rows == 1 || *row == 1) && *column >= rows) {
+    return GemmCall::Matrices{nullptr, *batch, 1, *column};
+  }
+  return std::nullopt;
+}
+
+Plan plan_for(const Contraction& problem, const Machine& machine, const Choices& chosen) {
+  std::vector<Axis> further = problem.reduced;
+  further.insert(further.end(), problem.batch.begin(), problem.batch.end());
+  const std::optional<Route> wanted = chosen.one_of<Route>("route", kRouteNames);
+  int candidates = 1;
+  for (size_t i = 0; i < std::min(further.size(), kMostSearched); ++i) candidates *= 3;
+
+  Plan best;
+  std::pair best_rank{true, kNever};
+  for (int candidate = 0; candidate < candidates; ++candidate) {
+    Plan plan;
+    bool possible = true;
+    bool as_wanted = !wanted;
+    int digits = candidate;
+    for (size_t i = 0; i < further.size() && possible; ++i, digits /= 3) {
+      const Route sure = side_for(plan, further[i]) != nullptr ? Route::kFold : Route::kBatch;
+      const Route route = i < kMostSearched ? static_cast<Route>(digits % 3) : sure;
+      possible = assign(plan, further[i], route, problem);
+      as_wanted |= route == wanted;
+    }
+    if (!possible) continue;
+    if (problem.m.size > 1) plan.m.push_back(problem.m);
+    if (problem.n.size > 1) plan.n.push_back(problem.n);
+    if (problem.k.size > 1) plan.k.push_back(problem.k);
+    assess(plan, problem, machine);
+    const std::pair rank{!as_wanted, plan.microseconds};
+    if (plan.microseconds == kNever || rank >= best_rank) continue;
+    best_rank = rank;
+    best = std::move(plan);
+  }
+  return best;
+}
+
+std::string describe(const Plan& plan) {
+  const auto count = Contraction::size_of;
+  return text(count(plan.loops), " GEMM calls of batch, m, n, k ",
+              Dims{count(plan.batch), count(plan.m), count(plan.n), count(plan.k)},
+              plan.copies[0] ? ", a copied" : "", plan.copies[1] ? ", b copied" : "",
+              plan.copies[2] ? ", c copied" : "",
+              plan.partials > 1 ? text(", ", plan.partials, " partial results") : "");
+}
+
+}  // namespace fusegrad::matmul::blas

@@ -1,0 +1,141 @@
+#include "ops/matmul/call.h"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "core/copy.h"
+#include "core/cuda/runtime.h"
+#include "core/layout.h"
+
+namespace fusegrad::matmul {
+namespace {
+
+const GpuProfile* gpu_of(const Context& context) {
+  if constexpr (kCudaBuilt) {
+    if (context.device == Device::kCuda) return &cuda::profile();
+  }
+  return nullptr;
+}
+
+// Whether it is contiguous, or would be with its last two dimensions exchanged.
+bool is_dense(TensorView view) {
+  if (is_contiguous(view)) return true;
+  if (view.sizes.size() < 2) return false;
+  std::swap(view.sizes.back(), view.sizes.end()[-2]);
+  std::swap(view.strides.back(), view.strides.end()[-2]);
+  return is_contiguous(view);
+}
+
+int64_t bytes_of(const TensorSpec& spec) { return spec.numel() * size_of(spec.dtype); }
+
+}  // namespace
+
+Call::Call(Check check, const Context& context, const Gemm& gemm, Named a, Named b,
+           bool b_is_transposed)
+    : check_(check),
+      context_(context),
+      gemm_(gemm),
+      a_(a),
+      b_(b),
+      staging_(check, context),
+      product_(a.factor.dtype, a.factor.sizes, b.factor.sizes, b_is_transposed),
+      machine_(gpu_of(context), a.factor.dtype) {
+  check(static_cast<bool>(gemm), "gemm must be a function, but is empty");
+}
+
+void Call::read(Role role, const char* name, const Factor& factor) {
+  product_.place(role, staging_.read(name, factor, true), factor.strides, factor.conjugated);
+}
+
+void* Call::write(Role role, const char* name, const OutputView& view) {
+  void* data = staging_.write(name, view, role == kOut ? is_contiguous(view) : is_dense(view));
+  product_.place(role, data, data == view.data ? view.strides : contiguous_strides(view.sizes));
+  return data;
+}
+
+bool Call::has_no_terms() const {
+  return std::ranges::count(product_.dimensions, 0, &Dimension::size) != 0;
+}
+
+void Call::report(const char* name, const std::string& plan) const {
+  const std::string line =
+      text("fusegrad: ", check_.op, ' ', name, ' ', product_.dtype, ' ', a_.factor.sizes, " by ",
+           b_.factor.sizes, ": ", plan, staging_.notes(), '\n');
+  std::fputs(line.c_str(), stderr);
+}
+
+void Call::run(const char* name, const Contraction& problem, const Plan& plan, void* row_sums) {
+  if (debugging_plans()) report(name, describe(plan));
+  if (const auto* calls = std::get_if<blas::Plan>(&plan)) {
+    blas::run(context_, gemm_, problem, *calls);
+  } else if (const auto* tiles = std::get_if<tiled::ReducePlan>(&plan)) {
+    tiled::run(context_, problem, *tiles, row_sums);
+  } else if constexpr (kCudaBuilt) {
+    direct::run(context_, problem, std::get<direct::Plan>(plan));
+  }
+}
+
+void Call::forward(const OptionalView& bias, const OutputView& out) {
+  read(kA, a_.name, a_.factor);
+  read(kB, b_.name, b_.factor);
+  const void* shift = bias ? staging_.read_contiguous("bias", *bias) : nullptr;
+  void* data = write(kOut, "out", out);
+  if (!has_no_terms()) {
+    Contraction problem = product_.contraction(kOut, kA, kB, bias.has_value());
+    problem.bias = shift;
+    run("forward", problem, plan_for(problem, machine_, choices()));
+  } else if (bias) {
+    Dims repeating(out.sizes.size());
+    repeating.back() = 1;
+    copy(context_, {data, out}, {shift, out, repeating});
+  } else {
+    fill_zero(context_, data, bytes_of(out));
+  }
+  staging_.deliver();
+}
+
+void Call::backward(const Factor& grad, const OptionalOutput& d_a, const OptionalOutput& d_b,
+                    const OptionalOutput& d_bias) {
+  // The bias's sum needs rows; other passes then take the same copy.
+  SumRows bias{.dtype = grad.dtype, .out_dtype = grad.dtype};
+  if (d_bias) {
+    const size_t row_dims = grad.sizes.size() - 1;
+    const std::span sizes = std::span(grad.sizes).first(row_dims);
+    bias.columns = grad.sizes.back();
+    bias.rows = product(sizes);
+    const auto stride = flat_stride(sizes, std::span(grad.strides).first(row_dims), bias.columns);
+    const bool usable = stride && (bias.columns <= 1 || grad.strides.back() == 1);
+    bias.in = staging_.read("grad", grad, usable);
+    bias.row_stride = usable ? *stride : bias.columns;
+    product_.place(kOut, bias.in, usable ? grad.strides : contiguous_strides(grad.sizes));
+  } else {
+    read(kOut, "grad", grad);
+  }
+  if (d_b) read(kA, a_.name, a_.factor);
+  if (d_a) read(kB, b_.name, b_.factor);
+  void* of_a = d_a ? write(kDA, a_.gradient_name, *d_a) : nullptr;
+  void* of_b = d_b ? write(kDB, b_.gradient_name, *d_b) : nullptr;
+  if (d_bias) bias.out = staging_.write_contiguous("d_bias", *d_bias);
+
+  bool has_bias = false;
+  if (has_no_terms()) {
+    if (d_a) fill_zero(context_, of_a, bytes_of(*d_a));
+    if (d_b) fill_zero(context_, of_b, bytes_of(*d_b));
+  } else {
+    const BackwardPlan plan = plan_backward(product_, d_bias.has_value(), machine_, choices());
+    has_bias = plan.sums_bias;
+    void* sums = has_bias ? bias.out : nullptr;
+    if (plan.fused && debugging_plans()) report("backward", describe(*plan.fused));
+    if (plan.fused) tiled::run(context_, product_.dtype, *plan.fused, sums);
+    if (plan.d_a) run(a_.gradient_name, plan.d_a->problem, plan.d_a->plan);
+    if (plan.d_b) run(b_.gradient_name, plan.d_b->problem, plan.d_b->plan, sums);
+  }
+  if (d_bias && grad.numel() == 0) {
+    fill_zero(context_, bias.out, bytes_of(*d_bias));
+  } else if (d_bias && !has_bias) {
+    matmul::run(context_, in_real_parts(bias));
+  }
+  staging_.deliver();
+}
+
+}  // namespace fusegrad::matmul

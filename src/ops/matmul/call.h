@@ -1,0 +1,44 @@
+// One call of a product or of its backward: stages the tensors, plans, and runs the plans.
+#pragma once
+
+#include "core/staging.h"
+#include "fusegrad/matmul.h"
+#include "ops/matmul/plan.h"
+
+namespace fusegrad::matmul {
+
+// The arguments have been validated, and every view must outlive this object.
+class Call {
+ public:
+  struct Named {
+    const char* name;
+    const char* gradient_name;
+    const Factor& factor;
+  };
+
+  Call(Check check, const Context& context, const Gemm& gemm, Named a, Named b,
+       bool b_is_transposed);
+
+  void forward(const OptionalView& bias, const OutputView& out);
+  void backward(const Factor& grad, const OptionalOutput& d_a, const OptionalOutput& d_b,
+                const OptionalOutput& d_bias);
+
+ private:
+  void read(Role role, const char* name, const Factor& factor);
+  void* write(Role role, const char* name, const OutputView& view);
+  [[nodiscard]] bool has_no_terms() const;
+  void run(const char* name, const Contraction& problem, const Plan& plan,
+           void* row_sums = nullptr);
+  void report(const char* name, const std::string& plan) const;
+
+  Check check_;
+  const Context& context_;
+  const Gemm& gemm_;
+  Named a_;
+  Named b_;
+  Staging staging_;
+  Product product_;
+  Machine machine_;
+};
+
+}  // namespace fusegrad::matmul

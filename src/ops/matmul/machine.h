@@ -1,0 +1,42 @@
+// The rates that the products' planners reckon with. Only their ratios matter.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/gpu_profile.h"
+#include "fusegrad/tensor.h"
+
+namespace fusegrad::matmul {
+
+// Times are in microseconds.
+struct Machine {
+  // A null `gpu` means the CPU, whose thread count plays no part.
+  Machine(const GpuProfile* gpu, DType dtype) : gpu(gpu), element_bytes(size_of(dtype)) {
+    if (gpu == nullptr) return;
+    // Those of an H100's multiprocessor. float32 is reckoned at TF32's rate.
+    bytes_per_time = 22e3 * gpu->multiprocessors;
+    products_per_time = (element_bytes == 2         ? 2.8e6
+                         : dtype == DType::kFloat32 ? 1.2e6
+                                                    : 0.2e6) *
+                        gpu->multiprocessors;
+    launch_time = 3;
+  }
+
+  [[nodiscard]] double time_to_move(double elements) const {
+    return elements * element_bytes / bytes_per_time;
+  }
+
+  // A pass that reads and writes this many elements between them.
+  [[nodiscard]] double time_of_pass(double elements) const {
+    return launch_time + time_to_move(elements);
+  }
+
+  const GpuProfile* gpu;
+  int element_bytes;
+  double bytes_per_time = 10e3;
+  double products_per_time = 50e3;
+  double launch_time = 1;
+};
+
+}  // namespace fusegrad::matmul

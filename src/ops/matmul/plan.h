@@ -1,0 +1,42 @@
+// Chooses, by estimated time, how a contraction runs. It asks the hardware nothing.
+#pragma once
+
+#include <string>
+#include <variant>
+
+#include "ops/matmul/blas.h"
+#include "ops/matmul/direct/direct.h"
+#include "ops/matmul/direct/sum_rows.h"
+#include "ops/matmul/tiled/plan.h"
+
+namespace fusegrad::matmul {
+
+using Plan = std::variant<blas::Plan, direct::Plan, tiled::ReducePlan>;
+
+Plan plan_for(const Contraction& problem, const Machine& machine, const Choices& chosen = {});
+
+// The gradients of one product. An absent one is not wanted.
+struct BackwardPlan {
+  struct Step {
+    Contraction problem;
+    Plan plan;
+  };
+
+  // If set, it computes them all.
+  std::optional<tiled::BackwardPlan> fused;
+  std::optional<Step> d_a;
+  std::optional<Step> d_b;
+  // Whether the fused pass or d_b's also sums the incoming gradient's rows.
+  bool sums_bias = false;
+};
+
+// The gradients that are wanted are those whose tensors are placed.
+BackwardPlan plan_backward(const Product& product, bool wants_bias, const Machine& machine,
+                           const Choices& chosen = {});
+
+std::string describe(const Plan& plan);
+
+// Complex numbers add as pairs of real ones.
+SumRows in_real_parts(SumRows sum);
+
+}  // namespace fusegrad::matmul

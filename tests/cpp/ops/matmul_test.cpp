@@ -1,0 +1,245 @@
+#include "fusegrad/matmul.h"
+
+#include "core/check.h"
+#include "core/layout.h"
+#include "emulator/simt.h"
+#include "ops/matmul/plan.h"
+#include "support.h"
+
+namespace fusegrad::testing {
+namespace {
+
+// Holds the library to the contract of `GemmCall`.
+void plain_gemm(const GemmCall& call) {
+  const auto values = [&](const GemmCall::Matrices& each, int64_t rows, int64_t columns) {
+    EXPECT_TRUE((each.column_stride == 1 && each.row_stride >= columns) ||
+                (each.row_stride == 1 && each.column_stride >= rows));
+    return values_of({each.data,
+                      {call.dtype, {call.batches, rows, columns}},
+                      {each.batch_stride, each.row_stride, each.column_stride}});
+  };
+  const Values a = values(call.a, call.m, call.k);
+  const Values b = values(call.b, call.k, call.n);
+  const Values bias = call.bias ? values_of({call.bias, {call.dtype, {call.n}}}) : Values(call.n);
+  for (int64_t row = 0; row < call.batches * call.m; ++row) {
+    const int64_t batch = row / call.m;
+    for (int64_t n = 0; n < call.n; ++n) {
+      double sum = bias[n];
+      for (int64_t k = 0; k < call.k; ++k)
+        sum += a[row * call.k + k] * b[(batch * call.k + k) * call.n + n];
+      store_as(call.dtype, const_cast<void*>(call.c.data),
+               batch * call.c.batch_stride + row % call.m * call.c.row_stride + n, sum);
+    }
+  }
+}
+
+OutputView exchanged(OutputView view) {
+  std::swap(view.sizes.back(), view.sizes.end()[-2]);
+  std::swap(view.strides.back(), view.strides.end()[-2]);
+  return view;
+}
+
+// A random tensor whose last two dimensions may be exchanged in memory.
+struct Laid {
+  Laid(DType dtype, const Dims& sizes, bool transposed)
+      : owned(Owned::random(
+            {dtype, transposed ? exchanged({nullptr, {dtype, sizes}}).sizes : sizes})),
+        view(transposed ? exchanged(owned.view()) : owned.view()) {}
+
+  Owned owned;
+  OutputView view;
+};
+
+struct Expected {
+  Expected(const TensorView& a, const TensorView& b, const TensorView& grad)
+      : out(grad.numel()), d_a(a.numel()), d_b(b.numel()) {
+    const size_t rank = std::max({a.sizes.size(), b.sizes.size(), size_t{2}});
+    Dims of_a = a.sizes;
+    Dims of_b = b.sizes;
+    if (of_b.size() == 1) of_b.push_back(1);
+    for (Dims* sizes : {&of_a, &of_b}) sizes->insert(sizes->begin(), rank - sizes->size(), 1);
+    const int64_t m = of_a[rank - 2];
+    const int64_t terms = of_a[rank - 1];
+    const int64_t n = of_b[rank - 1];
+    const Values x = values_of(a);
+    const Values y = values_of(b);
+    const Values g = values_of(grad);
+    const Dims a_strides = contiguous_strides(of_a);
+    const Dims b_strides = contiguous_strides(of_b);
+    for (int64_t i = 0; i < grad.numel(); ++i) {
+      int64_t in_a = i / n % m * terms;
+      int64_t in_b = i % n;
+      int64_t rest = i / n / m;
+      for (size_t dim = rank - 2; dim-- > 0; rest /= std::max(of_a[dim], of_b[dim])) {
+        in_a += rest % of_a[dim] * a_strides[dim];
+        in_b += rest % of_b[dim] * b_strides[dim];
+      }
+      for (int64_t k = 0; k < terms; ++k, ++in_a, in_b += n) {
+        out[i] += x[in_a] * y[in_b];
+        d_a[in_a] += g[i] * y[in_b];
+        d_b[in_b] += g[i] * x[in_a];
+      }
+    }
+  }
+
+  Values out;
+  Values d_a;
+  Values d_b;
+};
+
+class MatmulTest : public BackendTest {
+ protected:
+  // Bits 0 and 1 of `transposed` are a's and b's. Returns the GEMM calls of backward.
+  int expect_right(DType dtype, const Dims& a_sizes, const Dims& b_sizes, int transposed) {
+    SCOPED_TRACE(text(dtype, a_sizes, b_sizes, " transposed ", transposed));
+    const auto laid = [&](const Dims& sizes, int bit) {
+      return Laid(dtype, sizes, (transposed & bit) != 0 && sizes.size() > 1);
+    };
+    const Laid a = laid(a_sizes, 1);
+    const Laid b = laid(b_sizes, 2);
+    const Matmul op{a.view, b.view};
+    const Owned out(infer(op));
+    const Owned grad = Owned::random(out.view());
+    const Laid d_a = laid(a_sizes, 1);
+    const Laid d_b = laid(b_sizes, 2);
+    forward(context_, plain_gemm, op, out.view());
+    gemms_ = 0;
+    backward(context_, counting_gemm_, op, grad.view(), {d_a.view, d_b.view});
+    const Expected expected(a.view, b.view, grad.view());
+    EXPECT_TRUE(is_rounded(out.view(), expected.out));
+    EXPECT_TRUE(is_rounded(d_a.view, expected.d_a));
+    EXPECT_TRUE(is_rounded(d_b.view, expected.d_b));
+    return gemms_;
+  }
+
+  int expect_right_linear(DType dtype, const Dims& sizes, int64_t features) {
+    SCOPED_TRACE(text(dtype, sizes, " to ", features));
+    const Owned input = Owned::random({dtype, sizes});
+    const Owned weight = Owned::random({dtype, {features, sizes.back()}});
+    const Owned bias = Owned::random({dtype, {features}});
+    const Linear op{input.view(), weight.view(), bias.view()};
+    const Owned out(infer(op));
+    const Owned grad = Owned::random(out.view());
+    const Owned d_input(op.input);
+    const Owned d_weight(op.weight);
+    const Owned d_bias(bias.view());
+    forward(context_, plain_gemm, op, out.view());
+    gemms_ = 0;
+    backward(context_, counting_gemm_, op, grad.view(),
+             {d_input.view(), d_weight.view(), d_bias.view()});
+    Expected expected(input.view(), exchanged(weight.view()), grad.view());
+    const Values shifts = bias.values();
+    const Values incoming = grad.values();
+    Values sums(features);
+    for (size_t i = 0; i < incoming.size(); ++i) {
+      expected.out[i] += shifts[i % features];
+      sums[i % features] += incoming[i];
+    }
+    EXPECT_TRUE(is_rounded(out.view(), expected.out));
+    EXPECT_TRUE(is_rounded(d_input.view(), expected.d_a));
+    EXPECT_TRUE(is_rounded(exchanged(d_weight.view()), expected.d_b));
+    EXPECT_TRUE(is_rounded(d_bias.view(), sums));
+    return gemms_;
+  }
+
+ private:
+  int gemms_ = 0;
+  Gemm counting_gemm_ = [this](const GemmCall& call) {
+    ++gemms_;
+    plain_gemm(call);
+  };
+};
+
+TEST_P(MatmulTest, TakesEveryPairOfRanks) {
+  const std::vector<Dims> firsts{{4}, {3, 4}, {1, 4}, {2, 3, 4}, {2, 1, 3, 4}, {3, 2, 2, 1, 4}};
+  const std::vector<Dims> seconds{{4}, {4, 5}, {4, 1}, {2, 4, 5}, {2, 1, 4, 5}};
+  int turn = 0;
+  for (const Dims& a : firsts) {
+    for (const Dims& b : seconds) {
+      ++turn;
+      expect_right(kFloats[turn % 4], a, b, turn / 4);
+    }
+  }
+}
+
+TEST_P(MatmulTest, GivesZerosForEmptySums) {
+  EXPECT_EQ(expect_right(DType::kFloat32, {0, 3, 4}, {4, 5}, 0), 0);
+  EXPECT_EQ(expect_right(DType::kFloat32, {3, 0}, {2, 0, 5}, 0), 0);
+  EXPECT_EQ(expect_right_linear(DType::kFloat32, {0, 4}, 3), 0);
+  EXPECT_EQ(expect_right_linear(DType::kFloat32, {2, 0}, 3), 0);
+}
+
+TEST_P(MatmulTest, AddsAndSumsABias) {
+  for (const int64_t features : {1, 5}) {
+    for (const Dims& sizes : {Dims{4}, Dims{6, 1}, Dims{2, 3, 4}}) {
+      expect_right_linear(DType::kBFloat16, sizes, features);
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Backends, MatmulTest,
+                         ::testing::Values(Backend{Device::kCpu, "isa=baseline"},
+                                           Backend{Device::kCpu, "isa=baseline route=fold"},
+                                           Backend{Device::kCpu, "isa=baseline route=batch"},
+                                           Backend{Device::kCpu, "isa=baseline route=loop"},
+                                           Backend{Device::kCuda, "strategy=direct"},
+                                           Backend{Device::kCuda, "strategy=blas route=batch"}),
+                         name_of_backend);
+
+using TiledTest = MatmulTest;
+
+TEST_P(TiledTest, NeedsNoGemm) {
+  const bool fused = GetParam().preferences.starts_with("strategy=fused");
+  EXPECT_EQ(expect_right(DType::kBFloat16, {72, 136}, {3, 136, 80}, 0), 0);
+  EXPECT_EQ(expect_right(DType::kFloat16, {24, 40}, {2, 40, 136}, 1), 0);
+  EXPECT_EQ(expect_right(DType::kFloat16, {330, 24}, {24, 40}, 0), 0);
+  EXPECT_EQ(expect_right_linear(DType::kBFloat16, {2, 100, 72}, 136), 0);
+  if (!fused) {
+    EXPECT_EQ(expect_right(DType::kBFloat16, {2, 1, 24, 16}, {3, 16, 8}, 3), 0);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Backends, TiledTest,
+    ::testing::Values(Backend{Device::kCuda, "strategy=tiled tiles=24 splits=2"},
+                      Backend{Device::kCuda, "strategy=tiled tiles=42 splits=1 stages=2", true},
+                      Backend{Device::kCuda, "strategy=tiled tiles=22 splits=1 stages=2"},
+                      Backend{Device::kCuda, "strategy=fused splits=2 stages=2"},
+                      Backend{Device::kCuda, "strategy=fused splits=1 stages=2", true}),
+    name_of_backend);
+
+TEST(MatmulPlanTest, FollowsTheShape) {
+  const GpuProfile h100{132, 228 * 1024, 227 * 1024, int64_t{50} << 20, {}, true, true};
+  const auto plan = [&](const Dims& a, const Dims& b) {
+    alignas(16) static const char memory[5][16]{};
+    const Dims out = infer(Matmul{TensorView{nullptr, {DType::kBFloat16, a}},
+                                  TensorView{nullptr, {DType::kBFloat16, b}}})
+                         .sizes;
+    matmul::Product product(DType::kBFloat16, a, b, false);
+    for (const auto& [role, sizes] : {std::pair{matmul::kA, a},
+                                      {matmul::kB, b},
+                                      {matmul::kOut, out},
+                                      {matmul::kDA, a},
+                                      {matmul::kDB, b}}) {
+      product.place(role, memory[role], contiguous_strides(sizes));
+    }
+    return matmul::plan_backward(product, false, {&h100, DType::kBFloat16});
+  };
+  const auto strategies = [&](const Dims& a, const Dims& b) {
+    const matmul::BackwardPlan both = plan(a, b);
+    return both.d_a && both.d_b ? Dims{static_cast<int64_t>(both.d_a->plan.index()),
+                                       static_cast<int64_t>(both.d_b->plan.index())}
+                                : Dims{};
+  };
+  constexpr int kBlas = 0;
+  constexpr int kDirect = 1;
+  constexpr int kTiled = 2;
+  EXPECT_TRUE(plan({1 << 20, 64}, {64, 64}).fused);
+  EXPECT_TRUE(plan({256, 256}, {512, 256, 512}).fused);
+  EXPECT_EQ(strategies({262144, 512}, {512, 2048}), (Dims{kBlas, kBlas}));
+  EXPECT_EQ(strategies({65536, 8, 8}, {65536, 8, 8}), (Dims{kDirect, kDirect}));
+  EXPECT_EQ(strategies({64, 1, 256, 128}, {1, 32, 128, 256}), (Dims{kTiled, kTiled}));
+}
+
+}  // namespace
+}  // namespace fusegrad::testing
