@@ -16,13 +16,14 @@ class Embedding(torch.nn.Embedding):
     """`torch.nn.Embedding` on fusegrad's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight  # A parametrization makes a new tensor at every read.
         if self.max_norm is not None:
             torch.embedding_renorm_(
-                self.weight.detach(), input.contiguous(), self.max_norm, self.norm_type
+                weight.detach(), input.contiguous(), self.max_norm, self.norm_type
             )
         return embedding(
             input,
-            self.weight,
+            weight,
             self.padding_idx,
             scale_grad_by_freq=self.scale_grad_by_freq,
             sparse=self.sparse,

@@ -272,6 +272,12 @@ def test_module_does_what_pytorchs_does(device, options):
     assert repr(ours) == repr(theirs)
 
 
+def test_module_renormalises_a_parametrized_weight():
+    module = fusegrad.nn.Embedding.from_pretrained(torch.ones(4, 9), max_norm=1.0)
+    torch.nn.utils.parametrize.register_parametrization(module, "weight", torch.nn.Softplus())
+    assert module(torch.tensor([1])).norm().item() == pytest.approx(1)
+
+
 def test_module_from_pretrained_is_ours_and_frozen():
     module = fusegrad.nn.Embedding.from_pretrained(torch.eye(3))
     rows = module(torch.tensor([2]))
@@ -288,6 +294,36 @@ def test_forward_mode_passes_every_tangent_as_pytorch_does(device):
         for lookup in (fusegrad.embedding, functional.embedding)
     ]
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_transforms_scale_the_gradient_of_values_that_are_not_finite(device, count):
+    weight = torch.tensor([[0.1, -torch.inf, torch.inf, torch.nan]], device=device)
+    ids, ones = torch.zeros(count, device=device).long(), torch.ones_like(weight)
+    lookup = functools.partial(fusegrad.embedding, ids, scale_grad_by_freq=True)
+    gradient = torch.func.grad(lambda weight: lookup(weight).sum())
+    rows, tangents = torch.func.jvp(lookup, (weight,), (ones,))
+    torch.testing.assert_close(rows, weight[ids], rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(tangents, ones[ids])
+    assert torch.equal(gradient(weight), ones)
+    assert torch.equal(torch.func.jvp(gradient, (weight,), (ones,))[0], ones)
+
+
+@pytest.mark.parametrize("padding_idx", [None, 1])
+def test_frequencies_are_those_of_each_sample_in_forward_mode(device, padding_idx):
+    weight = torch.tensor([[1.0], [2.0], [3.0]], device=device)
+    ids = torch.tensor([[0, 0], [0, 1]], device=device)
+    lookup = functools.partial(fusegrad.embedding, padding_idx=padding_idx, scale_grad_by_freq=True)
+    gradient = torch.func.grad(lambda w: torch.vmap(lookup, (0, None))(ids, w).square().sum())
+
+    def derivative(weight):
+        return torch.func.jvp(gradient, (weight,), (weight,))[1]
+
+    # The gradient is linear, so it is its own derivative along `weight`.
+    torch.compiler.reset()
+    compiled = torch.compile(derivative, backend="aot_eager", fullgraph=True)
+    for each in (gradient(weight), derivative(weight), compiled(weight)):
+        assert each.tolist() == [[4], [0 if padding_idx else 4], [0]]
 
 
 def need_gpu_memory(gibibytes):

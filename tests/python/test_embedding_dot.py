@@ -90,6 +90,17 @@ def test_a_row_shorter_than_eps_is_divided_by_eps(device, route):
 
 
 @both_routes
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_row_as_long_as_eps_is_short(device, route, create_graph):
+    weight = torch.tensor([[1.0, 0.0]], device=device, requires_grad=True)
+    queries, ids = torch.tensor([[2.0, 3.0]], device=device), torch.tensor([[0]], device=device)
+    with taking(route):
+        dots = fusegrad.embedding_dot(queries, weight, ids, normalize=True, eps=1.0)
+        (d_weight,) = torch.autograd.grad(dots.sum(), weight, create_graph=create_graph)
+    assert d_weight.tolist() == [[2, 3]]
+
+
+@both_routes
 @pytest.mark.parametrize("eps", [0.0, 1e-6])
 def test_rows_that_no_id_names_get_zeros_at_every_order(device, route, eps):
     queries, weight = (random_rows((rows, 8), device=device) for rows in (4, 6))

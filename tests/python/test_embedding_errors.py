@@ -34,6 +34,8 @@ OF_A_TABLE = [
     ({"weight": TABLE[0], "padding_idx": 0}, "weight must have 2 dimensions, but has shape [4]"),
     ({"padding_idx": 5}, "padding_idx must be in [-5, 5), but is 5"),
     ({"padding_idx": -6}, "padding_idx must be in [-5, 5), but is -6"),
+    ({"padding_idx": "a"}, "padding_idx must be an integer, but is str"),
+    ({"padding_idx": 1.5}, "padding_idx must be an integer, but is float"),
     ({"weight": None}, "'weight' must be a tensor, but is NoneType"),
 ]
 OF_THE_FACTORS = [
@@ -64,6 +66,12 @@ BAD = {
         ({"indices": IDS.float()}, "indices must be int32 or int64, but is float32"),
         ({"num_weights": -1}, "num_weights must not be negative, but is -1"),
         ({"padding_idx": 5}, "padding_idx must be -1 or in [0, 5), but is 5"),
+        ({"padding_idx": None}, "padding_idx must be an integer, but is NoneType"),
+        ({"num_weights": 5.0}, "num_weights must be an integer, but is float"),
+        (
+            {"num_weights": 2**62},
+            f"num_weights must give a table of under 2^63 bytes, but is {2**62}",
+        ),
         ({"padding_idx": -2}, "padding_idx must be -1 or in [0, 5), but is -2"),
     ],
     "embedding_dot": [
@@ -71,6 +79,8 @@ BAD = {
         ({"indices": IDS[0]}, "indices must have 2 dimensions, but has shape [2]"),
         ({"indices": IDS[:2]}, "indices must have shape [3, 2], but has [2, 2]"),
         ({"indices": IDS.float()}, "indices must be int32 or int64, but is float32"),
+        ({"eps": "a"}, "eps must be a number, but is str"),
+        ({"eps": torch.ones(())}, "eps must be a number, but is a tensor"),
         ({"eps": -1.0}, "eps must not be negative or NaN, but is -1"),
         ({"eps": torch.nan}, "eps must not be negative or NaN, but is nan"),
     ],
@@ -83,6 +93,7 @@ BAD = {
         ({"negatives": IDS[:2]}, "negatives must have shape [3, 2], but has [2, 2]"),
         ({"negatives": QUERIES}, "negatives must be int32 or int64, but is float32"),
         ({"weights": torch.ones(2)}, "weights must have shape [3], but has [2]"),
+        ({"temperature": None}, "temperature must be a number, but is NoneType"),
         ({"temperature": 0.0}, "temperature must be positive, but is 0"),
         ({"temperature": torch.nan}, "temperature must be positive, but is nan"),
         ({"temperature": torch.ones(())}, "temperature must be a number, but is a tensor"),
@@ -134,6 +145,18 @@ def test_no_id_fits_an_empty_table(route):
 def test_negative_id_is_an_index_error_under_a_transform():
     with pytest.raises(IndexError):
         torch.func.vmap(fusegrad.embedding, (0, None))(IDS - 1, TABLE)
+
+
+@pytest.mark.parametrize(("name", "argument"), [e for e in ID_ARGUMENTS if "weight" in GOOD[e[0]]])
+@pytest.mark.parametrize("bad", [5, -1])
+def test_bad_id_does_not_reach_the_next_of_stacked_tables(name, argument, bad):
+    def call(ids, weight):
+        return getattr(fusegrad, name)(**{**GOOD[name], argument: ids, "weight": weight})
+
+    ids = torch.stack([GOOD[name][argument]] * 3).int()
+    ids[1] = bad
+    with pytest.raises(IndexError):
+        torch.func.vmap(call)(ids, torch.stack([TABLE] * 3))
 
 
 _ON_THE_GPU = """

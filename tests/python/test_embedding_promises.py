@@ -170,6 +170,25 @@ def test_per_sample_gradients(device, name):
     torch.testing.assert_close(actual, [torch.stack(part) for part in zip(*each, strict=True)])
 
 
+@pytest.mark.parametrize("name", CALLS)
+def test_stacked_tables_and_ids_match_a_loop(device, name):
+    (queries, weight), ids = problem(device, (12, 3), rows=15)
+    ids = ids.view(3, 4, 3) % 5
+    ids[:, 0, 0] = 1
+
+    def stacked(call, queries, weight, ids):
+        return call(queries.view(3, 4, 3), weight.view(3, 5, 3), ids)
+
+    def loop(*tensors):
+        return torch.stack([formula(name)(*each) for each in zip(*tensors, strict=True)])
+
+    actual, expected = (
+        list(orders(functools.partial(stacked, call), [queries, weight], ids, 2))
+        for call in (torch.func.vmap(ours(name)), loop)
+    )
+    torch.testing.assert_close(actual, expected)
+
+
 @pytest.mark.parametrize("name", MAIN)
 @pytest.mark.parametrize(("rows", "width"), [(129, 1), (3000, 40)])
 def test_same_bits_every_run_and_at_any_thread_count(device, name, rows, width):

@@ -178,3 +178,20 @@ def test_backward_twice_gives_the_same(device):
         torch.autograd.grad(3 * loss, (queries, weight), retain_graph=True) for _ in range(2)
     )
     assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize("of_queries", [False, True])
+def test_compiles_for_a_number_of_queries_that_depends_on_data(device, of_queries):
+    def loss(queries, weight, positives, negatives):
+        kept = (positives != positives[0]).nonzero()[:, 0]
+        tensors = (queries[kept], weight, positives[kept], negatives[kept], None)
+        return torch.ops.fusegrad.sampled_softmax_forward(*tensors, 1.0, True, -1, of_queries)[0]
+
+    torch.compiler.reset()
+    tensors = problem(device)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        actual, expected = (
+            torch.autograd.grad(call(*tensors), tensors[:2])
+            for call in (torch.compile(loss, backend="aot_eager", fullgraph=True), loss)
+        )
+    torch.testing.assert_close(actual, expected)

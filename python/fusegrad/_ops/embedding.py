@@ -6,16 +6,18 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._torch_private import forward_mode_active, outside_compile
+from .._torch_private import outside_compile
 from .checks import Check
 from .ids import (
     check_ids,
+    check_integer,
     check_padding,
     check_range,
     gather,
     is_concrete,
     occurrences,
     padding_row,
+    without_gradient,
 )
 from .normalize import widen
 from .operator import Node, Operator, records_gradients
@@ -36,6 +38,19 @@ def _frequencies(indices: Tensor, rows: int) -> Tensor:
     return torch.embedding(occurrences(indices, rows), indices)
 
 
+def _with_divided_gradient(rows: Tensor, counts: Tensor) -> Tensor:
+    """The same values and tangents, whose gradient is divided by `counts` at any order.
+
+    ATen's second derivative forgets the frequency, and its `vmap` counts over the whole batch.
+    An `autograd.Function` with a `jvp` would break a compiled graph.
+    """
+    fixed = without_gradient(rows)
+    exact = fixed - (fixed - rows) / counts
+    # That would turn an infinity into NaN. A mean keeps it, though it would round other values.
+    mean = (fixed.masked_fill(counts == 1, 0) * (counts - 1) + rows) / counts
+    return torch.where(rows.isfinite(), exact, mean)
+
+
 def _forward_formula(weight: Tensor, indices: Tensor, *options: Any) -> Tensor:
     padding_idx, by_frequency, sparse = options
     _fake_forward(weight, indices, padding_idx)
@@ -47,12 +62,10 @@ def _forward_formula(weight: Tensor, indices: Tensor, *options: Any) -> Tensor:
             rows = torch.embedding(weight.detach(), indices)
             return Embedding.apply(weight, indices, (options, rows))
     # Widened first, so that backward sums in float32.
-    if not by_frequency or forward_mode_active():
-        return gather(widen(weight), indices, padding_idx, by_frequency).to(weight.dtype)
-    # ATen's second derivative forgets the frequency. This scales gradients at any order.
     rows = gather(widen(weight), indices, padding_idx)
-    scaled = rows.detach() - (rows.detach() - rows) / _frequencies(indices, weight.shape[0])
-    return torch.where(rows.isfinite(), scaled, rows).to(weight.dtype)
+    if by_frequency:
+        rows = _with_divided_gradient(rows, _frequencies(indices, weight.shape[0]))
+    return rows.to(weight.dtype)
 
 
 def _fake_backward(
@@ -65,6 +78,12 @@ def _fake_backward(
     check.shape("grad", grad, (*indices.shape, grad.shape[-1]))
     if num_weights < 0:
         raise check.error(f"num_weights must not be negative, but is {num_weights}")
+    size = num_weights * grad.shape[-1] * grad.dtype.itemsize
+    # Not of a symbolic size, which may depend on data.
+    if isinstance(size, int) and size >= 2**63:
+        raise check.error(
+            f"num_weights must give a table of under 2^63 bytes, but is {num_weights}"
+        )
     check_padding(check, padding_idx, num_weights)
     return grad.new_empty(num_weights, grad.shape[-1])
 
@@ -201,4 +220,7 @@ def embedding_dense_backward(
     A `padding_idx` of -1 means that there is none.
     """
     _check_backward.tensor("indices", indices)
+    if not (isinstance(num_weights, int) and isinstance(padding_idx, int)):
+        check_integer(_check_backward, "num_weights", num_weights)
+        check_integer(_check_backward, "padding_idx", padding_idx)
     return _backward(grad, indices, num_weights, padding_idx, scale_grad_by_freq)

@@ -11,6 +11,7 @@ from .checks import FLOATS, Check, accumulation_dtype
 from .embedding import embedding_dense_backward
 from .ids import (
     check_ids,
+    check_number,
     check_padding,
     check_range,
     gather,
@@ -270,6 +271,8 @@ def embedding_dot(
     """
     factors = in_one_dtype(_check, queries, weight)
     _check.tensor("indices", indices)
+    if not isinstance(eps, float):
+        check_number(_check, "eps", eps)
     padding = -1 if padding_idx is None else padding_row(_check, padding_idx, weight)
     dtype = torch.get_autocast_dtype(queries.device.type) if _autocasts(queries) else queries.dtype
     recast = dtype != factors[0].dtype

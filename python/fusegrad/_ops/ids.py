@@ -7,6 +7,8 @@ from .._torch_private import transforms_active
 from .checks import Check
 
 ID_DTYPES = (torch.int32, torch.int64)
+# Outside every table, whatever offset `vmap` adds to it.
+_NO_ROW = -(2**40)
 
 
 def is_concrete(tensor: Tensor) -> bool:
@@ -30,6 +32,19 @@ def check_range(check: Check, name: str, ids: Tensor, rows: int) -> None:
             raise check.error(f"{name} must be in [0, {rows}), but holds {int(outside[0])}")
 
 
+def check_integer(check: Check, name: str, given: object) -> None:
+    if not isinstance(given, int) and not hasattr(given, "__index__"):
+        raise check.error(f"{name} must be an integer, but is {type(given).__name__}")
+
+
+def check_number(check: Check, name: str, given: object) -> None:
+    if isinstance(given, Tensor):
+        # The dispatcher would take its value, and silently drop its gradient.
+        raise check.error(f"{name} must be a number, but is a tensor")
+    if not isinstance(given, (float, int)) and not hasattr(given, "__float__"):
+        raise check.error(f"{name} must be a number, but is {type(given).__name__}")
+
+
 def check_padding(check: Check, padding_idx: int, rows: int) -> None:
     if not -1 <= padding_idx < rows:
         raise check.error(f"padding_idx must be -1 or in [0, {rows}), but is {padding_idx}")
@@ -39,17 +54,35 @@ def padding_row(check: Check, padding_idx: int, weight: Tensor) -> int:
     """A public function's `padding_idx`, which may count from the end, as a row's number."""
     check.tensor("weight", weight)
     check.dimensions("weight", weight, 2)
+    if not isinstance(padding_idx, int):
+        check_integer(check, "padding_idx", padding_idx)
     rows = weight.shape[0]
     if not -rows <= padding_idx < rows:
         raise check.error(f"padding_idx must be in [{-rows}, {rows}), but is {padding_idx}")
     return padding_idx + rows if padding_idx < 0 else padding_idx
 
 
-def gather(table: Tensor, ids: Tensor, padding_idx: int, by_frequency: bool = False) -> Tensor:
+def without_gradient(tensor: Tensor) -> Tensor:
+    """As `detach`, but forward mode still passes through."""
+    if not transforms_active():
+        return tensor.detach()
+    with torch.no_grad():
+        return tensor.clone()
+
+
+def gather(table: Tensor, ids: Tensor, padding_idx: int) -> Tensor:
     """ATen's lookup, unless the result is empty, which its derivatives do not all allow for."""
     if table.shape[1] == 0 or ids.numel() == 0:
         return table[ids]
-    return torch.embedding(table, ids, padding_idx, by_frequency)
+    if not transforms_active():
+        return torch.embedding(table, ids, padding_idx)
+    # `vmap` joins stacked tables into one and offsets the ids, but not `padding_idx`. A bad id
+    # would land in a neighbouring table.
+    ids = ids.long()
+    rows = torch.embedding(table, ids.masked_fill((ids < 0) | (ids >= table.shape[0]), _NO_ROW))
+    if padding_idx < 0:
+        return rows
+    return torch.where((ids == padding_idx)[..., None], without_gradient(rows), rows)
 
 
 def occurrences(ids: Tensor, rows: int) -> Tensor:

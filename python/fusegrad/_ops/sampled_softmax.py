@@ -19,7 +19,7 @@ from .embedding_dot import (
     factor_gradients,
     in_one_dtype,
 )
-from .ids import ID_DTYPES, check_range, padding_row
+from .ids import ID_DTYPES, check_number, check_range, padding_row
 from .normalize import widen
 from .operator import Node, Operator, records_gradients
 
@@ -100,7 +100,8 @@ def _fake_backward(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
         {"d_loss": d_loss, "slopes": slopes, "scales": scales},
         (like_slopes.new_empty(()), like_slopes, empty_scales(queries, candidates, normalize)),
     )
-    if query_slopes.shape != (0,):
+    # The rank first: comparing shapes would ask whether T is 0, which may depend on data.
+    if query_slopes.dim() != 1 or query_slopes.shape[0] != 0:
         _check.matches("query_slopes", query_slopes, like_slopes.new_empty(queries.shape))
     return empty_gradients(queries, weight, wanted)
 
@@ -181,9 +182,8 @@ def sampled_softmax_loss(
     queries, weight = in_one_dtype(_check, queries, weight)
     _check.tensor("positives", positives)
     _check.tensor("negatives", negatives)
-    if isinstance(temperature, Tensor):
-        # The dispatcher would take its value, and silently drop its gradient.
-        raise _check.error("temperature must be a number, but is a tensor")
+    if not isinstance(temperature, float):
+        check_number(_check, "temperature", temperature)
     if positives.dtype != negatives.dtype:
         _check.dtype("positives", positives, *ID_DTYPES)
         _check.dtype("negatives", negatives, *ID_DTYPES)
