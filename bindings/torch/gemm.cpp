@@ -3,8 +3,6 @@
 #include <array>
 #include <utility>
 
-#include "ops/matmul/product.h"
-
 namespace fusegrad::bindings {
 namespace {
 
@@ -18,20 +16,25 @@ Result dispatch(const char* name, const char* overload, const Arguments&... argu
 void multiply(const Call& call, const GemmCall& gemm) {
   const bool is_batch = gemm.batches > 1;
   const auto tensor_of = [&](const GemmCall::Matrices& each, int64_t rows, int64_t columns) {
+    const DType dtype = &each == &gemm.c ? gemm.c_dtype : gemm.dtype;
     const Tensor tensor =
-        is_batch ? call.borrow({each.data,
-                                {gemm.dtype, {gemm.batches, rows, columns}},
-                                {each.batch_stride, each.row_stride, each.column_stride}})
-                 : call.borrow({each.data,
-                                {gemm.dtype, {rows, columns}},
-                                {each.row_stride, each.column_stride}});
+        is_batch
+            ? call.borrow({each.data,
+                           {dtype, {gemm.batches, rows, columns}},
+                           {each.batch_stride, each.row_stride, each.column_stride}})
+            : call.borrow(
+                  {each.data, {dtype, {rows, columns}}, {each.row_stride, each.column_stride}});
     return each.conjugated ? dispatch<Tensor>("aten::_conj", "", tensor) : tensor;
   };
   const Tensor a = tensor_of(gemm.a, gemm.m, gemm.k);
   const Tensor c = tensor_of(gemm.c, gemm.m, gemm.n);
   if (gemm.bias == nullptr) {
-    dispatch<Tensor>(is_batch ? "aten::bmm" : "aten::mm", "out", a,
-                     tensor_of(gemm.b, gemm.k, gemm.n), c);
+    const Tensor b = tensor_of(gemm.b, gemm.k, gemm.n);
+    if (gemm.c_dtype != gemm.dtype) {
+      dispatch<Tensor>("aten::bmm", "dtype_out", a, b, torch::headeronly::ScalarType::Float, c);
+    } else {
+      dispatch<Tensor>(is_batch ? "aten::bmm" : "aten::mm", "out", a, b, c);
+    }
     return;
   }
   // This calls addmm, whose own scalar arguments the stable dispatcher cannot pass.
@@ -47,16 +50,8 @@ Gemm pytorch_gemm(const Call& call) {
   return [&call](const GemmCall& gemm) { multiply(call, gemm); };
 }
 
-Factor factor_of(const Call& call, const char* name, const Tensor& tensor) {
-  Factor factor(call.view(name, tensor));
-  factor.conjugated =
-      matmul::is_complex(factor.dtype) && dispatch<bool>("aten::is_conj", "", tensor);
-  return factor;
-}
-
-Tensor resolved(const Call& call, const char* name, const Tensor& tensor) {
-  const bool conjugated = factor_of(call, name, tensor).conjugated;
-  return conjugated ? dispatch<Tensor>("aten::resolve_conj", "", tensor) : tensor;
+Tensor conjugate_of(const Tensor& tensor) {
+  return dispatch<Tensor>("aten::resolve_conj", "", dispatch<Tensor>("aten::_conj", "", tensor));
 }
 
 }  // namespace fusegrad::bindings

@@ -9,10 +9,7 @@ namespace fusegrad::bindings {
 // `call` must outlive it.
 Gemm pytorch_gemm(const Call& call);
 
-// With the tensor's conjugate bit.
-Factor factor_of(const Call& call, const char* name, const Tensor& tensor);
-
-// The tensor or, if that bit is set, a copy without it.
-Tensor resolved(const Call& call, const char* name, const Tensor& tensor);
+// A copy.
+Tensor conjugate_of(const Tensor& tensor);
 
 }  // namespace fusegrad::bindings

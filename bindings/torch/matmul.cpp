@@ -1,3 +1,4 @@
+// Bit i of `conjugated` stands for the conjugate bit of argument i.
 #include "fusegrad/matmul.h"
 
 #include <tuple>
@@ -29,42 +30,48 @@ Tensor run_forward(const Call& call, const Op& op) {
   return out.tensor;
 }
 
-Tensor matmul_forward(const Tensor& a, const Tensor& b) {
+Tensor matmul_forward(const Tensor& a, const Tensor& b, int64_t conjugated) {
   const Call call("matmul", a);
-  return run_forward(call, Matmul{factor_of(call, "a", a), factor_of(call, "b", b)});
+  return run_forward(call, Matmul{{call.view("a", a), wants(conjugated, 0)},
+                                  {call.view("b", b), wants(conjugated, 1)}});
 }
 
 std::tuple<Tensor, Tensor> matmul_backward(const Tensor& grad, const Tensor& a, const Tensor& b,
-                                           int64_t wanted, int64_t transposed) {
+                                           int64_t wanted, int64_t transposed, int64_t conjugated) {
   const Call call("matmul", a);
-  const Matmul op{factor_of(call, "a", a), factor_of(call, "b", b)};
+  const Matmul op{{call.view("a", a), wants(conjugated, 1)},
+                  {call.view("b", b), wants(conjugated, 2)}};
   const auto d_a = gradient_of(call, op.a, 0, wanted, transposed);
   const auto d_b = gradient_of(call, op.b, 1, wanted, transposed);
-  backward(call.context(), pytorch_gemm(call), op, factor_of(call, "grad", grad),
+  backward(call.context(), pytorch_gemm(call), op, {call.view("grad", grad), wants(conjugated, 0)},
            {d_a.view, d_b.view});
   return {d_a.tensor, d_b.tensor};
 }
 
-Tensor linear_forward(const Tensor& input, const Tensor& weight, const OptionalTensor& bias) {
+Tensor linear_forward(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
+                      int64_t conjugated) {
   const Call call("linear", input);
-  Linear op{factor_of(call, "input", input), factor_of(call, "weight", weight),
-            call.view("bias", bias)};
-  const OptionalTensor plain_bias = op.bias ? OptionalTensor(resolved(call, "bias", *bias)) : bias;
-  op.bias = call.view("bias", plain_bias);
+  const OptionalTensor shift = bias && wants(conjugated, 2) ? conjugate_of(*bias) : bias;
+  const Linear op{{call.view("input", input), wants(conjugated, 0)},
+                  {call.view("weight", weight), wants(conjugated, 1)},
+                  call.view("bias", shift)};
   return run_forward(call, op);
 }
 
 std::tuple<Tensor, Tensor, Tensor> linear_backward(const Tensor& grad, const Tensor& input,
                                                    const Tensor& weight, int64_t wanted,
-                                                   int64_t transposed) {
+                                                   int64_t transposed, int64_t conjugated) {
   const Call call("linear", input);
-  const Linear op{factor_of(call, "input", input), factor_of(call, "weight", weight)};
+  const Linear op{{call.view("input", input), wants(conjugated, 1)},
+                  {call.view("weight", weight), wants(conjugated, 2)}};
   const TensorSpec out = infer(op);
-  const Tensor incoming = wants(wanted, 2) ? resolved(call, "grad", grad) : grad;
+  const bool resolves = wants(conjugated, 0) && wants(wanted, 2);
+  const Tensor incoming = resolves ? conjugate_of(grad) : grad;
   const auto d_input = gradient_of(call, op.input, 0, wanted, transposed);
   const auto d_weight = gradient_of(call, op.weight, 1, wanted, transposed);
   const auto d_bias = call.output_if(wants(wanted, 2), {out.dtype, {out.sizes.back()}});
-  backward(call.context(), pytorch_gemm(call), op, factor_of(call, "grad", incoming),
+  backward(call.context(), pytorch_gemm(call), op,
+           {call.view("grad", incoming), wants(conjugated, 0) && !resolves},
            {d_input.view, d_weight.view, d_bias.view});
   return {d_input.tensor, d_weight.tensor, d_bias.tensor};
 }

@@ -26,6 +26,8 @@ struct GemmCall {
   };
 
   DType dtype = DType::kFloat32;
+  // `dtype`; or float32, for a batch of 16-bit matrices on a GPU.
+  DType c_dtype = DType::kFloat32;
   int64_t batches = 1;
   // a is [m, k], b is [k, n] and c is [m, n]. None is 0.
   int64_t m = 0;

@@ -21,10 +21,6 @@ def transforms_active() -> bool:
     return _functorch_active() or forward_ad._current_level >= 0
 
 
-def forward_mode_active() -> bool:
-    return forward_ad._current_level >= 0
-
-
 def defaults_and_written(overload: Any) -> tuple[list[Any], list[int]]:
     """An operator's default arguments, and the positions of those that it changes in place."""
     arguments = overload._schema.arguments

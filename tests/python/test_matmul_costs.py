@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 import fusegrad
 from hstu.memory import peak_growth
 
-GEMMS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"}
+GEMMS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm", "aten::linear"}
 # These only allocate, or change how memory is viewed. One that has to copy calls `copy_`.
 FREE = {
     f"aten::{name}"

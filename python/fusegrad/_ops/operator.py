@@ -24,6 +24,12 @@ def records_gradients(arguments: Sequence[Any]) -> bool:
     return False
 
 
+def _conjugate_views(*arguments: Any) -> list[Any]:
+    """The arguments but the last, whose bit i conjugates argument i."""
+    *given, mask = arguments
+    return [each.conj() if mask >> index & 1 else each for index, each in enumerate(given)]
+
+
 class Node(torch.autograd.Function):
     """An operator's place in the autograd graph, attached after its kernel has run.
 
@@ -57,6 +63,8 @@ class Operator:
         trace: Callable[..., Sequence[Any]] = lambda *arguments: arguments,
         reads_conjugate_views: bool = False,
     ) -> None:
+        if reads_conjugate_views:
+            schema = schema.replace(") -> ", ", int conjugated=0) -> ")
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.fusegrad, name).default
         self.formula = formula
@@ -69,15 +77,20 @@ class Operator:
         self._differentiate = differentiate or formula
         defaults, self._written = defaults_and_written(self.overload)
 
-        def complete(function: Callable[..., Any]) -> Callable[..., Any]:
+        def with_defaults(function: Callable[..., Any]) -> Callable[..., Any]:
             # The dispatcher leaves out trailing arguments that equal their defaults.
             return lambda *arguments: function(*arguments, *defaults[len(arguments) :])
+
+        def complete(function: Callable[..., Any]) -> Callable[..., Any]:
+            if reads_conjugate_views:
+                return with_defaults(lambda *arguments: function(*_conjugate_views(*arguments)))
+            return with_defaults(function)
 
         _library.impl(name, complete(formula), "CompositeExplicitAutograd")
         _library.impl(name, complete(formula), "FuncTorchBatchedDecomposition")
         _library.impl(name, complete(lambda *given: self._route(trace(*given))), "Autograd")
         if reads_conjugate_views:
-            _library.impl(name, torch.library.fallthrough_kernel, "Conjugate")
+            _library.impl(name, with_defaults(self._with_conjugate_mask), "Conjugate")
         torch.library.register_fake(f"fusegrad::{name}", complete(fake), lib=_library)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -101,6 +114,14 @@ class Operator:
             wanted |= needs[index] << index
         gradients = self(*arguments, wanted, True)
         return *[gradients[index] if needs[index] else None for index in range(count)], None
+
+    def _with_conjugate_mask(self, *arguments: Any) -> Any:
+        """The stable ABI cannot read a tensor's conjugate bit, so the bits become an argument."""
+        *plain, mask = arguments
+        for index, argument in enumerate(plain):
+            if isinstance(argument, Tensor) and argument.is_conj():
+                plain[index], mask = argument.conj(), mask ^ 1 << index
+        return self._dispatch(*plain, mask)
 
     def _not_a_tensor(self, given: object) -> Exception:
         name, kind = self._first_argument, type(given).__name__

@@ -11,7 +11,7 @@
 namespace fusegrad::matmul::blas {
 namespace {
 
-// A tensor where it lies, and a contiguous one of the same shape.
+// A tensor where it lies, and a temporary of the same shape.
 struct Rearranged {
   OutputView original;
   OutputView temporary;
@@ -22,8 +22,8 @@ Rearranged rearrange(Plan& plan, int64_t Axis::*tensor, const void* data, DType 
                      Workspace& workspace) {
   std::vector<Axis>* rows = tensor == &Axis::b ? &plan.k : &plan.m;
   std::vector<Axis>* columns = tensor == &Axis::a ? &plan.k : &plan.n;
-  // A copy that keeps the contiguous axis is the quick one.
-  if (tensor != &Axis::c && !rows->empty() && rows->back().*tensor == 1) std::swap(rows, columns);
+  if (tensor != &Axis::c && plan.along_k[tensor == &Axis::a ? 0 : 1] != (columns == &plan.k))
+    std::swap(rows, columns);
   std::vector<Axis*> axes;
   for (std::vector<Axis>* group : {&plan.loops, &plan.batch, rows, columns}) {
     for (Axis& axis : *group) {
@@ -36,8 +36,17 @@ Rearranged rearrange(Plan& plan, int64_t Axis::*tensor, const void* data, DType 
     spec.sizes.push_back(axis->size);
     strides.push_back(axis->*tensor);
   }
-  const OutputView temporary(workspace.allocate(spec.numel() * size_of(dtype)), spec);
-  for (size_t i = 0; i < axes.size(); ++i) axes[i]->*tensor = temporary.strides[i];
+  Dims packed(axes.size());
+  int64_t elements = 1;
+  for (size_t i = axes.size(); i-- > 0;) {
+    axes[i]->*tensor = packed[i] = elements;
+    elements *= axes[i]->size;
+    if (!plan.m.empty() && axes[i] == plan.m.data())
+      elements = elements / Contraction::size_of(plan.m) * plan.padded_m;
+    if (!plan.n.empty() && axes[i] == plan.n.data())
+      elements = elements / Contraction::size_of(plan.n) * plan.padded_n;
+  }
+  const OutputView temporary(workspace.allocate(elements * size_of(dtype)), spec, packed);
   return {{const_cast<void*>(data), spec, strides}, temporary};
 }
 
@@ -54,13 +63,14 @@ void run(const Context& context, const Gemm& gemm, const Contraction& problem, P
   };
   const void* a = operand(plan.copies[0], &Axis::a, problem.a);
   const void* b = operand(plan.copies[1], &Axis::b, problem.b);
+  const DType c_dtype = plan.partials > 1 && size_of(dtype) == 2 ? DType::kFloat32 : dtype;
   const void* c = problem.c;
   Rearranged result;
   if (plan.copies[2]) {
     result = rearrange(plan, &Axis::c, problem.c, dtype, workspace);
     c = result.temporary.data;
   } else if (plan.partials > 1) {
-    c = workspace.allocate(plan.partials * problem.results() * size_of(dtype));
+    c = workspace.allocate(plan.partials * problem.results() * size_of(c_dtype));
   }
 
   const auto count = Contraction::size_of;
@@ -70,14 +80,21 @@ void run(const Context& context, const Gemm& gemm, const Contraction& problem, P
     return found;
   };
   GemmCall call{dtype,
+                c_dtype,
                 count(plan.batch),
-                count(plan.m),
-                count(plan.n),
+                plan.padded_m,
+                plan.padded_n,
                 count(plan.k),
                 matrices(&Axis::a, problem.conjugates_a),
                 matrices(&Axis::b, problem.conjugates_b),
                 matrices(&Axis::c, false),
                 problem.bias};
+  if (problem.bias != nullptr && call.n != problem.n.size) {
+    const TensorSpec spec{dtype, {problem.n.size}};
+    const OutputView padded(workspace.allocate(call.n * size_of(dtype)), spec);
+    copy(context, padded, {problem.bias, spec});
+    call.bias = padded.data;
+  }
   for (int64_t index = 0; index < count(plan.loops); ++index) {
     const auto at = [&](const void* data, int64_t Axis::*tensor) {
       int64_t offset = 0;
@@ -85,7 +102,8 @@ void run(const Context& context, const Gemm& gemm, const Contraction& problem, P
       for (auto axis = plan.loops.rbegin(); axis != plan.loops.rend(); rest /= axis++->size) {
         offset += rest % axis->size * (*axis).*tensor;
       }
-      return static_cast<const char*>(data) + offset * size_of(dtype);
+      return static_cast<const char*>(data) +
+             offset * size_of(tensor == &Axis::c ? c_dtype : dtype);
     };
     call.a.data = at(a, &Axis::a);
     call.b.data = at(b, &Axis::b);
@@ -94,7 +112,7 @@ void run(const Context& context, const Gemm& gemm, const Contraction& problem, P
   }
   if (plan.copies[2]) copy(context, result.original, result.temporary);
   if (plan.partials > 1) {
-    matmul::run(context, in_real_parts({c, dtype, plan.partials, problem.results(),
+    matmul::run(context, in_real_parts({c, c_dtype, plan.partials, problem.results(),
                                         problem.results(), problem.c, dtype}));
   }
 }

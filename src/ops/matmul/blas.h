@@ -26,7 +26,13 @@ struct Plan {
   std::vector<Axis> k;
   // Whether a, b and c go through temporaries.
   bool copies[3]{};
+  // Whether the temporaries of a and b are contiguous along k.
+  bool along_k[2]{};
+  // The GEMM's m and n. Rows or columns beyond the axes' lie in temporaries, and reach no result.
+  int64_t padded_m = 1;
+  int64_t padded_n = 1;
   // Above 1, the batch starts with summed axes, and this many partial results are added up.
+  // They have at least 32 bits.
   int64_t partials = 1;
   double microseconds = 0;
 };

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -38,16 +39,17 @@ bool assign(Plan& plan, const Axis& axis, Route route, const Contraction& proble
     case Route::kBatch:
       plan.batch.push_back(axis);
       if (!is_summed) return problem.bias == nullptr;
-      // Partial results lie one after another. In 16 bits they would be rounded twice.
+      // Partial results lie one after another.
       plan.partials *= axis.size;
       for (Axis& earlier : plan.batch) earlier.c *= axis.size;
       plan.batch.back().c = problem.results();
-      return fusegrad::size_of(problem.dtype) > 2;
+      return true;
     default: plan.loops.push_back(axis); return !is_summed;
   }
 }
 
-double time_of_gemms(const Plan& plan, const Machine& machine) {
+// `alignment` is the elements, up to 8, of which every row's address is a multiple.
+double time_of_gemms(const Plan& plan, const Machine& machine, int alignment) {
   const double batches = size_of(plan.batch);
   const double m = size_of(plan.m);
   const double n = size_of(plan.n);
@@ -73,33 +75,97 @@ double time_of_gemms(const Plan& plan, const Machine& machine) {
     const double each = 64 * 128 * padded(k, 64) * processors / machine.products_per_time;
     arithmetic = std::ceil(tiles / processors) * std::max(each, 1.0 / 3);
   }
-  const double one = machine.launch_time + std::max(memory, arithmetic);
+  // Only rows of whole 16 bytes get the vendor's quick kernels.
+  // It writes an outer product at under half the memory's rate.
+  const double waste = plan.k.empty() ? 3 : alignment == 8 ? 1 : 2;
+  const double slowdown = alignment == 8 ? 1 : alignment > 1 ? 2.5 : 6;
+  const double one = machine.launch_time + std::max(memory * waste, arithmetic * slowdown);
   // In a loop, the host needs this long for each call.
   return plan.loops.empty() ? one : size_of(plan.loops) * std::max(one + 3, 15.0);
 }
 
-// Fills in the copies and the time.
-void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
-  plan.microseconds = time_of_gemms(plan, machine);
-  for (int i = 0; i < 3; ++i) {
-    const auto lacking = std::ranges::count(plan.batch, 0, kTensors[i]);
-    // The CPU's 16-bit GEMM would make a copy for each batch of an operand that they share.
-    const bool can_share = machine.gpu != nullptr || machine.element_bytes > 2;
-    if (lacking != 0 && (lacking != std::ssize(plan.batch) || !can_share))
-      plan.microseconds = kNever;
-    plan.copies[i] = !matrices_of(plan, kTensors[i]);
-    if (plan.copies[i]) {
-      plan.microseconds +=
-          machine.time_of_pass(2.5 * static_cast<double>(problem.elements_of(kTensors[i])));
+int alignment_in(int64_t bits) { return 1 << std::countr_zero(static_cast<uint64_t>(bits | 8)); }
+
+// How a tensor would reach the GEMM if nothing were padded.
+struct Layout {
+  bool is_usable = false;
+  // For a or b: whether k is its contiguous side, or that of its copy.
+  bool along_k = false;
+  // Of its rows' addresses and lengths, in elements.
+  int alignment = 8;
+
+  Layout(const Plan& plan, int64_t Axis::*tensor, const void* data, bool minds_alignment) {
+    const std::vector<Axis>& side = tensor == &Axis::a ? plan.m : plan.n;
+    const int64_t length = Contraction::size_of(side);
+    const int64_t terms = Contraction::size_of(plan.k);
+    const auto matrices = matrices_of(plan, tensor);
+    is_usable = matrices.has_value();
+    along_k = tensor != &Axis::c && (side.empty() || side.back().*tensor != 1);
+    if (!minds_alignment) return;
+    int64_t bits = along_k ? terms : length;
+    if (tensor != &Axis::c && (terms % 8 != 0 || length % 8 != 0)) along_k = terms % 8 == 0;
+    if (matrices) {
+      bits |= reinterpret_cast<int64_t>(data) / 2 | matrices->batch_stride |
+              std::max(matrices->row_stride, matrices->column_stride);
+      for (const Axis& axis : plan.loops) bits |= axis.*tensor;
     }
+    alignment = alignment_in(matrices ? bits : along_k ? terms : length);
   }
-  if (plan.partials == 1) return;
-  const auto partials = static_cast<double>(plan.partials * problem.results());
+};
+
+// The time of a plan whose copies are settled.
+double time_of(const Plan& plan, const Contraction& problem, const Machine& machine,
+               int alignment) {
+  double time = time_of_gemms(plan, machine, alignment);
+  for (int i = 0; i < 3; ++i) {
+    // A copy of narrow units, or a transposing one, is somewhat slower than a plain pass.
+    const auto elements = static_cast<double>(problem.elements_of(kTensors[i]));
+    if (plan.copies[i]) time += machine.time_of_pass(3 * elements);
+  }
+  if (plan.partials == 1) return time;
   // They must not outweigh the operands, as an expanded copy would.
-  const auto operands =
-      static_cast<double>(problem.elements_of(&Axis::a) + problem.elements_of(&Axis::b));
-  plan.microseconds +=
-      plan.copies[2] || partials > operands ? kNever : machine.time_of_pass(partials);
+  const int64_t partials = plan.partials * problem.results();
+  if (plan.copies[2] || partials > problem.elements_of(&Axis::a) + problem.elements_of(&Axis::b))
+    return kNever;
+  return time +
+         machine.time_of_pass(static_cast<double>(partials) * (machine.element_bytes == 2 ? 3 : 1));
+}
+
+// Fills in the copies, the padding and the time.
+void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
+  const bool is_narrow = machine.element_bytes == 2;
+  // The CPU's 16-bit GEMM has no float32 result, and copies a shared operand for each batch.
+  const bool is_limited = is_narrow && machine.gpu == nullptr;
+  plan.microseconds = kNever;
+  if (is_limited && plan.partials > 1) return;
+  for (const auto tensor : kTensors) {
+    const auto lacking = std::ranges::count(plan.batch, 0, tensor);
+    if (lacking != 0 && (lacking != std::ssize(plan.batch) || is_limited)) return;
+  }
+  const bool minds_alignment =
+      is_narrow && !is_limited && !plan.m.empty() && !plan.n.empty() && !plan.k.empty();
+  const Layout layouts[]{{plan, &Axis::a, problem.a, minds_alignment},
+                         {plan, &Axis::b, problem.b, minds_alignment},
+                         {plan, &Axis::c, problem.c, minds_alignment}};
+  const auto& [a, b, c] = layouts;
+  for (int i = 0; i < 3; ++i) plan.copies[i] = !layouts[i].is_usable;
+  plan.along_k[0] = a.along_k;
+  plan.along_k[1] = b.along_k;
+  const int64_t m = plan.padded_m = Contraction::size_of(plan.m);
+  const int64_t n = plan.padded_n = Contraction::size_of(plan.n);
+  const int alignment = std::min({a.alignment, b.alignment, c.alignment});
+  plan.microseconds = time_of(plan, problem, machine, alignment);
+  if (alignment == 8) return;
+
+  // Padding m and n can align every tensor, and unlike padding k it needs no zeros.
+  Plan aligned = plan;
+  for (int i = 0; i < 3; ++i) aligned.copies[i] |= layouts[i].alignment != 8;
+  aligned.padded_m = aligned.copies[0] && !a.along_k ? round_up<int64_t>(m, 8) : m;
+  aligned.padded_n = round_up<int64_t>(n, 8);
+  aligned.copies[1] |= aligned.padded_n != n;
+  aligned.copies[2] |= aligned.padded_m != m;
+  aligned.microseconds = time_of(aligned, problem, machine, 8);
+  if (1.1 * aligned.microseconds < plan.microseconds) plan = std::move(aligned);
 }
 
 }  // namespace
@@ -165,7 +231,7 @@ Plan plan_for(const Contraction& problem, const Machine& machine, const Choices&
 std::string describe(const Plan& plan) {
   const auto count = Contraction::size_of;
   return text(count(plan.loops), " GEMM calls of batch, m, n, k ",
-              Dims{count(plan.batch), count(plan.m), count(plan.n), count(plan.k)},
+              Dims{count(plan.batch), plan.padded_m, plan.padded_n, count(plan.k)},
               plan.copies[0] ? ", a copied" : "", plan.copies[1] ? ", b copied" : "",
               plan.copies[2] ? ", c copied" : "",
               plan.partials > 1 ? text(", ", plan.partials, " partial results") : "");

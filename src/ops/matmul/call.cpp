@@ -127,8 +127,9 @@ void Call::backward(const Factor& grad, const OptionalOutput& d_a, const Optiona
     void* sums = has_bias ? bias.out : nullptr;
     if (plan.fused && debugging_plans()) report("backward", describe(*plan.fused));
     if (plan.fused) tiled::run(context_, product_.dtype, *plan.fused, sums);
-    if (plan.d_a) run(a_.gradient_name, plan.d_a->problem, plan.d_a->plan);
+    // d_a is the likelier to be read next, so it is written last and may still be in the cache.
     if (plan.d_b) run(b_.gradient_name, plan.d_b->problem, plan.d_b->plan, sums);
+    if (plan.d_a) run(a_.gradient_name, plan.d_a->problem, plan.d_a->plan);
   }
   if (d_bias && grad.numel() == 0) {
     fill_zero(context_, bias.out, bytes_of(*d_bias));

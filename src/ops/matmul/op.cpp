@@ -68,8 +68,7 @@ TensorSpec infer(const Linear& op) {
   const DType dtype = op.input.dtype;
   check_factor(kLinearCheck, "input", op.input, dtype);
   check_factor(kLinearCheck, "weight", op.weight, dtype);
-  kLinearCheck.rank("weight", op.weight, 2);
-  kLinearCheck(op.input.sizes.back() == op.weight.sizes[1],
+  kLinearCheck(op.weight.sizes.size() == 2 && op.input.sizes.back() == op.weight.sizes[1],
                "input and weight must be multipliable, but have shapes ", op.input.sizes, " and ",
                op.weight.sizes);
   if (op.bias) kLinearCheck.matches("bias", *op.bias, {dtype, {op.weight.sizes[0]}});

@@ -24,5 +24,20 @@ TEST(Copy, MovesBetweenAnyLayouts) {
   }
 }
 
+TEST(Copy, TransposesAndRealignsLargePlanes) {
+  const std::vector<Dims> layouts{{4690, 67, 1}, {4690, 1, 70}, {5040, 72, 1}, {1, 134, 2}};
+  for (const DType dtype : kFloats) {
+    const TensorSpec spec{dtype, {2, 70, 67}};
+    const Owned source = Owned::random({dtype, {10075}});
+    const Owned target({dtype, {10075}});
+    for (size_t i = 0; i < layouts.size(); ++i) {
+      const TensorView from(source.view().data, spec, layouts[i]);
+      const OutputView to(target.view().mutable_data(), spec, layouts[(i + 2) % 4]);
+      copy({Device::kCuda}, to, from);
+      EXPECT_EQ(values_of(to), values_of(from)) << name_of(dtype) << " layout " << i;
+    }
+  }
+}
+
 }  // namespace
 }  // namespace fusegrad::testing

@@ -27,7 +27,7 @@ void plain_gemm(const GemmCall& call) {
       double sum = bias[n];
       for (int64_t k = 0; k < call.k; ++k)
         sum += a[row * call.k + k] * b[(batch * call.k + k) * call.n + n];
-      store_as(call.dtype, const_cast<void*>(call.c.data),
+      store_as(call.c_dtype, const_cast<void*>(call.c.data),
                batch * call.c.batch_stride + row % call.m * call.c.row_stride + n, sum);
     }
   }
@@ -160,6 +160,17 @@ TEST_P(MatmulTest, TakesEveryPairOfRanks) {
       expect_right(kFloats[turn % 4], a, b, turn / 4);
     }
   }
+}
+
+TEST_P(MatmulTest, SumsOverABroadcastBatchOfOddRows) {
+  expect_right(DType::kBFloat16, {5, 7}, {3, 7, 33}, 2);
+  expect_right(DType::kFloat32, {2, 5, 7}, {3, 2, 7, 33}, 0);
+}
+
+TEST_P(MatmulTest, PadsOddSidesOfLargeProducts) {
+  expect_right(DType::kBFloat16, {131, 133}, {133, 135}, 0);
+  expect_right(DType::kFloat16, {2, 131, 136}, {136, 128}, 1);
+  expect_right_linear(DType::kBFloat16, {130, 136}, 137);
 }
 
 TEST_P(MatmulTest, GivesZerosForEmptySums) {

@@ -74,6 +74,9 @@ class Block {
       cuda::multiply_tiles<T, !kRowsContiguous, false>(sums.d_bias[i], g + i, &control_.ones);
     }
     cuda::end_batch();
+    // The last step's d_x must have left its tiles.
+    if (cuda::thread_x() == 0) cuda::await_tile_stores();
+    cuda::sync_block();
     cuda::await_products<1>();
     cuda::pin(d_x);
     FUSEGRAD_UNROLL
@@ -98,19 +101,14 @@ class Block {
           cuda::store_tile(pass_.d_x, origin_of(step, first_k_ + i * kTile), d_x_ + i);
         }
         load_step(step + pass_.stages * pass_.splits, turn.stage);
-        cuda::await_tile_stores();
       }
-      cuda::sync_block();
     }
 
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < 32 * kNTiles; ++i) {
-      const int k = first_k_ + group_ * kTile + cuda::product_row(i);
-      const int n = cuda::product_column(i);
-      if (k >= pass_.k || n >= pass_.n) continue;
-      store_part<T>(pass_.d_w, split_, k * pass_.d_w_k_stride + n * pass_.d_w_n_stride,
-                    {sums.d_w[i]});
-    }
+    if (cuda::thread_x() == 0) cuda::await_tile_stores();
+    const int k = first_k_ + group_ * kTile;
+    store_product<T>(pass_.d_w, split_, k * pass_.d_w_k_stride,
+                     {pass_.k - k, pass_.n, pass_.d_w_k_stride, pass_.d_w_n_stride, false},
+                     sums.d_w);
     FUSEGRAD_UNROLL
     for (int i = 0; kSumsBias && i < kNTiles; ++i) {
       if (group_ == 0) store_row_sums<T>(pass_.d_bias, split_, i * kTile, pass_.n, sums.d_bias[i]);

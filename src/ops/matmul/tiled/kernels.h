@@ -45,8 +45,9 @@ struct Reduce {
   int steps = 0;
   int splits = 1;
 
-  // Its columns are contiguous, and come in aligned pairs.
+  // Its columns are contiguous.
   Parts c;
+  bool c_has_aligned_pairs = false;
   int64_t c_row_stride = 0;
   int64_t c_batch_strides[2]{};
   // If set, gets the sums of a's rows. Not with a batch.

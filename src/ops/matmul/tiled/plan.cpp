@@ -42,9 +42,12 @@ bool has_kernels(DType dtype, const Machine& machine) {
   return machine.gpu != nullptr && machine.gpu->has_tiles && size_of(dtype) == 2;
 }
 
-int stages_for(int stage_tiles, int other_tiles, const Machine& machine, const Choices& chosen) {
-  const int room = (machine.gpu->shared_bytes_per_block - kSpareBytes) / kTileBytes - other_tiles;
-  const int most = std::min(room / stage_tiles, kMaxStages);
+int stages_for(int stage_tiles, int other_tiles, int blocks, const Machine& machine,
+               const Choices& chosen) {
+  constexpr int kReservedBytes = 1024;
+  const int bytes =
+      machine.gpu->shared_bytes_per_multiprocessor / blocks - kReservedBytes - kSpareBytes;
+  const int most = std::min((bytes / kTileBytes - other_tiles) / stage_tiles, kMaxStages);
   return std::clamp(chosen.number("stages").value_or(most), 1, most);
 }
 
@@ -63,7 +66,8 @@ struct Work {
         processors * std::max(products_per_step / machine.products_per_time / kEfficiency,
                               machine.time_to_move(elements_per_step) / kLoneLoadRate);
     // Filling the ring and storing the sums overlap nothing.
-    const double block = 3 + step * static_cast<double>(ceil_div(steps, splits));
+    const double storing = splits == 1 ? results / static_cast<double>(blocks_per_split) / 5000 : 0;
+    const double block = 3 + storing + step * static_cast<double>(ceil_div(steps, splits));
     const auto waves =
         static_cast<double>(ceil_div<int64_t>(blocks_per_split * splits, processors));
     const double partials =
@@ -94,8 +98,7 @@ std::optional<ReducePlan> plan_reduce(const Contraction& problem, bool sums_rows
   const Axis& n = problem.n;
   const Axis& k = problem.k;
   if (!has_kernels(problem.dtype, machine) || problem.bias != nullptr || problem.batch.size() > 2 ||
-      problem.reduced.size() > 1 || n.c != 1 || n.size % 2 != 0 ||
-      reinterpret_cast<uintptr_t>(problem.c) % 4 != 0 || (sums_rows && !problem.batch.empty())) {
+      problem.reduced.size() > 1 || n.c != 1 || (sums_rows && !problem.batch.empty())) {
     return std::nullopt;
   }
   const Axis outer = problem.reduced.empty() ? Axis{} : problem.reduced[0];
@@ -131,6 +134,7 @@ std::optional<ReducePlan> plan_reduce(const Contraction& problem, bool sums_rows
   pass.inner_steps = static_cast<int>(steps / outer.size);
   pass.steps = static_cast<int>(steps);
   pass.c_row_stride = m.c;
+  pass.c_has_aligned_pairs = n.size % 2 == 0 && reinterpret_cast<uintptr_t>(problem.c) % 4 == 0;
   for (int i = 0; i < 2; ++i) {
     pass.batches[i] = static_cast<int>(batch[i].size);
     pass.c_batch_strides[i] = batch[i].c;
@@ -156,7 +160,7 @@ std::optional<ReducePlan> plan_reduce(const Contraction& problem, bool sums_rows
     pass.splits = splits;
     if (is_chosen) break;
   }
-  pass.stages = stages_for(pass.block_rows + pass.block_columns, 0, machine, chosen);
+  pass.stages = stages_for(pass.block_rows + pass.block_columns, 0, 1, machine, chosen);
   return plan;
 }
 
@@ -206,8 +210,10 @@ std::optional<BackwardPlan> plan_backward(const Product& product, const Machine&
     pass.n = static_cast<int>(n.size);
     pass.n_tiles = static_cast<int>(std::bit_ceil<unsigned>(ceil_div(pass.n, kTile)));
     pass.groups = pass.k > kTile ? 2 : 1;
-    pass.stages =
-        stages_for(pass.n_tiles + pass.groups, pass.groups * (pass.n_tiles + 1), machine, chosen);
+    // A step of few tiles is short beside its waits, which a second block fills.
+    const int blocks = pass.n_tiles + pass.groups <= 3 ? 2 : 1;
+    pass.stages = stages_for(pass.n_tiles + pass.groups, pass.groups * (pass.n_tiles + 1), blocks,
+                             machine, chosen);
     pass.inner_steps = static_cast<int>(steps / rows[1].size);
     pass.steps = static_cast<int>(steps);
     pass.d_w_k_stride = k.strides[d_w];
@@ -221,6 +227,7 @@ std::optional<BackwardPlan> plan_backward(const Product& product, const Machine&
                     static_cast<double>(k.size * n.size)};
     pass.splits = work.best_splits(machine, chosen);
     plan.microseconds = work.time(pass.splits, machine);
+    if (!chosen.number("splits")) pass.splits = std::min(pass.splits * blocks, pass.steps);
     return plan;
   }
   return std::nullopt;

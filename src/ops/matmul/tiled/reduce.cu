@@ -108,14 +108,10 @@ FUSEGRAD_DEVICE void multiply_all(const Reduce& pass, const Share& share, const 
   FUSEGRAD_UNROLL
   for (int i = 0; i < kRows; ++i) {
     const int first_row = share.first_row + (own_tiles + i) * kTile;
-    FUSEGRAD_UNROLL
-    for (int j = 0; j < 32 * kColumns; j += 2) {
-      const int row = first_row + cuda::product_row(j);
-      const int column = cuda::product_column(j);
-      if (row >= pass.m || column >= pass.n - share.first_column) continue;
-      store_part<T>(pass.c, share.split, origin + row * pass.c_row_stride + column,
-                    {sums[i][j], sums[i][j + 1]});
-    }
+    store_product<T>(pass.c, share.split, origin + first_row * pass.c_row_stride,
+                     {pass.m - first_row, pass.n - share.first_column, pass.c_row_stride, 1,
+                      pass.c_has_aligned_pairs},
+                     sums[i]);
     if constexpr (kSumsRows)
       store_row_sums<T>(pass.row_sums, share.split, first_row, pass.m, row_sums[i]);
   }
