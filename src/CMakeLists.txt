@@ -26,6 +26,7 @@ set(host_sources
   ops/matmul/product.cpp
   ops/matmul/tiled/plan.cpp
   ops/matmul/tiled/run.cpp
+  ops/matmul/vector.cpp
   ops/norm_multiply_dropout/op.cpp
   ops/sampled_softmax/op.cpp
   ops/slices/cpu.cpp
@@ -44,6 +45,7 @@ set(simd_sources
   ops/embedding/kernels.cpp
   ops/layer_norm/kernels.cpp
   ops/matmul/direct/sum_rows_simd.cpp
+  ops/matmul/vector_simd.cpp
   ops/norm_multiply_dropout/kernels.cpp
   ops/var_mean/kernels.cpp
   row/cpu/mask.cpp)
@@ -124,6 +126,7 @@ if(FUSEGRAD_HAS_CUDA)
   target_compile_definitions(fusegrad_internals INTERFACE FUSEGRAD_WITH_CUDA)
 elseif(FUSEGRAD_TESTS)
   list(APPEND kernel_sources ${hopper_sources})
+  set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_OPTIONS -Wno-psabi)
   set_source_files_properties(${kernel_sources} PROPERTIES LANGUAGE CXX)
   target_sources(fusegrad PRIVATE ${kernel_sources} ${PROJECT_SOURCE_DIR}/tests/cpp/emulator/runtime.cpp)
   target_include_directories(fusegrad_internals INTERFACE ${PROJECT_SOURCE_DIR}/tests/cpp)

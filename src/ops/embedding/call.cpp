@@ -173,7 +173,7 @@ void Call::sort_and_sum(const TableSum& sum, const Plan& plan, const Results& re
   check_(pass.key_shift + std::bit_width<uint64_t>(sum.ids.limit - 1) < 64,
          "the ids times the table's rows must be under 2^61, but are ", count, " and ",
          sum.ids.limit);
-  const int64_t tiles =
+  const auto tiles =
       ceil_div<int64_t>(count, context_.device == Device::kCuda ? Sort::kGpuTile : Sort::kCpuTile);
   // One allocation, for the host's time. The counts come first, as they must be aligned.
   const int64_t counts = (tiles + 1) * pass.bins();

@@ -165,7 +165,11 @@ void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
   aligned.copies[1] |= aligned.padded_n != n;
   aligned.copies[2] |= aligned.padded_m != m;
   aligned.microseconds = time_of(aligned, problem, machine, 8);
-  if (1.1 * aligned.microseconds < plan.microseconds) plan = std::move(aligned);
+  // From a misaligned address, the vendor's GEMM rounds the product before it adds a bias.
+  const auto addresses =
+      reinterpret_cast<uintptr_t>(problem.a) | reinterpret_cast<uintptr_t>(problem.b);
+  const bool must_align = problem.bias != nullptr && addresses % 16 != 0;
+  if (must_align || 1.1 * aligned.microseconds < plan.microseconds) plan = std::move(aligned);
 }
 
 }  // namespace

@@ -70,6 +70,8 @@ void Call::run(const char* name, const Contraction& problem, const Plan& plan, v
     blas::run(context_, gemm_, problem, *calls);
   } else if (const auto* tiles = std::get_if<tiled::ReducePlan>(&plan)) {
     tiled::run(context_, problem, *tiles, row_sums);
+  } else if (const auto* loops = std::get_if<vector::Plan>(&plan)) {
+    vector::run(context_, problem, *loops);
   } else if constexpr (kCudaBuilt) {
     direct::run(context_, problem, std::get<direct::Plan>(plan));
   }

@@ -26,7 +26,13 @@ bool prefers(Strategy strategy, double time, double time_to_beat, const Choices&
 
 Plan plan_for(const Contraction& problem, const Machine& machine, const Choices& chosen) {
   Plan best = blas::plan_for(problem, machine, chosen);
-  if (machine.gpu == nullptr) return best;
+  if (machine.gpu == nullptr) {
+    std::optional<vector::Plan> own = vector::plan_for(problem);
+    if (!own || !prefers(Strategy::kDirect, 0, 1, chosen)) return best;
+    own->microseconds =
+        machine.time_of_pass(static_cast<double>(problem.results() * problem.terms()));
+    return *own;
+  }
   double time_to_beat = kClearly * time_of(best);
   const auto consider = [&](Strategy strategy, const auto& plan, double margin) {
     if (!plan || !prefers(strategy, plan->microseconds * margin, time_to_beat, chosen)) return;

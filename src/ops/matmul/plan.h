@@ -8,10 +8,11 @@
 #include "ops/matmul/direct/direct.h"
 #include "ops/matmul/direct/sum_rows.h"
 #include "ops/matmul/tiled/plan.h"
+#include "ops/matmul/vector.h"
 
 namespace fusegrad::matmul {
 
-using Plan = std::variant<blas::Plan, direct::Plan, tiled::ReducePlan>;
+using Plan = std::variant<blas::Plan, direct::Plan, tiled::ReducePlan, vector::Plan>;
 
 Plan plan_for(const Contraction& problem, const Machine& machine, const Choices& chosen = {});
 

@@ -1,5 +1,7 @@
 #include "fusegrad/matmul.h"
 
+#include <cmath>
+
 #include "core/check.h"
 #include "core/layout.h"
 #include "emulator/simt.h"
@@ -106,7 +108,9 @@ class MatmulTest : public BackendTest {
     gemms_ = 0;
     backward(context_, counting_gemm_, op, grad.view(), {d_a.view, d_b.view});
     const Expected expected(a.view, b.view, grad.view());
-    EXPECT_TRUE(is_rounded(out.view(), expected.out));
+    // A lone sum may cancel to far less than the size that it had on the way.
+    EXPECT_TRUE(is_rounded(out.view(), expected.out,
+                           out.view().numel() == 1 ? std::sqrt(a_sizes.back()) : 1));
     EXPECT_TRUE(is_rounded(d_a.view, expected.d_a));
     EXPECT_TRUE(is_rounded(d_b.view, expected.d_b));
     return gemms_;
@@ -173,6 +177,14 @@ TEST_P(MatmulTest, PadsOddSidesOfLargeProducts) {
   expect_right_linear(DType::kBFloat16, {130, 136}, 137);
 }
 
+TEST_P(MatmulTest, TakesLongVectors) {
+  for (const int transposed : {0, 3}) {
+    expect_right(DType::kBFloat16, {300}, {2, 300, 37}, transposed);
+    expect_right(DType::kFloat64, {2, 17, 21}, {21}, transposed);
+  }
+  expect_right(DType::kFloat32, {70001}, {70001}, 0);
+}
+
 TEST_P(MatmulTest, GivesZerosForEmptySums) {
   EXPECT_EQ(expect_right(DType::kFloat32, {0, 3, 4}, {4, 5}, 0), 0);
   EXPECT_EQ(expect_right(DType::kFloat32, {3, 0}, {2, 0, 5}, 0), 0);
@@ -190,6 +202,8 @@ TEST_P(MatmulTest, AddsAndSumsABias) {
 
 INSTANTIATE_TEST_SUITE_P(Backends, MatmulTest,
                          ::testing::Values(Backend{Device::kCpu, "isa=baseline"},
+                                           Backend{Device::kCpu, "isa=avx2"},
+                                           Backend{Device::kCpu, "isa=avx512"},
                                            Backend{Device::kCpu, "isa=baseline route=fold"},
                                            Backend{Device::kCpu, "isa=baseline route=batch"},
                                            Backend{Device::kCpu, "isa=baseline route=loop"},

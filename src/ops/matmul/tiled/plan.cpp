@@ -42,13 +42,13 @@ bool has_kernels(DType dtype, const Machine& machine) {
   return machine.gpu != nullptr && machine.gpu->has_tiles && size_of(dtype) == 2;
 }
 
-int stages_for(int stage_tiles, int other_tiles, int blocks, const Machine& machine,
+int stages_for(int stage_tiles, int other_tiles, int blocks, int enough, const Machine& machine,
                const Choices& chosen) {
   constexpr int kReservedBytes = 1024;
   const int bytes =
       machine.gpu->shared_bytes_per_multiprocessor / blocks - kReservedBytes - kSpareBytes;
   const int most = std::min((bytes / kTileBytes - other_tiles) / stage_tiles, kMaxStages);
-  return std::clamp(chosen.number("stages").value_or(most), 1, most);
+  return std::clamp(chosen.number("stages").value_or(enough), 1, most);
 }
 
 // What decides a kernel's time, for any number of splits.
@@ -160,7 +160,7 @@ std::optional<ReducePlan> plan_reduce(const Contraction& problem, bool sums_rows
     pass.splits = splits;
     if (is_chosen) break;
   }
-  pass.stages = stages_for(pass.block_rows + pass.block_columns, 0, 1, machine, chosen);
+  pass.stages = stages_for(pass.block_rows + pass.block_columns, 0, 1, kMaxStages, machine, chosen);
   return plan;
 }
 
@@ -212,8 +212,10 @@ std::optional<BackwardPlan> plan_backward(const Product& product, const Machine&
     pass.groups = pass.k > kTile ? 2 : 1;
     // A step of few tiles is short beside its waits, which a second block fills.
     const int blocks = pass.n_tiles + pass.groups <= 3 ? 2 : 1;
+    // Some 15 tiles in flight fill a multiprocessor's share of the memory's rate; more are slower.
+    const int enough = std::max(15 / blocks / (pass.n_tiles + pass.groups), 2);
     pass.stages = stages_for(pass.n_tiles + pass.groups, pass.groups * (pass.n_tiles + 1), blocks,
-                             machine, chosen);
+                             enough, machine, chosen);
     pass.inner_steps = static_cast<int>(steps / rows[1].size);
     pass.steps = static_cast<int>(steps);
     pass.d_w_k_stride = k.strides[d_w];
