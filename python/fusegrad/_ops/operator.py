@@ -47,8 +47,8 @@ class Operator:
     differentiable ATen calls. When gradients are recorded, `node` is attached to the kernel's
     outputs. Without one, or in a call that `unless` picks, `differentiate` runs instead, or else
     the formula, as for most backward operators. These functions get every argument, by position.
-    `trace` may rewrite the arguments of a call through `torch.ops`. `reads_conjugate_views` says
-    that the kernels heed a tensor's conjugate bit, so the dispatcher need not copy it for them.
+    `trace` may rewrite the arguments of a call through `torch.ops`. `reads_conjugate_views` adds
+    a last argument, `conjugated`, through which the kernels take such views without a copy.
     """
 
     def __init__(

@@ -117,7 +117,12 @@ FUSEGRAD_DEVICE void await_tile_stores() {
 }
 
 // Products run in the background, in batches. A group's threads all make these calls.
-FUSEGRAD_DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+FUSEGRAD_DEVICE void begin_products() {
+  // Lanes may leave a barrier's loop at different times, and these instructions need them together.
+  sync_warp();
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
 FUSEGRAD_DEVICE void end_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Until only the last `kPending` batches may still be running.

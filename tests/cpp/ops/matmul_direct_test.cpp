@@ -36,9 +36,9 @@ Contraction contraction_of(const Shape& shape, DType dtype) {
   Axis axes[]{{shape.m}, {shape.n}, {shape.k}, {shape.p}, {shape.q}, {shape.r}};
   const auto lay_out = [&](const std::string& letters, int64_t Axis::*tensor) {
     int64_t stride = 1;
-    for (auto letter = letters.rbegin(); letter != letters.rend(); ++letter) {
-      Axis& axis = axes[kLetters.find(static_cast<char>(std::tolower(*letter)))];
-      axis.*tensor = std::isupper(*letter) != 0 ? -stride : stride;
+    for (const char letter : std::string(letters.rbegin(), letters.rend())) {
+      Axis& axis = axes[kLetters.find(static_cast<char>(std::tolower(letter)))];
+      axis.*tensor = std::isupper(letter) != 0 ? -stride : stride;
       stride *= axis.size;
     }
   };
