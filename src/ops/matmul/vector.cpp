@@ -56,8 +56,7 @@ void run(const Context& context, const Contraction& problem, const Plan& plan) {
     step_along(problem.n, plan.columns, index, at);
     task.n.size = at.size;
     step_along(problem.m, 1, index, at);
-    for (auto axis = problem.batch.rbegin(); axis != problem.batch.rend(); ++axis)
-      step_along(*axis, 1, index, at);
+    for (size_t i = problem.batch.size(); i-- > 0;) step_along(problem.batch[i], 1, index, at);
     step_along(problem.k, plan.terms, index, at);
     task.k.size = at.size;
     for (const Axis& axis : problem.reduced) step_along(axis, 1, index, at);
