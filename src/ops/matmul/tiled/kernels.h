@@ -50,7 +50,8 @@ struct Reduce {
   bool c_has_aligned_pairs = false;
   int64_t c_row_stride = 0;
   int64_t c_batch_strides[2]{};
-  // If set, gets the sums of a's rows. Not with a batch.
+  // If set, gets the sums of a's rows. Not with a batch, nor with four rows of tiles, which
+  // leave no registers for them.
   Parts row_sums;
 };
 

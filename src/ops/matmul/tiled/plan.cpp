@@ -140,6 +140,7 @@ std::optional<ReducePlan> plan_reduce(const Contraction& problem, bool sums_rows
     pass.c_batch_strides[i] = batch[i].c;
   }
   for (const auto& [rows, columns] : {std::pair{2, 4}, {4, 2}, {2, 2}}) {
+    if (sums_rows && rows == 4) continue;
     const int64_t loaded =
         std::min<int64_t>(m.size, rows * kTile) + std::min<int64_t>(n.size, columns * kTile);
     const Work work{

@@ -128,11 +128,15 @@ reduce_kernel(FUSEGRAD_CONSTANT Reduce pass) {
   cuda::admit_next_kernel();
   if (cuda::thread_x() >= kMultiplyingThreads) {
     if (cuda::thread_x() == kMultiplyingThreads) load_all(pass, share, tiles, control);
-  } else if (pass.row_sums.data != nullptr && share.first_column == 0) {
-    multiply_all<T, kAcrossA, kAcrossB, kRows, kColumns, true>(pass, share, tiles, control);
-  } else {
-    multiply_all<T, kAcrossA, kAcrossB, kRows, kColumns, false>(pass, share, tiles, control);
+    return;
   }
+  if constexpr (kRows == 1) {
+    if (pass.row_sums.data != nullptr && share.first_column == 0) {
+      return multiply_all<T, kAcrossA, kAcrossB, kRows, kColumns, true>(pass, share, tiles,
+                                                                        control);
+    }
+  }
+  multiply_all<T, kAcrossA, kAcrossB, kRows, kColumns, false>(pass, share, tiles, control);
 }
 
 }  // namespace
