@@ -9,14 +9,17 @@
 #include <cmath>
 #include <cstdint>
 #include <functional>
+#include <type_traits>
 #include <utility>
 
 #include "core/cuda/runtime.h"
 #include "core/floats.h"
 
 #define FUSEGRAD_DEVICE inline
-#define FUSEGRAD_KERNEL(threads) void
-#define FUSEGRAD_KERNEL_FOR(threads, blocks) void
+#define FUSEGRAD_KERNEL(threads) FUSEGRAD_KERNEL_FOR(threads, 1)
+// `void`, for the launch bounds that a GPU can meet.
+#define FUSEGRAD_KERNEL_FOR(threads, blocks) \
+  std::enable_if_t<((threads) <= 1024 && (threads) * (blocks) <= 2048)>
 #define FUSEGRAD_CONSTANT const
 #define FUSEGRAD_UNROLL
 #define FUSEGRAD_UNROLL_BY(count)
