@@ -22,11 +22,13 @@ set(host_sources
   ops/matmul/direct/plan.cpp
   ops/matmul/direct/sum_rows.cpp
   ops/matmul/op.cpp
+  ops/matmul/pieces.cpp
   ops/matmul/plan.cpp
   ops/matmul/product.cpp
   ops/matmul/tiled/plan.cpp
   ops/matmul/tiled/run.cpp
   ops/matmul/vector.cpp
+  ops/matmul/widened.cpp
   ops/norm_multiply_dropout/op.cpp
   ops/sampled_softmax/op.cpp
   ops/slices/cpu.cpp
@@ -46,6 +48,7 @@ set(simd_sources
   ops/layer_norm/kernels.cpp
   ops/matmul/direct/sum_rows_simd.cpp
   ops/matmul/vector_simd.cpp
+  ops/matmul/widened_simd.cpp
   ops/norm_multiply_dropout/kernels.cpp
   ops/var_mean/kernels.cpp
   row/cpu/mask.cpp)

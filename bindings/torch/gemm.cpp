@@ -2,6 +2,7 @@
 
 #include <array>
 #include <utility>
+#include <vector>
 
 namespace fusegrad::bindings {
 namespace {
@@ -15,15 +16,24 @@ Result dispatch(const char* name, const char* overload, const Arguments&... argu
 
 void multiply(const Call& call, const GemmCall& gemm) {
   const bool is_batch = gemm.batches > 1;
+  std::vector<Tensor> resolved;
   const auto tensor_of = [&](const GemmCall::Matrices& each, int64_t rows, int64_t columns) {
     const DType dtype = &each == &gemm.c ? gemm.c_dtype : gemm.dtype;
+    const auto first_matrix = [&] {
+      return call.borrow(
+          {each.data, {dtype, {rows, columns}}, {each.row_stride, each.column_stride}});
+    };
+    const auto batch_of = [&](const void* data, const Dims& strides) {
+      return call.borrow({data, {dtype, {gemm.batches, rows, columns}}, strides});
+    };
+    // bmm would conjugate a shared matrix once for each of the batch.
+    if (is_batch && each.conjugated && each.batch_stride == 0) {
+      const Tensor& one = resolved.emplace_back(conjugate_of(first_matrix()));
+      return batch_of(one.const_data_ptr(), {0, one.stride(0), one.stride(1)});
+    }
     const Tensor tensor =
-        is_batch
-            ? call.borrow({each.data,
-                           {dtype, {gemm.batches, rows, columns}},
-                           {each.batch_stride, each.row_stride, each.column_stride}})
-            : call.borrow(
-                  {each.data, {dtype, {rows, columns}}, {each.row_stride, each.column_stride}});
+        is_batch ? batch_of(each.data, {each.batch_stride, each.row_stride, each.column_stride})
+                 : first_matrix();
     return each.conjugated ? dispatch<Tensor>("aten::_conj", "", tensor) : tensor;
   };
   const Tensor a = tensor_of(gemm.a, gemm.m, gemm.k);

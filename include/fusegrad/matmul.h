@@ -25,6 +25,7 @@ struct GemmCall {
     bool conjugated = false;
   };
 
+  // The product's; or float32 for a 16-bit product, on a CPU that has no multiply for it.
   DType dtype = DType::kFloat32;
   // `dtype`; or float32, for a batch of 16-bit matrices on a GPU.
   DType c_dtype = DType::kFloat32;

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from . import _native
 from ._torch_private import transforms_active
@@ -29,6 +30,25 @@ def portable() -> Iterator[None]:
 
 def portable_requested() -> bool:
     return _portable_depth > 0
+
+
+def _has_own_hook(kind: type) -> bool:
+    for base in kind.__mro__:
+        if "__torch_function__" in base.__dict__:
+            # Parameter's is the marker with which a subclass turns the protocol off.
+            hook = base.__dict__["__torch_function__"]
+            return base is not Tensor and hook is not Parameter.__torch_function__
+    return False
+
+
+def overrides_pytorch(*arguments: object) -> bool:
+    """Whether one gives PyTorch's functions its own meaning, as a quantised weight does."""
+    for argument in arguments:
+        kind = type(argument)
+        is_usual = kind is Tensor or kind is Parameter or argument is None
+        if not is_usual and _has_own_hook(kind):
+            return True
+    return False
 
 
 @functools.cache

@@ -2,12 +2,14 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ._ops.checks import Check
 from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
+from ._routing import overrides_pytorch
 
 __all__ = ["Embedding", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
 
@@ -17,6 +19,9 @@ class Embedding(torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight  # A parametrization makes a new tensor at every read.
+        if overrides_pytorch(input, weight):
+            options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+            return functional.embedding(input, weight, self.padding_idx, *options)
         if self.max_norm is not None:
             torch.embedding_renorm_(
                 weight.detach(), input.contiguous(), self.max_norm, self.norm_type
@@ -34,7 +39,9 @@ class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on fusegrad's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+        weight, bias = self.weight, self.bias
+        function = functional.layer_norm if overrides_pytorch(input, weight, bias) else layer_norm
+        return function(input, self.normalized_shape, weight, bias, self.eps)
 
 
 class Linear(torch.nn.Linear):
@@ -48,7 +55,10 @@ class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on fusegrad's kernels."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.normalized_shape, self.weight, self.eps)
+        weight = self.weight
+        if overrides_pytorch(x, weight):
+            return functional.rms_norm(x, self.normalized_shape, weight, self.eps)
+        return rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
 class NormMultiplyDropout(torch.nn.Module):

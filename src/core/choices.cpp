@@ -11,10 +11,10 @@ namespace fusegrad {
 namespace {
 
 constexpr Check kCheck{"plan preferences"};
-constexpr std::string_view kKeys[] = {"access",     "chunk",    "clear",    "digit",   "isa",
-                                      "packs",      "prefetch", "rotate",   "rounds",  "route",
-                                      "splits",     "stages",   "strategy", "lanes",   "form",
-                                      "row_blocks", "storage",  "strip",    "threads", "tiles"};
+constexpr std::string_view kKeys[] = {
+    "access", "chunk",      "clear",   "digit",  "isa",     "packs",    "prefetch",
+    "rotate", "rounds",     "route",   "splits", "stages",  "strategy", "lanes",
+    "form",   "row_blocks", "storage", "strip",  "threads", "tiles",    "widen"};
 
 std::mutex current_mutex;
 Choices current;

@@ -30,6 +30,18 @@ bool widen_unit(StridedCopy& plan) {
   return true;
 }
 
+template <class T>
+void copy_units(const StridedCopy& plan, int64_t begin, int64_t end) {
+  const StridedCopy::Axis inner = plan.axes[0];
+  plan.for_each_run(begin, end, [&](StridedCopy::Offsets offsets, int64_t run) {
+    T* to = static_cast<T*>(plan.to) + offsets.to;
+    const T* from = static_cast<const T*>(plan.from) + offsets.from;
+    for (int64_t i = 0; i < run; ++i) to[i * inner.to_stride] = from[i * inner.from_stride];
+  });
+}
+
+}  // namespace
+
 StridedCopy plan_copy(const OutputView& to, const TensorView& from) {
   StridedCopy plan{to.mutable_data(), from.data, to.numel(), size_of(to.dtype), 1, {{1, 1, 1}}};
   for (size_t dim = to.sizes.size(); dim-- > 0;) {
@@ -45,37 +57,20 @@ StridedCopy plan_copy(const OutputView& to, const TensorView& from) {
       plan.axes[plan.rank++] = axis;
     }
   }
-  while (widen_unit(plan)) {
-  }
   return plan;
 }
 
-template <class T>
-void copy_units(const StridedCopy& plan, int64_t begin, int64_t end) {
-  const StridedCopy::Axis inner = plan.axes[0];
-  while (begin < end) {
-    const StridedCopy::Offsets offsets = plan.locate(begin);
-    T* to = static_cast<T*>(plan.to) + offsets.to;
-    const T* from = static_cast<const T*>(plan.from) + offsets.from;
-    const int64_t run = std::min(end - begin, inner.size - begin % inner.size);
-    for (int64_t i = 0; i < run; ++i) to[i * inner.to_stride] = from[i * inner.from_stride];
-    begin += run;
-  }
-}
-
-}  // namespace
-
 void copy(const Context& context, const OutputView& to, const TensorView& from) {
   if (to.numel() == 0) return;
-  const StridedCopy plan = plan_copy(to, from);
+  StridedCopy plan = plan_copy(to, from);
+  while (widen_unit(plan)) {
+  }
   if constexpr (kCudaBuilt) {
     if (context.device == Device::kCuda) return cuda::copy(context, plan);
   }
-  constexpr int64_t kUnitsPerTask = 16384;
-  for_each_task(context, ceil_div(plan.units, kUnitsPerTask), [&](int64_t task) {
-    const int64_t begin = task * kUnitsPerTask;
-    with_unit_type(plan.unit_bytes, [&](auto unit) {
-      copy_units<decltype(unit)>(plan, begin, std::min(begin + kUnitsPerTask, plan.units));
+  with_unit_type(plan.unit_bytes, [&](auto unit) {
+    for_each_share(context, plan, [&](int64_t begin, int64_t end) {
+      copy_units<decltype(unit)>(plan, begin, end);
     });
   });
 }

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/compiler.h"
+#include "core/cpu.h"
 #include "fusegrad/context.h"
 #include "fusegrad/tensor.h"
 
@@ -53,7 +54,28 @@ struct StridedCopy {
     }
     return offsets;
   }
+
+  // Calls `visit(offsets, count)` for each run of units [begin, end) along the innermost axis.
+  template <class Visit>
+  void for_each_run(int64_t begin, int64_t end, Visit visit) const {
+    while (begin < end) {
+      const int64_t count = lesser(end - begin, axes[0].size - begin % axes[0].size);
+      visit(locate(begin), count);
+      begin += count;
+    }
+  }
 };
+
+// Its units are single elements.
+StridedCopy plan_copy(const OutputView& to, const TensorView& from);
+
+// Calls `run(begin, end)` for shares of the units, on the context's threads.
+template <class Run>
+void for_each_share(const Context& context, const StridedCopy& plan, Run run) {
+  constexpr int64_t kUnits = 16384;
+  for_each_task(context, ceil_div(plan.units, kUnits),
+                [&](int64_t task) { run(task * kUnits, lesser((task + 1) * kUnits, plan.units)); });
+}
 
 struct alignas(16) Bytes16 {
   uint32_t words[4];

@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <cstdlib>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "core/check.h"
 
 namespace fusegrad {
@@ -40,6 +44,22 @@ Isa best_isa() {
     return limited ? std::min(detect_isa(), parse_isa(limit)) : detect_isa();
   }();
   return isa;
+}
+
+bool cpu_lacks_multiply([[maybe_unused]] DType dtype) {
+#ifdef __x86_64__
+  // Older compilers have no name for these features. Asking is slow in a virtual machine.
+  const auto feature = [](unsigned subleaf, int word, int bit) {
+    unsigned words[4]{};
+    __get_cpuid_count(7, subleaf, &words[0], &words[1], &words[2], &words[3]);
+    return best_isa() == Isa::kAvx512 && (words[word] >> bit & 1) != 0;
+  };
+  static const bool has_avx512_bf16 = feature(1, 0, 5);
+  static const bool has_avx512_fp16 = feature(0, 3, 23);
+  if (dtype == DType::kBFloat16) return !has_avx512_bf16;
+  if (dtype == DType::kFloat16) return !has_avx512_fp16;
+#endif
+  return false;
 }
 
 }  // namespace fusegrad

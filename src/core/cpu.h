@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "fusegrad/context.h"
+#include "fusegrad/tensor.h"
 
 namespace fusegrad {
 
@@ -23,6 +24,9 @@ Isa parse_isa(std::string_view name);
 
 // The best that this CPU has, but no better than the FUSEGRAD_CPU_ISA variable names.
 Isa best_isa();
+
+// Whether this is a 16-bit dtype, and the CPU is known to have no multiply for it.
+bool cpu_lacks_multiply(DType dtype);
 
 // Calls `visit` with `isa` as a compile-time constant.
 template <class Visit>

@@ -174,3 +174,16 @@ def assert_matches(function, formula, tensors, *, scale=1.0, lay_out=lambda t: t
         tensors, twins = [*tensors, *incoming], [*twins, *incoming_twins]
     for tensor, twin in zip(tensors, twins, strict=True):
         assert tensor is None or torch.equal(tensor.double(), twin)
+
+
+def assert_same_bits_at_any_thread_count(call):
+    """`call` returns tensors."""
+    original, runs = torch.get_num_threads(), []
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            runs.append(call())
+    finally:
+        torch.set_num_threads(original)
+    for run in runs[1:]:
+        assert all(map(torch.equal, run, runs[0]))

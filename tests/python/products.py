@@ -38,7 +38,10 @@ LAYOUTS = {
 _BLAS = [f"strategy=blas route={route}" for route in ("fold", "batch", "loop")]
 _DIRECT = [f"strategy=direct {more}" for more in ("", "access=1", "access=2 splits=3", "lanes=4")]
 PLANS = {
-    "cpu": [*_BLAS, *(f"strategy=direct isa={isa}" for isa in ("baseline", "avx2", "avx512"))],
+    "cpu": [
+        *(f"{plan} widen={widens}" for widens in (0, 1) for plan in _BLAS),
+        *(f"strategy=direct widen=1 isa={isa}" for isa in ("baseline", "avx2", "avx512")),
+    ],
     "cuda": [
         *_BLAS,
         *_DIRECT,

@@ -194,17 +194,13 @@ def test_stacked_tables_and_ids_match_a_loop(device, name):
 def test_same_bits_every_run_and_at_any_thread_count(device, name, rows, width):
     shape = (150_000 // width, 5)
     factors, ids = problem(device, shape, rows, width, torch.float32, "zipf")
-    runs, original = [], torch.get_num_threads()
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            output = ours(name)(*factors, ids)
-            incoming = runs[0][0] if runs else output.detach()
-            runs.append([output.detach(), *torch.autograd.grad(output, factors, incoming)])
-    finally:
-        torch.set_num_threads(original)
-    for run in runs[1:]:
-        assert all(map(torch.equal, run, runs[0]))
+    incoming = ours(name)(*factors, ids).detach()
+
+    def run():
+        output = ours(name)(*factors, ids)
+        return [output.detach(), *torch.autograd.grad(output, factors, incoming)]
+
+    oracle.assert_same_bits_at_any_thread_count(run)
 
 
 @pytest.mark.parametrize("name", MAIN)

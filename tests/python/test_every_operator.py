@@ -130,17 +130,12 @@ def test_stale_memory_never_shows(call, width):
 def test_same_bits_every_run_and_at_any_thread_count(call, shape):
     tensors = call.tensors(shape)
     incoming = [torch.randn_like(output) for output in call.ours(*tensors)]
-    runs = []
-    original = torch.get_num_threads()
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            outputs = call.ours(*tensors)
-            runs.append([*outputs, *torch.autograd.grad(outputs, tensors, incoming)])
-    finally:
-        torch.set_num_threads(original)
-    for run in runs[1:]:
-        assert all(map(torch.equal, run, runs[0]))
+
+    def run():
+        outputs = call.ours(*tensors)
+        return [*outputs, *torch.autograd.grad(outputs, tensors, incoming)]
+
+    oracle.assert_same_bits_at_any_thread_count(run)
 
 
 def test_outputs_are_freed_without_the_garbage_collector(call):

@@ -173,6 +173,32 @@ def test_a_sum_over_a_broadcast_batch_does_not_stall_in_16_bits(device, route):
     assert d_a.tolist() == [[4096] * 8] * 8
 
 
+@pytest.mark.parametrize("batch", [2**11, 2**16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_the_error_of_a_sum_over_a_broadcast_batch_does_not_grow(device, batch, dtype):
+    grad, a = torch.rand(2, 2, batch, 8, 8, dtype=dtype, device=device)
+    _, d_b = fusegrad.matmul_backward(grad, a, a[:, :1], (False, True))
+    expected = (exact(a).mH @ exact(grad)).sum(1, keepdim=True)
+    assert (d_b - expected).abs().max() < 4e-7 * expected.abs().max()
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+@given(data=st.data())
+def test_operands_and_gradients_that_repeat_along_any_axes(device, name, data):
+    def repeating(shape):
+        stored = [data.draw(st.sampled_from([size, 1])) for size in shape]
+        return random(stored, dtype, device, whole=True).detach().expand(shape)
+
+    function, definition, shapes = FUNCTIONS[name]
+    dtype = data.draw(st.sampled_from([torch.float32, torch.complex64]))
+    tensors = [repeating(each).requires_grad_() for each in data.draw(shapes(products.small_sizes))]
+    grad = repeating(definition(*tensors).shape)
+    with taking(data.draw(products.routes(device))):
+        actual = step(function, tensors, grad)
+    expected = step(definition, [exact(tensor) for tensor in tensors], exact(grad))
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_dtype=False)
+
+
 @pytest.mark.parametrize("count", [65_535, 65_536, 65_537])
 @pytest.mark.parametrize("plan", ["", "strategy=blas route=batch"])
 def test_batches_around_a_grid_limit(device, count, plan):

@@ -140,12 +140,38 @@ def test_tiny_and_thin_gradients_take_a_few_kernels_of_ours(gpu, function, shape
     ],
     ids=str,
 )
-def test_a_broadcast_operand_is_never_expanded(device, shapes):
-    tensors = operands(shapes, device)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_a_broadcast_operand_is_never_expanded(device, shapes, dtype):
+    tensors = operands(shapes, device, dtype)
     matrices = torch.broadcast_shapes(*(shape[:-2] for shape in shapes)).numel()
-    expanded = 4 * matrices * max(shape[-2] * shape[-1] for shape in shapes)
+    expanded = dtype.itemsize * matrices * max(shape[-2] * shape[-1] for shape in shapes)
     for call in (partial(fusegrad.matmul, *tensors), backward_of(fusegrad.matmul, tensors)):
         assert extra_bytes(call, device) < expanded / 2
+
+
+@pytest.mark.parametrize("stored", [(1, 1), (None, 1), (1, None)], ids=str)
+@pytest.mark.parametrize("columns", [48, 192])
+@pytest.mark.parametrize("batch", [(), (3,)], ids=str)
+def test_a_gradient_that_repeats_is_copied_once_at_most(device, stored, columns, batch):
+    a, b = operands([(*batch, 256, 96), (*batch, 96, columns)], device)
+    output = fusegrad.matmul(a, b)
+    grad = torch.randn(256, columns, device=device)[: stored[0], : stored[1]]
+    grad = grad.expand_as(output)
+    backward = partial(torch.autograd.grad, output, [a, b], grad, retain_graph=True)
+    assert extra_bytes(backward, device) < 1.1 * output.nbytes
+
+
+def test_rows_that_repeat_are_multiplied_once(device):
+    rows, weight = operands([(64, 256), (256, 4)], device)
+    forward = partial(fusegrad.matmul, rows.expand(512, 64, 256), weight)
+    assert extra_bytes(forward, device) <= rows.nbytes
+
+
+def test_widening_has_bounded_scratch_memory():
+    tensors = operands([(30_000, 256), (256, 256)], "cpu", torch.bfloat16)
+    with taking("widen=1"):
+        for call in (partial(fusegrad.matmul, *tensors), backward_of(fusegrad.matmul, tensors)):
+            assert extra_bytes(call, "cpu") <= 8 * 2**20
 
 
 def test_conjugate_transposes_cost_no_copy(device):

@@ -63,6 +63,10 @@ def test_mismatched_shapes_are_both_shown(refuses, a, b):
             (matmul_backward, torch.ones(2).double(), (2, 3), (3,)),
         ),
         (
+            "a must be a dense tensor, but is sparse or nested",
+            (matmul_backward, (2,), torch.ones(2, 3).to_sparse(), (3,)),
+        ),
+        (
             "mask must be a pair of booleans, but is [True]",
             (matmul_backward, (), (3,), (3,), [True]),
         ),

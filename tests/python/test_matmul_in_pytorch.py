@@ -9,6 +9,7 @@ from products import exact, random, step
 from tables import taking
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusegrad
 
@@ -192,6 +193,33 @@ def test_compiles_under_autocast(route):
     compiled = torch.compile(fusegrad.linear, backend="aot_eager", fullgraph=True)
     with taking(route), torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(compiled(*tensors), functional.linear(*tensors), rtol=0, atol=0)
+
+
+def test_compiles_with_a_batch_size_that_depends_on_data():
+    def function(x, keep, b):
+        kept = x[keep]
+        return fusegrad.matmul(fusegrad.matmul(kept, kept.mT), b)
+
+    x, keep, b = torch.randn(4, 3, 2), torch.tensor([True, False, True, True]), torch.randn(1, 3, 5)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        actual = torch.compile(function, backend="aot_eager", fullgraph=True)(x, keep, b)
+    torch.testing.assert_close(actual, x[keep] @ x[keep].mT @ b)
+
+
+@pytest.mark.parametrize("name", ["matmul", "linear"])
+@pytest.mark.parametrize("frozen", [(), (0,), (0, 1)], ids=str)
+def test_flops_are_counted_as_pytorchs_are(name, frozen):
+    def counted(function):
+        with FlopCounterMode(display=False) as mode:
+            step(function, tensors, grad)
+        return mode.get_total_flops()
+
+    ours, theirs, _ = CALLS[name]
+    tensors = [
+        each.requires_grad_(i not in frozen) for i, each in enumerate(arguments(name, "cpu"))
+    ]
+    grad = theirs(*tensors).detach()
+    assert counted(ours) == counted(theirs) > 0
 
 
 def test_matmul_backward_compiles():

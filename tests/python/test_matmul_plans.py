@@ -2,11 +2,14 @@
 
 from itertools import product
 
+import oracle
 import products
 import pytest
 import torch
 from products import assert_matches, random, step
 from tables import taking
+
+import fusegrad
 
 pytestmark = pytest.mark.usefixtures("_blas_sums_in_float32")
 
@@ -132,6 +135,51 @@ def test_each_cpu_plan_in_each_layout(problem):
 def test_the_plans_that_large_problems_get(gpu, problem):
     """Blocks go round their pipelines many times here, which no small problem makes them do."""
     check(problem, torch.bfloat16, gpu, (ROWS,) * 3, "")
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        ("linear", (1030, 3), (1027, 3), (1027,)),
+        ("linear", (3, 270_001), (2, 270_001), (2,)),
+        ("matmul", (9001, 8, 8), (9001, 8, 8)),
+        ("matmul", (3, 1, 730, 20), (1, 2, 20, 730)),
+    ],
+    ids=str,
+)
+def test_widened_products_of_several_blocks(problem):
+    layouts = [(ROWS,) * 3, (COLUMNS, "transposed and padded", "padded")]
+    check_in_turn([problem], [torch.bfloat16, torch.float16], "cpu", layouts, ["widen=1"])
+    check_in_turn([problem], [torch.float16], "cpu", layouts, ["widen=1 route=batch"])
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        ("matmul", (5, 8201), (8201, 3)),
+        ("matmul", (2, 1201, 7, 3), (2, 1, 3, 5)),
+        ("matmul", (40, 2, 8200), (40, 8200, 3)),
+        ("matmul", (2, 1, 3, 9001), (3, 9001, 2)),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+def test_long_sums_in_pieces(problem, dtype):
+    layouts = [(ROWS,) * 3, (COLUMNS, "padded", COLUMNS), ("padded", COLUMNS, ROWS)]
+    check_in_turn([problem], [dtype], "cpu", layouts, ["", "route=loop", "route=batch"])
+
+
+@pytest.mark.parametrize("shapes", [[(300_000,)] * 2, [(3000, 200), (200,)]], ids=str)
+def test_products_with_a_vector_have_the_same_bits_at_any_thread_count(shapes):
+    tensors = [random(shape, torch.float32, "cpu") for shape in shapes]
+    grad = torch.randn_like(fusegrad.matmul(*tensors))
+    oracle.assert_same_bits_at_any_thread_count(lambda: step(fusegrad.matmul, tensors, grad))
+
+
+def test_a_bias_gradient_has_the_same_bits_at_any_thread_count():
+    x, weight, bias = (random(shape, torch.float32, "cpu") for shape in [(9000, 2), (70, 2), (70,)])
+    tensors, grad = [x.detach(), weight.detach(), bias], torch.randn(9000, 70)
+    oracle.assert_same_bits_at_any_thread_count(lambda: step(fusegrad.linear, tensors, grad)[1:])
 
 
 SPLIT_SUMS = [THIN[5], THIN[7], WIDE[3], WIDE[6]]

@@ -161,14 +161,9 @@ def test_same_bits_at_any_thread_count():
     x = random((700, 301))
     views = fusegrad.slices(x, 1, [slice(i, None, 1 + i % 3) for i in range(6)])
     incoming = [torch.randn(view.shape) for view in views]
-    original, runs = torch.get_num_threads(), []
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            runs += torch.autograd.grad(views, x, incoming, retain_graph=True)
-    finally:
-        torch.set_num_threads(original)
-    assert all(torch.equal(run, runs[0]) for run in runs)
+    oracle.assert_same_bits_at_any_thread_count(
+        lambda: torch.autograd.grad(views, x, incoming, retain_graph=True)
+    )
 
 
 def test_backward_is_one_operator_and_makes_no_zeros(device):

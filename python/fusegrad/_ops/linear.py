@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._routing import overrides_pytorch
 from .._torch_private import any_autocast_enabled
 from .checks import FLOATS, Check
+from .flops import register_flops
 from .matmul import matmul
 from .operator import Operator
 from .product import (
@@ -110,6 +112,7 @@ _backward = Operator(
     node=LinearGradients,
     reads_conjugate_views=True,
 )
+register_flops(_forward, _backward)
 
 
 def _composed(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -140,6 +143,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
     Beside 16-bit `input`, float32 parameters are cast to its dtype, as autocast would cast them.
     """
+    if overrides_pytorch(input, weight, bias):
+        return functional.linear(input, weight, bias)
     _check.tensor("input", input)
     _check.tensor("weight", weight)
     if bias is not None:

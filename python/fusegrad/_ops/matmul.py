@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._routing import overrides_pytorch
 from .._torch_private import any_autocast_enabled
 from .checks import Check
+from .flops import register_flops
 from .operator import Operator
 from .product import (
     Product,
@@ -29,6 +31,16 @@ _check = Check("matmul")
 _check_dot = Check("dot")
 
 
+def _is_known(condition: bool | torch.SymBool) -> bool:
+    """False where it depends on data that a trace has not got. The kernel checks again."""
+    if isinstance(condition, bool):
+        return condition
+    # The import is slow, and a trace has already paid for it.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
 def _product_shape(a: Tensor, b: Tensor) -> list[int]:
     _check.has_dimensions("a", a)
     _check.has_dimensions("b", b)
@@ -37,9 +49,11 @@ def _product_shape(a: Tensor, b: Tensor) -> list[int]:
     fits = a.shape[-1] == b.shape[-min(b.dim(), 2)]
     for index in range(-1, 1 - shorter.dim(), -1):
         size = shorter.shape[index - 2]
-        if batch[index] == 1:
+        if _is_known(size == batch[index]) or _is_known(size == 1):
+            continue
+        if _is_known(batch[index] == 1):
             batch[index] = size
-        elif size != batch[index] and size != 1:
+        elif _is_known(size != batch[index]):
             fits = False
     if not fits:
         raise shapes_error(_check, "a and b must be multipliable", a, b)
@@ -145,10 +159,13 @@ _backward = Operator(
     node=MatmulGradients,
     reads_conjugate_views=True,
 )
+register_flops(_forward, _backward)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """As `torch.matmul`. No operand is expanded in memory, forward or backward."""
+    if overrides_pytorch(a, b):
+        return torch.matmul(a, b)
     _check.tensor("a", a)
     _check.tensor("b", b)
     if is_for_pytorch(a, b):
@@ -162,6 +179,8 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def dot(a: Tensor, b: Tensor) -> Tensor:
     """As `torch.dot`: the sum of `a * b` for two vectors, neither of them conjugated."""
+    if overrides_pytorch(a, b):
+        return torch.dot(a, b)
     _check_dot.tensor("a", a)
     _check_dot.tensor("b", b)
     if a.dim() != 1 or a.shape != b.shape:
@@ -185,6 +204,8 @@ def matmul_backward(
     """
     for name, tensor in (("grad", grad), ("a", a), ("b", b)):
         _check.tensor(name, tensor)
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise _check.error(f"{name} must be a dense tensor, but is sparse or nested")
     if not isinstance(mask, (tuple, list)) or len(mask) != 2:
         raise _check.error(f"mask must be a pair of booleans, but is {mask!r}")
     if any_autocast_enabled():

@@ -6,6 +6,7 @@
 namespace fusegrad::embedding::cpu {
 namespace FUSEGRAD_ISA_NAMESPACE {
 
+using row::cpu::FUSEGRAD_ISA_NAMESPACE::for_each_vector;
 using row::cpu::FUSEGRAD_ISA_NAMESPACE::Pack;
 using row::cpu::FUSEGRAD_ISA_NAMESPACE::Stored;
 
@@ -26,13 +27,6 @@ FUSEGRAD_INLINE void prefetch_row(const void* row, int64_t bytes) {
 template <class T>
 FUSEGRAD_INLINE Pack<Wide<T>> load(const T* from, int count = Stored<T>::kLanes) {
   return Stored<T>::load(from, count).widen();
-}
-
-// Calls `visit(column, count)` for each vector of a row.
-template <int kLanes, class Visit>
-FUSEGRAD_INLINE void for_each_vector(int64_t begin, int64_t end, Visit visit) {
-  for (; begin + kLanes <= end; begin += kLanes) visit(begin, kLanes);
-  if (begin < end) visit(begin, static_cast<int>(end - begin));
 }
 
 // One run's terms. More than `kRowsAhead` others follow them in memory.

@@ -6,7 +6,8 @@
 #include "core/layout.h"
 #include "core/workspace.h"
 #include "ops/matmul/direct/sum_rows.h"
-#include "ops/matmul/plan.h"
+#include "ops/matmul/pieces.h"
+#include "ops/matmul/widened.h"
 
 namespace fusegrad::matmul::blas {
 namespace {
@@ -95,6 +96,10 @@ void run(const Context& context, const Gemm& gemm, const Contraction& problem, P
     copy(context, padded, {problem.bias, spec});
     call.bias = padded.data;
   }
+  const Gemm in_pieces = [&](const GemmCall& each) { multiply_in_pieces(context, gemm, each); };
+  const Gemm& multiply = context.device == Device::kCpu ? in_pieces : gemm;
+  std::optional<WidenedGemm> widened;
+  if (plan.widens) widened.emplace(context, multiply, call);
   for (int64_t index = 0; index < count(plan.loops); ++index) {
     const auto at = [&](const void* data, int64_t Axis::*tensor) {
       int64_t offset = 0;
@@ -108,7 +113,7 @@ void run(const Context& context, const Gemm& gemm, const Contraction& problem, P
     call.a.data = at(a, &Axis::a);
     call.b.data = at(b, &Axis::b);
     call.c.data = at(c, &Axis::c);
-    gemm(call);
+    widened ? (*widened)(call) : multiply(call);
   }
   if (plan.copies[2]) copy(context, result.original, result.temporary);
   if (plan.partials > 1) {

@@ -2,7 +2,7 @@
 //
 // A GEMM has four axes: a batch, m, n and k. Each further axis is folded into the side that it
 // extends, joins the batch, or is looped over. A tensor that cannot walk the axes of one side with
-// one stride is copied so that it can; a copy never repeats elements along an axis that it lacks.
+// one stride is copied so that it can; a copy is no larger than the tensor's own shape.
 #pragma once
 
 #include <cstdint>
@@ -34,6 +34,8 @@ struct Plan {
   // Above 1, the batch starts with summed axes, and this many partial results are added up.
   // They have at least 32 bits.
   int64_t partials = 1;
+  // Whether 16-bit matrices are multiplied in float32, block by block.
+  bool widens = false;
   double microseconds = 0;
 };
 

@@ -62,9 +62,12 @@ double time_of_gemms(const Plan& plan, const Machine& machine, int alignment) {
   const auto padded = [](double size, double tile) { return std::ceil(size / tile) * tile; };
   if (machine.gpu == nullptr) {
     // A call costs some microseconds, and each matrix is packed before it is multiplied.
-    const double products = batches * (m * padded(n, 16) + 8 * (m + n)) * k;
-    return size_of(plan.loops) *
-           (5 + batches * 0.1 + memory + products / machine.products_per_time);
+    const double products = batches * (m * padded(n, 16) + 4 * (m + n)) * k;
+    const double work = memory + products / machine.products_per_time;
+    // Unless a batch's results lie side by side, PyTorch shares out each matrix on its own.
+    const bool is_dense = plan.copies[2] || plan.batch.empty() || plan.widens ||
+                          static_cast<double>(plan.batch.back().c) == m * n;
+    return size_of(plan.loops) * (is_dense ? 5 + 0.1 * batches + work : 5 * batches + 1.15 * work);
   }
   // A lone GEMM has kernels for vectors and can split its sum. A batch has a block for each tile,
   // which takes a third of a microsecond however little it holds.
@@ -113,14 +116,24 @@ struct Layout {
   }
 };
 
+// A copy has every element of its sides, also where the tensor repeats along them.
+double elements_of_copy(const Plan& plan, int64_t Axis::*tensor) {
+  double elements =
+      size_of(tensor == &Axis::b ? plan.k : plan.m) * size_of(tensor == &Axis::a ? plan.k : plan.n);
+  for (const std::vector<Axis>* outer : {&plan.loops, &plan.batch}) {
+    for (const Axis& axis : *outer)
+      elements *= static_cast<double>(axis.*tensor != 0 ? axis.size : 1);
+  }
+  return elements;
+}
+
 // The time of a plan whose copies are settled.
 double time_of(const Plan& plan, const Contraction& problem, const Machine& machine,
                int alignment) {
   double time = time_of_gemms(plan, machine, alignment);
   for (int i = 0; i < 3; ++i) {
     // A copy of narrow units, or a transposing one, is somewhat slower than a plain pass.
-    const auto elements = static_cast<double>(problem.elements_of(kTensors[i]));
-    if (plan.copies[i]) time += machine.time_of_pass(3 * elements);
+    if (plan.copies[i]) time += machine.time_of_pass(3 * elements_of_copy(plan, kTensors[i]));
   }
   if (plan.partials == 1) return time;
   // They must not outweigh the operands, as an expanded copy would.
@@ -135,7 +148,7 @@ double time_of(const Plan& plan, const Contraction& problem, const Machine& mach
 void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
   const bool is_narrow = machine.element_bytes == 2;
   // The CPU's 16-bit GEMM has no float32 result, and copies a shared operand for each batch.
-  const bool is_limited = is_narrow && machine.gpu == nullptr;
+  const bool is_limited = is_narrow && machine.gpu == nullptr && !plan.widens;
   plan.microseconds = kNever;
   if (is_limited && plan.partials > 1) return;
   for (const auto tensor : kTensors) {
@@ -143,7 +156,7 @@ void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
     if (lacking != 0 && (lacking != std::ssize(plan.batch) || is_limited)) return;
   }
   const bool minds_alignment =
-      is_narrow && !is_limited && !plan.m.empty() && !plan.n.empty() && !plan.k.empty();
+      is_narrow && machine.gpu != nullptr && !plan.m.empty() && !plan.n.empty() && !plan.k.empty();
   const Layout layouts[]{{plan, &Axis::a, problem.a, minds_alignment},
                          {plan, &Axis::b, problem.b, minds_alignment},
                          {plan, &Axis::c, problem.c, minds_alignment}};
@@ -203,13 +216,15 @@ Plan plan_for(const Contraction& problem, const Machine& machine, const Choices&
   std::vector<Axis> further = problem.reduced;
   further.insert(further.end(), problem.batch.begin(), problem.batch.end());
   const std::optional<Route> wanted = chosen.one_of<Route>("route", kRouteNames);
+  const bool widens = machine.gpu == nullptr && machine.element_bytes == 2 &&
+                      chosen.number("widen").value_or(machine.lacks_multiply) != 0;
   int candidates = 1;
   for (size_t i = 0; i < std::min(further.size(), kMostSearched); ++i) candidates *= 3;
 
   Plan best;
   std::pair best_rank{true, kNever};
   for (int candidate = 0; candidate < candidates; ++candidate) {
-    Plan plan;
+    Plan plan{.widens = widens};
     bool possible = true;
     bool as_wanted = !wanted;
     int digits = candidate;
@@ -238,7 +253,8 @@ std::string describe(const Plan& plan) {
               Dims{count(plan.batch), plan.padded_m, plan.padded_n, count(plan.k)},
               plan.copies[0] ? ", a copied" : "", plan.copies[1] ? ", b copied" : "",
               plan.copies[2] ? ", c copied" : "",
-              plan.partials > 1 ? text(", ", plan.partials, " partial results") : "");
+              plan.partials > 1 ? text(", ", plan.partials, " partial results") : "",
+              plan.widens ? ", in float32 blocks" : "");
 }
 
 }  // namespace fusegrad::matmul::blas

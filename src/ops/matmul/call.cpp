@@ -6,6 +6,7 @@
 #include "core/copy.h"
 #include "core/cuda/runtime.h"
 #include "core/layout.h"
+#include "ops/matmul/direct/sum_rows.h"
 
 namespace fusegrad::matmul {
 namespace {
@@ -39,7 +40,9 @@ Call::Call(Check check, const Context& context, const Gemm& gemm, Named a, Named
       b_(b),
       staging_(check, context),
       product_(a.factor.dtype, a.factor.sizes, b.factor.sizes, b_is_transposed),
-      machine_(gpu_of(context), a.factor.dtype) {
+      machine_(gpu_of(context), a.factor.dtype,
+               context.device == Device::kCpu && cpu_lacks_multiply(a.factor.dtype)),
+      workspace_(context) {
   check(static_cast<bool>(gemm), "gemm must be a function, but is empty");
 }
 
@@ -51,6 +54,17 @@ void* Call::write(Role role, const char* name, const OutputView& view) {
   void* data = staging_.write(name, view, role == kOut ? is_contiguous(view) : is_dense(view));
   product_.place(role, data, data == view.data ? view.strides : contiguous_strides(view.sizes));
   return data;
+}
+
+// The gradient of a sum repeats one value, and makes products of this kind.
+void Call::compute_repeats_once(Role result, Role first, Role second, bool keeps_columns) {
+  if (auto whole = product_.drop_repeats(result, first, second, keeps_columns, workspace_))
+    repeating_.emplace_back(std::move(*whole), result);
+}
+
+void Call::deliver() {
+  for (const auto& [whole, role] : repeating_) copy(context_, whole, product_.view_of(role));
+  staging_.deliver();
 }
 
 bool Call::has_no_terms() const {
@@ -83,6 +97,7 @@ void Call::forward(const OptionalView& bias, const OutputView& out) {
   const void* shift = bias ? staging_.read_contiguous("bias", *bias) : nullptr;
   void* data = write(kOut, "out", out);
   if (!has_no_terms()) {
+    compute_repeats_once(kOut, kA, kB, bias.has_value());
     Contraction problem = product_.contraction(kOut, kA, kB, bias.has_value());
     problem.bias = shift;
     run("forward", problem, plan_for(problem, machine_, choices()));
@@ -93,7 +108,7 @@ void Call::forward(const OptionalView& bias, const OutputView& out) {
   } else {
     fill_zero(context_, data, bytes_of(out));
   }
-  staging_.deliver();
+  deliver();
 }
 
 void Call::backward(const Factor& grad, const OptionalOutput& d_a, const OptionalOutput& d_b,
@@ -124,6 +139,8 @@ void Call::backward(const Factor& grad, const OptionalOutput& d_a, const Optiona
     if (d_a) fill_zero(context_, of_a, bytes_of(*d_a));
     if (d_b) fill_zero(context_, of_b, bytes_of(*d_b));
   } else {
+    if (d_a) compute_repeats_once(kDA, kOut, kB);
+    if (d_b) compute_repeats_once(kDB, kA, kOut);
     const BackwardPlan plan = plan_backward(product_, d_bias.has_value(), machine_, choices());
     has_bias = plan.sums_bias;
     void* sums = has_bias ? bias.out : nullptr;
@@ -138,7 +155,7 @@ void Call::backward(const Factor& grad, const OptionalOutput& d_a, const Optiona
   } else if (d_bias && !has_bias) {
     matmul::run(context_, in_real_parts(bias));
   }
-  staging_.deliver();
+  deliver();
 }
 
 }  // namespace fusegrad::matmul

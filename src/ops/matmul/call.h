@@ -1,7 +1,11 @@
 // One call of a product or of its backward: stages the tensors, plans, and runs the plans.
 #pragma once
 
+#include <utility>
+#include <vector>
+
 #include "core/staging.h"
+#include "core/workspace.h"
 #include "fusegrad/matmul.h"
 #include "ops/matmul/plan.h"
 
@@ -26,6 +30,8 @@ class Call {
  private:
   void read(Role role, const char* name, const Factor& factor);
   void* write(Role role, const char* name, const OutputView& view);
+  void compute_repeats_once(Role result, Role first, Role second, bool keeps_columns = false);
+  void deliver();
   [[nodiscard]] bool has_no_terms() const;
   void run(const char* name, const Contraction& problem, const Plan& plan,
            void* row_sums = nullptr);
@@ -39,6 +45,9 @@ class Call {
   Staging staging_;
   Product product_;
   Machine machine_;
+  Workspace workspace_;
+  // Results that repeat, and the roles that hold their distinct elements.
+  std::vector<std::pair<OutputView, Role>> repeating_;
 };
 
 }  // namespace fusegrad::matmul

@@ -12,7 +12,8 @@ namespace fusegrad::matmul {
 // Times are in microseconds.
 struct Machine {
   // A null `gpu` means the CPU, whose thread count plays no part.
-  Machine(const GpuProfile* gpu, DType dtype) : gpu(gpu), element_bytes(size_of(dtype)) {
+  Machine(const GpuProfile* gpu, DType dtype, bool lacks_multiply = false)
+      : gpu(gpu), element_bytes(size_of(dtype)), lacks_multiply(lacks_multiply) {
     if (gpu == nullptr) return;
     // Those of an H100's multiprocessor. float32 is reckoned at TF32's rate.
     bytes_per_time = 22e3 * gpu->multiprocessors;
@@ -34,6 +35,8 @@ struct Machine {
 
   const GpuProfile* gpu;
   int element_bytes;
+  // A CPU that has no instructions to multiply this 16-bit dtype.
+  bool lacks_multiply;
   double bytes_per_time = 10e3;
   double products_per_time = 50e3;
   double launch_time = 1;

@@ -90,12 +90,4 @@ std::string describe(const Plan& plan) {
       plan);
 }
 
-SumRows in_real_parts(SumRows sum) {
-  if (!is_complex(sum.dtype)) return sum;
-  sum.dtype = sum.out_dtype = sum.dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
-  sum.columns *= 2;
-  sum.row_stride *= 2;
-  return sum;
-}
-
 }  // namespace fusegrad::matmul

@@ -6,7 +6,6 @@
 
 #include "ops/matmul/blas.h"
 #include "ops/matmul/direct/direct.h"
-#include "ops/matmul/direct/sum_rows.h"
 #include "ops/matmul/tiled/plan.h"
 #include "ops/matmul/vector.h"
 
@@ -36,8 +35,5 @@ BackwardPlan plan_backward(const Product& product, bool wants_bias, const Machin
                            const Choices& chosen = {});
 
 std::string describe(const Plan& plan);
-
-// Complex numbers add as pairs of real ones.
-SumRows in_real_parts(SumRows sum);
 
 }  // namespace fusegrad::matmul

@@ -81,6 +81,39 @@ void Product::place(Role role, const void* data, const Dims& strides, bool conju
   for (size_t from_end = kRows + 1; stride != strides.rend(); ++from_end) next_is(from_end);
 }
 
+OutputView Product::view_of(Role role) const {
+  TensorSpec spec{dtype};
+  Dims strides;
+  for (const Dimension& dimension : dimensions) {
+    if (!dimension.is_in(role)) continue;
+    spec.sizes.push_back(dimension.size);
+    strides.push_back(dimension.strides[role]);
+  }
+  return {const_cast<void*>(tensors[role].data), spec, strides};
+}
+
+OptionalOutput Product::drop_repeats(Role result, Role first, Role second, bool keeps_columns,
+                                     Workspace& workspace) {
+  const auto repeats = [&](const Dimension& each) {
+    return each.size > 1 && each.is_in(result) && each.strides[first] == 0 &&
+           each.strides[second] == 0 && !(keeps_columns && &each == &dimensions.end()[-2]);
+  };
+  if (std::ranges::none_of(dimensions, repeats)) return std::nullopt;
+  const OutputView whole = view_of(result);
+  std::vector<Dimension*> spanned;
+  for (Dimension& each : dimensions) {
+    if (each.is_in(result)) spanned.push_back(&each);
+  }
+  std::ranges::sort(spanned, {}, [&](const Dimension* each) { return each->strides[result]; });
+  int64_t elements = 1;
+  for (Dimension* each : spanned) {
+    each->strides[result] = repeats(*each) ? 0 : elements;
+    elements *= repeats(*each) ? 1 : each->size;
+  }
+  tensors[result].data = workspace.allocate(elements * size_of(dtype));
+  return whole;
+}
+
 std::vector<Dimension> Product::merged(std::initializer_list<Role> roles) const {
   std::vector<Dimension> result;
   result.reserve(dimensions.size());
@@ -120,17 +153,14 @@ Contraction Product::contraction(Role result, Role first, Role second, bool keep
                       .conjugates_b = conjugates(second)};
   for (const Dimension& dimension : merged({result, first, second})) {
     const auto& strides = dimension.strides;
+    if (dimension.is_in(result) && strides[result] == 0) continue;
     (dimension.is_in(result) ? problem.batch : problem.reduced)
         .push_back({dimension.size, strides[first], strides[second], strides[result]});
   }
   problem.n = take_side(problem.batch, [&](const Axis& axis) {
-    return keeps_columns ? axis.c == 1 && dimensions.end()[-2].size > 1
-                         : axis.a == 0 && axis.b != 0;
+    return keeps_columns ? axis.c == 1 && dimensions.end()[-2].size > 1 : axis.a == 0;
   });
   problem.m = take_side(problem.batch, [](const Axis& axis) { return axis.b == 0; });
-  if (problem.n.size == 1 && !keeps_columns) {
-    problem.n = take_side(problem.batch, [](const Axis& axis) { return axis.a == 0; });
-  }
   problem.k = take_side(problem.reduced, [](const Axis& /*axis*/) { return true; });
   std::ranges::sort(problem.batch, std::greater(), &Axis::c);
   std::ranges::sort(problem.reduced, std::greater(),

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/workspace.h"
 #include "fusegrad/tensor.h"
 #include "ops/matmul/contraction.h"
 
@@ -39,11 +40,19 @@ struct Product {
   // The tensor has the shape that its role calls for.
   void place(Role role, const void* data, const Dims& strides, bool conjugated = false);
 
+  // A placed tensor along the dimensions that it spans.
+  [[nodiscard]] OutputView view_of(Role role) const;
+
+  // Where both factors repeat along a dimension of `result`, so does the result. It is then placed
+  // anew, in scratch memory with a stride of 0 there, and its former view is returned.
+  OptionalOutput drop_repeats(Role result, Role first, Role second, bool keeps_columns,
+                              Workspace& workspace);
+
   // Joins the dimensions that every placed tensor can walk as one, and drops those of size 1.
   [[nodiscard]] std::vector<Dimension> merged(std::initializer_list<Role> roles) const;
 
-  // `result` = the sum of `first` * `second` over the dimensions that it lacks. With
-  // `keeps_columns`, its n is the columns of b, as a bias needs.
+  // `result` = the sum of `first` * `second` over the dimensions that it lacks, once
+  // its repeats are dropped. With `keeps_columns`, its n is the columns of b, as a bias needs.
   [[nodiscard]] Contraction contraction(Role result, Role first, Role second,
                                         bool keeps_columns = false) const;
 

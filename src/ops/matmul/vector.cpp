@@ -36,8 +36,9 @@ std::optional<Plan> plan_for(const Contraction& problem) {
   Plan plan{.takes_dots = k.a == 1 && k.b == 1};
   if ((plan.takes_dots ? k.size : n.b == 1 ? n.size : 0) < kShortestRun) return std::nullopt;
   plan.terms = std::min<int64_t>(k.size, plan.takes_dots ? kElementsAtOnce : 256);
-  plan.columns =
-      std::min({n.size, kMostColumns, plan.takes_dots ? kElementsAtOnce / plan.terms : n.size});
+  // Only a sum of rows keeps its columns in a buffer.
+  const bool sums_rows = !plan.takes_dots && plan.terms > 1;
+  plan.columns = std::min(n.size, sums_rows ? kMostColumns : kElementsAtOnce / plan.terms);
   plan.parts = Contraction::size_of(problem.reduced) * ceil_div(k.size, plan.terms);
   // The partial results must stay small beside the terms.
   return plan.parts == 1 || plan.terms >= kShortestRun ? std::optional(plan) : std::nullopt;

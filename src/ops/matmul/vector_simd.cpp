@@ -5,6 +5,7 @@
 namespace fusegrad::matmul::vector {
 namespace FUSEGRAD_ISA_NAMESPACE {
 
+using row::cpu::FUSEGRAD_ISA_NAMESPACE::for_each_vector;
 using row::cpu::FUSEGRAD_ISA_NAMESPACE::Pack;
 using row::cpu::FUSEGRAD_ISA_NAMESPACE::Stored;
 
@@ -38,14 +39,6 @@ void take_dots(const Task task) {
   }
 }
 
-// Calls `visit(index, column, count)` for each vector of a row.
-template <int kLanes, class Visit>
-FUSEGRAD_INLINE void for_each_vector(int64_t columns, Visit visit) {
-  int64_t index = 0;
-  for (; (index + 1) * kLanes <= columns; ++index) visit(index, index * kLanes, kLanes);
-  if (index * kLanes < columns) visit(index, index * kLanes, static_cast<int>(columns % kLanes));
-}
-
 template <class T, class Out>
 void take_rows(const Task task) {
   using Value = Pack<Wide<T>>;
@@ -61,7 +54,7 @@ void take_rows(const Task task) {
   };
   if (task.k.size == 1) {
     const Value factor = widen(*static_cast<const T*>(task.a));
-    return for_each_vector<kLanes>(task.n.size, [&](int64_t /*index*/, int64_t column, int count) {
+    return for_each_vector<kLanes>(0, task.n.size, [&](int64_t column, int count) {
       store(Stored<T>::load(static_cast<const T*>(task.b) + column, count).widen() * factor, column,
             count);
     });
@@ -69,11 +62,12 @@ void take_rows(const Task task) {
   decltype(Value::lanes) sums[kMostColumns / kLanes];
   for (int64_t first = 0; first < task.k.size; first += kRowsAtOnce) {
     const int64_t end = lesser(first + kRowsAtOnce, task.k.size);
-    for_each_vector<kLanes>(task.n.size, [&](int64_t index, int64_t column, int count) {
+    for_each_vector<kLanes>(0, task.n.size, [&](int64_t column, int count) {
+      auto& total = sums[column / kLanes];
       Value sum;
       for (int64_t k = first; k < end; ++k) sum = term(k, column, count, sum);
-      sums[index] = first == 0 ? sum.lanes : sums[index] + sum.lanes;
-      if (end == task.k.size) store(sums[index], column, count);
+      total = first == 0 ? sum.lanes : total + sum.lanes;
+      if (end == task.k.size) store(total, column, count);
     });
   }
 }

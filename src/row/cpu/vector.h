@@ -206,6 +206,13 @@ struct Stored {
   }
 };
 
+// Calls `visit(column, count)` for each vector of a row.
+template <int kLanes, class Visit>
+FUSEGRAD_INLINE void for_each_vector(int64_t begin, int64_t end, Visit visit) {
+  for (; begin + kLanes <= end; begin += kLanes) visit(begin, kLanes);
+  if (begin < end) visit(begin, static_cast<int>(end - begin));
+}
+
 // A Philox word in the low half of each 64-bit lane, where one instruction can multiply it.
 struct VectorPhilox {
   using Word = Vector<uint64_t>;

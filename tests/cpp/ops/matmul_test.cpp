@@ -185,6 +185,22 @@ TEST_P(MatmulTest, TakesLongVectors) {
   expect_right(DType::kFloat32, {70001}, {70001}, 0);
 }
 
+TEST_P(MatmulTest, ComputesRepeatingResultsOnce) {
+  const Owned a = Owned::random({DType::kFloat32, {2, 9, 5}});
+  const Owned b = Owned::random({DType::kFloat32, {2, 5, 17}});
+  const Matmul op{a.view(), b.view()};
+  const Owned values = Owned::random(infer(op));
+  for (const Dims& strides : {Dims{0, 0, 0}, Dims{9, 1, 0}, Dims{0, 0, 1}}) {
+    const TensorView grad(values.view().data, infer(op), strides);
+    const Owned d_a(op.a);
+    const Laid d_b(DType::kFloat32, op.b.sizes, true);
+    backward(context_, plain_gemm, op, grad, {d_a.view(), d_b.view});
+    const Expected expected(a.view(), b.view(), grad);
+    EXPECT_TRUE(is_rounded(d_a.view(), expected.d_a));
+    EXPECT_TRUE(is_rounded(d_b.view, expected.d_b));
+  }
+}
+
 TEST_P(MatmulTest, GivesZerosForEmptySums) {
   EXPECT_EQ(expect_right(DType::kFloat32, {0, 3, 4}, {4, 5}, 0), 0);
   EXPECT_EQ(expect_right(DType::kFloat32, {3, 0}, {2, 0, 5}, 0), 0);
@@ -201,15 +217,30 @@ TEST_P(MatmulTest, AddsAndSumsABias) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Backends, MatmulTest,
-                         ::testing::Values(Backend{Device::kCpu, "isa=baseline"},
-                                           Backend{Device::kCpu, "isa=avx2"},
-                                           Backend{Device::kCpu, "isa=avx512"},
-                                           Backend{Device::kCpu, "isa=baseline route=fold"},
-                                           Backend{Device::kCpu, "isa=baseline route=batch"},
-                                           Backend{Device::kCpu, "isa=baseline route=loop"},
+                         ::testing::Values(Backend{Device::kCpu, "isa=baseline widen=1"},
+                                           Backend{Device::kCpu, "isa=avx2 widen=1"},
+                                           Backend{Device::kCpu, "isa=avx512 widen=1"},
+                                           Backend{Device::kCpu, "isa=baseline route=fold widen=0"},
+                                           Backend{Device::kCpu,
+                                                   "isa=baseline route=batch widen=1"},
+                                           Backend{Device::kCpu, "isa=baseline route=loop widen=0"},
                                            Backend{Device::kCuda, "strategy=direct"},
                                            Backend{Device::kCuda, "strategy=blas route=batch"}),
                          name_of_backend);
+
+using CpuMatmulTest = MatmulTest;
+
+TEST_P(CpuMatmulTest, CutsLongSumsIntoPieces) {
+  EXPECT_GT(expect_right(DType::kFloat32, {8201, 2}, {2, 3}, 1), 2);
+  expect_right(DType::kFloat64, {2, 2, 8200}, {2, 8200, 2}, 0);
+}
+
+TEST_P(CpuMatmulTest, WidensBlockByBlock) {
+  EXPECT_GT(expect_right_linear(DType::kBFloat16, {730, 2}, 725), 2);
+}
+
+INSTANTIATE_TEST_SUITE_P(Backends, CpuMatmulTest,
+                         ::testing::Values(Backend{Device::kCpu, "widen=1"}), name_of_backend);
 
 using TiledTest = MatmulTest;
 

@@ -10,6 +10,7 @@
 #include "core/workspace.h"
 #include "ops/matmul/direct/pass.h"
 #include "ops/matmul/direct/sum_rows_simd.h"
+#include "ops/matmul/product.h"
 
 namespace fusegrad::matmul {
 namespace {
@@ -81,6 +82,14 @@ void run_on_cpu(const Context& context, const SumRows& pass) {
 }
 
 }  // namespace
+
+SumRows in_real_parts(SumRows sum) {
+  if (!is_complex(sum.dtype)) return sum;
+  sum.dtype = sum.out_dtype = sum.dtype == DType::kComplex64 ? DType::kFloat32 : DType::kFloat64;
+  sum.columns *= 2;
+  sum.row_stride *= 2;
+  return sum;
+}
 
 void run(const Context& context, const SumRows& pass) {
   if constexpr (kCudaBuilt) {

@@ -17,10 +17,14 @@ struct SumRows {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t row_stride = 0;
+  // On the CPU, it may be the first row.
   void* out = nullptr;
   // `dtype`, or a 16-bit one if that is float32.
   DType out_dtype = DType::kFloat32;
 };
+
+// Complex numbers add as pairs of real ones.
+SumRows in_real_parts(SumRows sum);
 
 // On either device.
 void run(const Context& context, const SumRows& pass);
