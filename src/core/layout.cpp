@@ -34,6 +34,14 @@ std::optional<int64_t> flat_stride(std::span<const int64_t> sizes, std::span<con
   return stride;
 }
 
+std::optional<int64_t> row_stride_of(const TensorView& view) {
+  const size_t row_dims = view.sizes.size() - 1;
+  const int64_t width = view.sizes.back();
+  if (width > 1 && view.strides.back() != 1) return std::nullopt;
+  return flat_stride(std::span(view.sizes).first(row_dims), std::span(view.strides).first(row_dims),
+                     width);
+}
+
 bool is_contiguous(const TensorView& view) { return flat_stride(view.sizes, view.strides, 1) == 1; }
 
 }  // namespace fusegrad

@@ -18,6 +18,9 @@ Dims contiguous_strides(const Dims& sizes);
 std::optional<int64_t> flat_stride(std::span<const int64_t> sizes, std::span<const int64_t> strides,
                                    int64_t if_single);
 
+// The stride between a tensor's rows, if they are evenly spaced and each is contiguous.
+std::optional<int64_t> row_stride_of(const TensorView& view);
+
 bool is_contiguous(const TensorView& view);
 
 }  // namespace fusegrad

@@ -1,5 +1,7 @@
 #include "core/staging.h"
 
+#include <cstdio>
+
 #include "core/copy.h"
 #include "core/layout.h"
 
@@ -54,6 +56,10 @@ void* Staging::write(const char* name, const OutputView& view, bool usable) {
 
 void* Staging::write_contiguous(const char* name, const OutputView& view) {
   return write(name, view, is_contiguous(view));
+}
+
+void Staging::report(const std::string& problem, const std::string& plan) const {
+  std::fputs(text("fusegrad: ", check_.op, ' ', problem, ": ", plan, notes_, '\n').c_str(), stderr);
 }
 
 void Staging::deliver() {

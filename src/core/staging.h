@@ -35,8 +35,8 @@ class Staging {
 
   void* allocate(int64_t bytes) { return workspace_.allocate(bytes); }
 
-  // Which arguments were copied or written in place, and why.
-  [[nodiscard]] const std::string& notes() const { return notes_; }
+  // Prints a line for FUSEGRAD_DEBUG_PLAN, with which arguments were copied or written in place.
+  void report(const std::string& problem, const std::string& plan) const;
 
  private:
   Check check_;

@@ -1,6 +1,5 @@
 #include "row/call.h"
 
-#include <cstdio>
 #include <utility>
 
 #include "core/copy.h"
@@ -136,10 +135,9 @@ Rows Call::part(Rows rows, int index) const {
 template <class Plan>
 void Call::report(const Plan& plan) const {
   if (!debugging_plans()) return;
-  const std::string line = text(
-      "fusegrad: ", check_.op, problem_.backward ? " backward " : " forward ", problem_.dtype, ' ',
-      Dims{norm_.rows, norm_.groups, norm_.width}, ": ", describe(plan), staging_.notes(), '\n');
-  std::fputs(line.c_str(), stderr);
+  staging_.report(text(problem_.backward ? "backward " : "forward ", problem_.dtype, ' ',
+                       Dims{norm_.rows, norm_.groups, norm_.width}),
+                  describe(plan));
 }
 
 void Call::run_on_cpu(const void* program, cpu::Kernel (*kernel)(Isa, DType)) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 
+#include "core/compiler.h"
 #include "core/gpu_profile.h"
 #include "fusegrad/context.h"
 
@@ -34,6 +35,14 @@ void launch(const Context& context, Kernel kernel, const Launch& shape,
 // Of the current device.
 const GpuProfile& profile();
 std::string obstacle();
+
+// Null for the CPU.
+inline const GpuProfile* profile_for([[maybe_unused]] const Context& context) {
+  if constexpr (kCudaBuilt) {
+    if (context.device == Device::kCuda) return &profile();
+  }
+  return nullptr;
+}
 
 // A tensor of 16-bit elements, innermost axis first, whose first two axes are cut into the tiles of
 // tiles.h. The first stride is 1; the address and the other strides are multiples of 16 bytes.

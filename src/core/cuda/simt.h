@@ -159,6 +159,10 @@ FUSEGRAD_DEVICE uint32_t spread_to_halves(uint32_t word) {
   return word;
 }
 
+FUSEGRAD_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
 // Counts the bytes that the blocks of a cluster send into one block's shared memory. Unlike a
 // cluster barrier, it does not wait for the senders' stores to global memory. Before sm_90 no
 // plan has clusters, and these calls do nothing.
@@ -167,7 +171,7 @@ class Mailbox {
   // One thread opens each mailbox; then the whole cluster passes its barrier.
   FUSEGRAD_DEVICE void open() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(local(this)) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(this)) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
   }
@@ -175,9 +179,10 @@ class Mailbox {
   // One thread a round tells how much to wait for.
   FUSEGRAD_DEVICE void expect([[maybe_unused]] int bytes) {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(local(this)),
-                 "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
 #endif
   }
 
@@ -209,20 +214,18 @@ class Mailbox {
           "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
           " selp.b32 %0, 1, 0, p; }"
           : "=r"(done)
-          : "r"(local(this)), "r"(round & 1)
+          : "r"(shared_address(this)), "r"(round & 1)
           : "memory");
     }
 #endif
   }
 
  private:
-  static FUSEGRAD_DEVICE uint32_t local(const void* pointer) {
-    return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-  }
-
   static FUSEGRAD_DEVICE uint32_t remote(const void* pointer, int rank) {
     uint32_t address = 0;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(local(pointer)), "r"(rank));
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(pointer)), "r"(rank));
     return address;
   }
 

@@ -48,10 +48,6 @@ FUSEGRAD_DEVICE int product_column(int i) { return i / 4 * 8 + thread_x() % 4 * 
 
 namespace fusegrad::cuda {
 
-FUSEGRAD_DEVICE uint32_t shared_address(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
-
 // The launch must ask for 1,024 bytes to spare.
 FUSEGRAD_DEVICE unsigned char* aligned_shared_memory() {
   return shared_memory() + (0U - shared_address(shared_memory())) % 1024;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <atomic>
 #include <bit>
-#include <cstdio>
 
 #include "core/copy.h"
 #include "core/cuda/runtime.h"
@@ -62,26 +61,15 @@ Ids Call::read_ids(const char* name, const TensorView& view, int64_t limit) {
 }
 
 Rows Call::read_rows(const char* name, const TensorView& view) {
-  const size_t row_dims = view.sizes.size() - 1;
-  const std::optional<int64_t> stride = flat_stride(
-      std::span(view.sizes).first(row_dims), std::span(view.strides).first(row_dims), width_);
-  const bool usable = stride && (width_ <= 1 || view.strides.back() == 1);
-  return {staging.read(name, view, usable), (usable ? *stride : width_) * size_of(dtype_)};
+  const std::optional<int64_t> stride = row_stride_of(view);
+  return {staging.read(name, view, stride.has_value()), stride.value_or(width_) * size_of(dtype_)};
 }
 
 Plan Call::plan(const Problem& problem) const {
-  const GpuProfile* gpu = nullptr;
-  if constexpr (kCudaBuilt) {
-    if (context_.device == Device::kCuda) gpu = &cuda::profile();
-  }
-  const Plan plan = plan_for(problem, gpu, choices());
+  const Plan plan = plan_for(problem, cuda::profile_for(context_), choices());
   if (debugging_plans()) {
-    const std::string line =
-        text("fusegrad: ", check_.op, ' ', dtype_, ' ', problem.ids, " ids into ",
-             Dims{problem.rows, width_}, ": ",
-             problem.bag > 0 ? text("bags in chunks of ", plan.first.chunk) : describe(plan),
-             staging.notes(), '\n');
-    std::fputs(line.c_str(), stderr);
+    staging.report(text(dtype_, ' ', problem.ids, " ids into ", Dims{problem.rows, width_}),
+                   problem.bag > 0 ? text("bags in chunks of ", plan.first.chunk) : describe(plan));
   }
   return plan;
 }

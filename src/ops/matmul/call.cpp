@@ -1,7 +1,6 @@
 #include "ops/matmul/call.h"
 
 #include <algorithm>
-#include <cstdio>
 
 #include "core/copy.h"
 #include "core/cuda/runtime.h"
@@ -10,13 +9,6 @@
 
 namespace fusegrad::matmul {
 namespace {
-
-const GpuProfile* gpu_of(const Context& context) {
-  if constexpr (kCudaBuilt) {
-    if (context.device == Device::kCuda) return &cuda::profile();
-  }
-  return nullptr;
-}
 
 // Whether it is contiguous, or would be with its last two dimensions exchanged.
 bool is_dense(TensorView view) {
@@ -40,9 +32,8 @@ Call::Call(Check check, const Context& context, const Gemm& gemm, Named a, Named
       b_(b),
       staging_(check, context),
       product_(a.factor.dtype, a.factor.sizes, b.factor.sizes, b_is_transposed),
-      machine_(gpu_of(context), a.factor.dtype,
-               context.device == Device::kCpu && cpu_lacks_multiply(a.factor.dtype)),
-      workspace_(context) {
+      machine_(cuda::profile_for(context), a.factor.dtype,
+               context.device == Device::kCpu && cpu_lacks_multiply(a.factor.dtype)) {
   check(static_cast<bool>(gemm), "gemm must be a function, but is empty");
 }
 
@@ -58,7 +49,7 @@ void* Call::write(Role role, const char* name, const OutputView& view) {
 
 // The gradient of a sum repeats one value, and makes products of this kind.
 void Call::compute_repeats_once(Role result, Role first, Role second, bool keeps_columns) {
-  if (auto whole = product_.drop_repeats(result, first, second, keeps_columns, workspace_))
+  if (auto whole = product_.drop_repeats(result, first, second, keeps_columns, staging_))
     repeating_.emplace_back(std::move(*whole), result);
 }
 
@@ -72,10 +63,8 @@ bool Call::has_no_terms() const {
 }
 
 void Call::report(const char* name, const std::string& plan) const {
-  const std::string line =
-      text("fusegrad: ", check_.op, ' ', name, ' ', product_.dtype, ' ', a_.factor.sizes, " by ",
-           b_.factor.sizes, ": ", plan, staging_.notes(), '\n');
-  std::fputs(line.c_str(), stderr);
+  staging_.report(text(name, ' ', product_.dtype, ' ', a_.factor.sizes, " by ", b_.factor.sizes),
+                  plan);
 }
 
 void Call::run(const char* name, const Contraction& problem, const Plan& plan, void* row_sums) {
@@ -116,15 +105,12 @@ void Call::backward(const Factor& grad, const OptionalOutput& d_a, const Optiona
   // The bias's sum needs rows; other passes then take the same copy.
   SumRows bias{.dtype = grad.dtype, .out_dtype = grad.dtype};
   if (d_bias) {
-    const size_t row_dims = grad.sizes.size() - 1;
-    const std::span sizes = std::span(grad.sizes).first(row_dims);
+    const std::optional<int64_t> stride = row_stride_of(grad);
     bias.columns = grad.sizes.back();
-    bias.rows = product(sizes);
-    const auto stride = flat_stride(sizes, std::span(grad.strides).first(row_dims), bias.columns);
-    const bool usable = stride && (bias.columns <= 1 || grad.strides.back() == 1);
-    bias.in = staging_.read("grad", grad, usable);
-    bias.row_stride = usable ? *stride : bias.columns;
-    product_.place(kOut, bias.in, usable ? grad.strides : contiguous_strides(grad.sizes));
+    bias.rows = product(std::span(grad.sizes).first(grad.sizes.size() - 1));
+    bias.in = staging_.read("grad", grad, stride.has_value());
+    bias.row_stride = stride.value_or(bias.columns);
+    product_.place(kOut, bias.in, stride ? grad.strides : contiguous_strides(grad.sizes));
   } else {
     read(kOut, "grad", grad);
   }

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "core/staging.h"
-#include "core/workspace.h"
 #include "fusegrad/matmul.h"
 #include "ops/matmul/plan.h"
 
@@ -45,7 +44,6 @@ class Call {
   Staging staging_;
   Product product_;
   Machine machine_;
-  Workspace workspace_;
   // Results that repeat, and the roles that hold their distinct elements.
   std::vector<std::pair<OutputView, Role>> repeating_;
 };

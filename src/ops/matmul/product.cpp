@@ -93,7 +93,7 @@ OutputView Product::view_of(Role role) const {
 }
 
 OptionalOutput Product::drop_repeats(Role result, Role first, Role second, bool keeps_columns,
-                                     Workspace& workspace) {
+                                     Staging& staging) {
   const auto repeats = [&](const Dimension& each) {
     return each.size > 1 && each.is_in(result) && each.strides[first] == 0 &&
            each.strides[second] == 0 && !(keeps_columns && &each == &dimensions.end()[-2]);
@@ -110,7 +110,7 @@ OptionalOutput Product::drop_repeats(Role result, Role first, Role second, bool 
     each->strides[result] = repeats(*each) ? 0 : elements;
     elements *= repeats(*each) ? 1 : each->size;
   }
-  tensors[result].data = workspace.allocate(elements * size_of(dtype));
+  tensors[result].data = staging.allocate(elements * size_of(dtype));
   return whole;
 }
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/workspace.h"
+#include "core/staging.h"
 #include "fusegrad/tensor.h"
 #include "ops/matmul/contraction.h"
 
@@ -46,7 +46,7 @@ struct Product {
   // Where both factors repeat along a dimension of `result`, so does the result. It is then placed
   // anew, in scratch memory with a stride of 0 there, and its former view is returned.
   OptionalOutput drop_repeats(Role result, Role first, Role second, bool keeps_columns,
-                              Workspace& workspace);
+                              Staging& staging);
 
   // Joins the dimensions that every placed tensor can walk as one, and drops those of size 1.
   [[nodiscard]] std::vector<Dimension> merged(std::initializer_list<Role> roles) const;
