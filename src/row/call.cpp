@@ -16,7 +16,7 @@ constexpr int kWidestAccessBytes = 16;
 
 Call::Call(Check check, const Context& context, const TensorSpec& like, size_t row_dims, double eps,
            NormKind kind, int64_t groups)
-    : check_(check), context_(context), staging_(check, context), row_dims_(row_dims) {
+    : context_(context), staging_(check, context), row_dims_(row_dims) {
   const std::span sizes(like.sizes);
   norm_.rows = product(sizes.first(row_dims));
   norm_.groups = groups;

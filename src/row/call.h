@@ -94,7 +94,6 @@ class Call {
   template <class Plan>
   void report(const Plan& plan) const;
 
-  Check check_;
   const Context& context_;
   Staging staging_;
   size_t row_dims_;

@@ -25,8 +25,7 @@ int64_t bytes_of(const TensorSpec& spec) { return spec.numel() * size_of(spec.dt
 
 Call::Call(Check check, const Context& context, const Gemm& gemm, Named a, Named b,
            bool b_is_transposed)
-    : check_(check),
-      context_(context),
+    : context_(context),
       gemm_(gemm),
       a_(a),
       b_(b),

@@ -36,7 +36,6 @@ class Call {
            void* row_sums = nullptr);
   void report(const char* name, const std::string& plan) const;
 
-  Check check_;
   const Context& context_;
   const Gemm& gemm_;
   Named a_;
