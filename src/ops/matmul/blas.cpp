@@ -97,7 +97,8 @@ void run(const Context& context, const Gemm& gemm, const Contraction& problem, P
     call.bias = padded.data;
   }
   const Gemm in_pieces = [&](const GemmCall& each) { multiply_in_pieces(context, gemm, each); };
-  const Gemm& multiply = context.device == Device::kCpu ? in_pieces : gemm;
+  // cuBLAS cuts the long sum of a lone GEMM itself, but not those of a batch.
+  const Gemm& multiply = context.device == Device::kCpu || call.batches > 1 ? in_pieces : gemm;
   std::optional<WidenedGemm> widened;
   if (plan.widens) widened.emplace(context, multiply, call);
   for (int64_t index = 0; index < count(plan.loops); ++index) {

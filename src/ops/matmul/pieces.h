@@ -1,4 +1,4 @@
-// A GEMM with a long sum and few results, as GEMMs of pieces of the sum. For the CPU.
+// A GEMM with a long sum and few results, as GEMMs of pieces of the sum.
 //
 // A BLAS gives each result one running sum, whose error grows with its length, and shares only the
 // results among its threads. The pieces' results are added as a tree.
