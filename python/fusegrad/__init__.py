@@ -12,6 +12,7 @@ from ._ops.norm_multiply_dropout import norm_multiply_dropout
 from ._ops.sampled_softmax import sampled_softmax_loss
 from ._ops.slices import slice_backward, slices
 from ._ops.var_mean import var_mean
+from ._patch import patch
 from ._routing import portable
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "matmul_backward",
     "nn",
     "norm_multiply_dropout",
+    "patch",
     "portable",
     "rms_norm",
     "sampled_softmax_loss",

@@ -2,16 +2,85 @@
 
 import torch
 from torch import Tensor
+from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
 
-from ._ops.checks import Check
+from ._ops.checks import FLOATS, Check, accumulation_dtype
 from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
+from ._ops.product import autocasts
 from ._routing import overrides_pytorch
 
+# Saved models name these classes, so they must stay importable from here.
 __all__ = ["Embedding", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
+
+
+def _has_own_operators(kind: type) -> bool:
+    """Such a subclass, as `DTensor` is, knows ATen's operators only. A tracer's knows ours too."""
+    for base in kind.__mro__:
+        if base is not Tensor and "__torch_dispatch__" in base.__dict__:
+            return not base.__module__.startswith("torch._subclasses.")
+    return False
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is dense, and leaves PyTorch's functions as they are."""
+    kind = type(tensor)
+    is_usual = kind is Tensor or kind is torch.nn.Parameter
+    if not is_usual and (
+        not issubclass(kind, Tensor) or overrides_pytorch(tensor) or _has_own_operators(kind)
+    ):
+        return False
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def _are_ordinary(input: Tensor, *parameters: Tensor | None) -> bool:
+    if not _is_ordinary(input):
+        return False
+    for parameter in parameters:
+        if parameter is not None and not (
+            _is_ordinary(parameter) and parameter.device == input.device
+        ):
+            return False
+    return True
+
+
+def _suit_operator(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
+    """For a norm or a product. PyTorch takes more kinds of tensor, and mixes dtypes more freely."""
+    if not _are_ordinary(input, weight, bias):
+        return False
+    dtype = input.dtype
+    for parameter in (weight, bias):
+        if parameter is None or parameter.dtype == dtype:
+            continue
+        is_master_copy = dtype in FLOATS and parameter.dtype == accumulation_dtype(dtype)
+        if not (is_master_copy or (autocasts(input) and autocasts(parameter))):
+            return False
+    return True
+
+
+def _suit_norm(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None
+) -> bool:
+    if not _suit_operator(input, weight, bias):
+        return False
+    return input.dtype in FLOATS and (eps is None or eps >= 0)
+
+
+def _look_up(module: torch.nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
+    if module.max_norm is not None:
+        torch.embedding_renorm_(
+            weight.detach(), input.contiguous(), module.max_norm, module.norm_type
+        )
+    return embedding(
+        input,
+        weight,
+        module.padding_idx,
+        scale_grad_by_freq=module.scale_grad_by_freq,
+        sparse=module.sparse,
+    )
 
 
 class Embedding(torch.nn.Embedding):
@@ -19,20 +88,12 @@ class Embedding(torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight  # A parametrization makes a new tensor at every read.
-        if overrides_pytorch(input, weight):
-            options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
-            return functional.embedding(input, weight, self.padding_idx, *options)
-        if self.max_norm is not None:
-            torch.embedding_renorm_(
-                weight.detach(), input.contiguous(), self.max_norm, self.norm_type
-            )
-        return embedding(
-            input,
-            weight,
-            self.padding_idx,
-            scale_grad_by_freq=self.scale_grad_by_freq,
-            sparse=self.sparse,
-        )
+        # TorchScript skips a branch only under this very condition, alone.
+        if not is_scripting():  # noqa: SIM102
+            if _are_ordinary(input, weight) and weight.dtype in FLOATS:
+                return _look_up(self, input, weight)
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        return functional.embedding(input, weight, self.padding_idx, *options)
 
 
 class LayerNorm(torch.nn.LayerNorm):
@@ -40,15 +101,21 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        function = functional.layer_norm if overrides_pytorch(input, weight, bias) else layer_norm
-        return function(input, self.normalized_shape, weight, bias, self.eps)
+        if not is_scripting():  # noqa: SIM102
+            if _suit_norm(input, weight, bias, self.eps):
+                return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
+        return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` on fusegrad's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        weight, bias = self.weight, self.bias
+        if not is_scripting():  # noqa: SIM102
+            if _suit_operator(input, weight, bias):
+                return linear(input, weight, bias)
+        return functional.linear(input, weight, bias)
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -56,9 +123,10 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if overrides_pytorch(x, weight):
-            return functional.rms_norm(x, self.normalized_shape, weight, self.eps)
-        return rms_norm(x, self.normalized_shape, weight, self.eps)
+        if not is_scripting():  # noqa: SIM102
+            if _suit_norm(x, weight, None, self.eps):
+                return rms_norm(x, self.normalized_shape, weight, self.eps)
+        return functional.rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
 class NormMultiplyDropout(torch.nn.Module):
