@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -11,6 +12,7 @@ from torch.nn import Parameter
 from . import _native
 from ._torch_private import transforms_active
 
+PLAIN_TYPES = frozenset((Tensor, Parameter))
 _portable_depth = 0
 
 
@@ -46,9 +48,18 @@ def overrides_pytorch(*arguments: object) -> bool:
     for argument in arguments:
         kind = type(argument)
         is_usual = kind is Tensor or kind is Parameter or argument is None
-        if not is_usual and _has_own_hook(kind):
+        # A DTensor has no hook, and Dynamo cannot look through its class for one.
+        if not is_usual and not is_dtensor(argument) and _has_own_hook(kind):
             return True
     return False
+
+
+def is_dtensor(argument: object) -> bool:
+    """Without the slow import of its module: until that has happened, there is none."""
+    if type(argument) in PLAIN_TYPES:
+        return False
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and isinstance(argument, kind)
 
 
 @functools.cache

@@ -28,6 +28,21 @@ def defaults_and_written(overload: Any) -> tuple[list[Any], list[int]]:
     return [argument.default_value for argument in arguments], written
 
 
+def argument_names(overload: Any) -> list[str]:
+    return [argument.name for argument in overload._schema.arguments]
+
+
+def output_names(overload: Any) -> list[str]:
+    return [output.name for output in overload._schema.returns]
+
+
+def replicates_implicitly() -> bool:
+    """Whether `implicit_replication()` lets plain tensors stand beside DTensors."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor._op_dispatcher._allow_implicit_replication
+
+
 def direct_call(overload: Any) -> Callable[..., Any]:
     """What calling the operator calls, without the Python frame between."""
     return overload._op

@@ -64,7 +64,7 @@ def _forward_formula(*arguments: Any) -> tuple[Tensor, ...]:
     return y, total, *statistics_as(norm, mean, var, rms), mask
 
 
-def _compute_apart_and_copy(*arguments: Any, compute: Callable[..., Any] | None = None) -> Tensor:
+def compute_apart_and_copy(*arguments: Any, compute: Callable[..., Any] | None = None) -> Tensor:
     """In place, but with a total of its own for backward, which later writes cannot disturb."""
     y, total, *_ = (compute or _forward)(*arguments)
     _check.distinct_elements("residual", arguments[1])
@@ -141,8 +141,8 @@ _forward = Operator(
 _inplace = Operator(
     f"add_norm_inplace(Tensor x, Tensor(a!) {_ARGUMENTS}) -> Tensor",
     fake=lambda *arguments: _fake_forward(*arguments)[0],
-    formula=lambda *arguments: _compute_apart_and_copy(*arguments, compute=_forward_formula),
-    differentiate=_compute_apart_and_copy,
+    formula=lambda *arguments: compute_apart_and_copy(*arguments, compute=_forward_formula),
+    differentiate=compute_apart_and_copy,
     trace=with_seed,
 )
 _backward = Operator(
@@ -186,5 +186,5 @@ def add_norm(
         return _forward(*arguments)[:2]
     # A tracer must see a write that has a gradient as the copy that it is.
     if torch.compiler.is_compiling() and records_gradients(arguments):
-        return _compute_apart_and_copy(*arguments), residual
+        return compute_apart_and_copy(*arguments), residual
     return _inplace(*arguments), residual

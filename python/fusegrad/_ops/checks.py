@@ -44,6 +44,11 @@ class Check:
         if not isinstance(given, Tensor):
             raise self.error(f"'{name}' must be a tensor, but is {type(given).__name__}")
 
+    def not_distributed(self, name: str) -> ArgumentError:
+        return self.error(
+            f"{name} must be a DTensor, as another argument is, but is a plain tensor"
+        )
+
     def dimensions(self, name: str, tensor: Tensor, count: int) -> None:
         if tensor.dim() != count:
             raise self.error(

@@ -38,7 +38,7 @@ def _frequencies(indices: Tensor, rows: int) -> Tensor:
     return torch.embedding(occurrences(indices, rows), indices)
 
 
-def _with_divided_gradient(rows: Tensor, counts: Tensor) -> Tensor:
+def with_divided_gradient(rows: Tensor, counts: Tensor) -> Tensor:
     """The same values and tangents, whose gradient is divided by `counts` at any order.
 
     ATen's second derivative forgets the frequency, and its `vmap` counts over the whole batch.
@@ -64,7 +64,7 @@ def _forward_formula(weight: Tensor, indices: Tensor, *options: Any) -> Tensor:
     # Widened first, so that backward sums in float32.
     rows = gather(widen(weight), indices, padding_idx)
     if by_frequency:
-        rows = _with_divided_gradient(rows, _frequencies(indices, weight.shape[0]))
+        rows = with_divided_gradient(rows, _frequencies(indices, weight.shape[0]))
     return rows.to(weight.dtype)
 
 

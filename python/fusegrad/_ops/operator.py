@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
-from .._routing import needs_formula, portable_requested
+from .._routing import PLAIN_TYPES, is_dtensor, needs_formula, portable_requested
 from .._torch_private import below_autograd, defaults_and_written, direct_apply, direct_call
-from .checks import argument_error
+from .checks import Check, argument_error
 
 _library = torch.library.Library("fusegrad", "DEF")
 _ARGUMENT_ERROR = re.compile(r"\w+: [\w ]+ must ")
@@ -49,6 +49,7 @@ class Operator:
     the formula, as for most backward operators. These functions get every argument, by position.
     `trace` may rewrite the arguments of a call through `torch.ops`. `reads_conjugate_views` adds
     a last argument, `conjugated`, through which the kernels take such views without a copy.
+    A call on DTensors goes to the rule that `_distributed` has under the operator's `name`.
     """
 
     def __init__(
@@ -67,8 +68,8 @@ class Operator:
             schema = schema.replace(") -> ", ", int conjugated=0) -> ")
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.fusegrad, name).default
-        self.formula = formula
-        self._name = name.removesuffix("_forward")
+        self.name, self.fake, self.formula = name, fake, formula
+        self.check = Check(name.removesuffix("_forward"))
         self._first_argument = re.split("[ ,)]+", schema.partition(" ")[2])[0]
         self._dispatch = direct_call(self.overload)
         self._attach = None if node is None else direct_apply(node)
@@ -97,7 +98,8 @@ class Operator:
         if not isinstance(arguments[0], Tensor):
             raise self._not_a_tensor(arguments[0])
         if is_compiling():
-            return (self.formula if portable_requested() else self.overload)(*arguments)
+            traces_formula = portable_requested() and not is_dtensor(arguments[0])
+            return (self.formula if traces_formula else self.overload)(*arguments)
         # Routing here spares an eager call a second trip through the dispatcher.
         return self._route(arguments)
 
@@ -125,10 +127,18 @@ class Operator:
 
     def _not_a_tensor(self, given: object) -> Exception:
         name, kind = self._first_argument, type(given).__name__
-        return argument_error(f"{self._name}: '{name}' must be a tensor, but is {kind}")
+        return self.check.error(f"'{name}' must be a tensor, but is {kind}")
+
+    def on_shards(self, arguments: Sequence[Any]) -> Any:
+        from .._distributed import run_on_shards
+
+        return run_on_shards(self, arguments)
 
     def _route(self, arguments: Sequence[Any]) -> Any:
-        if needs_formula(arguments[0]):
+        first = arguments[0]
+        if type(first) not in PLAIN_TYPES and is_dtensor(first):
+            return self.on_shards(arguments)
+        if needs_formula(first):
             return self.formula(*arguments)
         if not records_gradients(arguments):
             return self._kernel(arguments)
@@ -146,6 +156,9 @@ class Operator:
             with below_autograd():
                 return self._dispatch(*arguments)
         except (RuntimeError, ValueError) as error:
+            # Looking past the first argument only now keeps the search off every plain call.
+            if any(map(is_dtensor, arguments)):
+                raise self.check.not_distributed(self._first_argument) from None
             # A C++ exception's class varies with PyTorch's version, so the wording decides.
             message = str(error)
             if message.startswith("CUDA out of memory"):

@@ -69,15 +69,24 @@ def _slopes(log_probabilities: Tensor, weights: Tensor | None, temperature: floa
     )
 
 
-def _forward_formula(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    """Also the way to a gradient for `weights`; the dots then still come from their kernels."""
-    positives, negatives, weights, *options, of_queries = arguments
-    *_, query_slopes = _fake_forward(queries, weight, *arguments)
+def row_losses(
+    queries: Tensor, weight: Tensor, positives: Tensor, negatives: Tensor, *options: Any
+) -> tuple[Tensor, ...]:
+    """Each query's loss, then the candidates, their log-probabilities and their scales."""
     check_range(_check, "positives", positives, weight.shape[0])
     check_range(_check, "negatives", negatives, weight.shape[0])
     candidates = torch.cat([positives[:, None], negatives], 1)
     log_probabilities, scales = _log_probabilities(queries, weight, candidates, *options)
-    losses = -log_probabilities[:, 0]
+    return -log_probabilities[:, 0], candidates, log_probabilities, scales
+
+
+def _forward_formula(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """Also the way to a gradient for `weights`; the dots then still come from their kernels."""
+    positives, negatives, weights, *options, of_queries = arguments
+    *_, query_slopes = _fake_forward(queries, weight, *arguments)
+    losses, candidates, log_probabilities, scales = row_losses(
+        queries, weight, positives, negatives, *options
+    )
     loss = losses.mean() if weights is None else (losses * weights).sum() / weights.sum()
     temperature, normalize, padding_idx = options
     slopes = _slopes(log_probabilities, weights, temperature).detach()

@@ -9,7 +9,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._routing import needs_formula, portable_requested
+from .._routing import is_dtensor, needs_formula, portable_requested
 from .._torch_private import transforms_active
 from .checks import FLOATS, Check
 from .normalize import widen
@@ -111,6 +111,10 @@ def _copy_out(result: Tensor, out: Tensor) -> None:
     out.copy_(result)
 
 
+def slice_backward_and_copy(*arguments: Any) -> None:
+    _copy_out(_slice_backward(*arguments[:-1]), arguments[-1])
+
+
 class SliceBackward(Node):
     inputs = 1
 
@@ -134,7 +138,7 @@ _slice_backward_out = Operator(
     f"slice_backward_out(Tensor grad, {_RANGE}, Tensor(a!) out) -> ()",
     fake=_fake_out,
     formula=lambda *arguments: _copy_out(_one_formula(*arguments[:-1]), arguments[-1]),
-    differentiate=lambda *arguments: _copy_out(_slice_backward(*arguments[:-1]), arguments[-1]),
+    differentiate=slice_backward_and_copy,
 )
 
 
@@ -206,6 +210,8 @@ class ListOperator(Operator):
 
     def _route(self, arguments: Sequence[Any]) -> Any:
         tensors = arguments[0]
+        if is_dtensor(tensors[0]):
+            return self.on_shards(arguments)
         if needs_formula(tensors[0]) or records_gradients(tensors):
             return self.formula(*arguments)
         return self._kernel(arguments)

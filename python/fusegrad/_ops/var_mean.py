@@ -15,7 +15,7 @@ _check = Check("var_mean")
 _OPTIONS = "int[] dims, float correction=1., bool keepdim=False"
 
 
-def _reduced_dims(input: Tensor, dims: Sequence[int]) -> list[int]:
+def reduced_dims(input: Tensor, dims: Sequence[int]) -> list[int]:
     limit = max(input.dim(), 1)
     for dim in dims:
         if not -limit <= dim < limit:
@@ -30,7 +30,7 @@ def _fake_forward(
     input: Tensor, dims: Sequence[int], _: float, keepdim: bool
 ) -> tuple[Tensor, ...]:
     _check.floating("input", input)
-    reduced = _reduced_dims(input, dims)
+    reduced = reduced_dims(input, dims)
     sizes = [
         1 if dim in reduced else size
         for dim, size in enumerate(input.shape)
@@ -55,7 +55,7 @@ def _counts(input: Tensor, reduced: list[int], correction: float) -> tuple[int, 
 def _forward_formula(*arguments: Any) -> tuple[Tensor, ...]:
     input, dims, correction, _ = arguments
     like, _ = _fake_forward(*arguments)
-    reduced = _reduced_dims(input, dims)
+    reduced = reduced_dims(input, dims)
     distance, mean = _centered(input, reduced)
     var = (distance * distance).sum(reduced) / _counts(input, reduced, correction)[1]
     return shaped_as(var, like), shaped_as(mean, like)
@@ -73,7 +73,7 @@ def _fake_backward(input: Tensor, *arguments: Any) -> Tensor:
 def _backward_formula(input: Tensor, *arguments: Any) -> Tensor:
     d_var, d_mean, dims, correction, _ = arguments
     _fake_backward(input, *arguments)
-    reduced = _reduced_dims(input, dims)
+    reduced = reduced_dims(input, dims)
     count, divisor = _counts(input, reduced, correction)
     distance, mean = _centered(input, reduced)
     gradient = torch.zeros_like(distance)
