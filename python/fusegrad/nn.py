@@ -1,20 +1,25 @@
 """Modules over fusegrad's operators."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
-from torch.jit import is_scripting  # type: ignore[attr-defined]
 from torch.nn import functional
 
-from ._ops.checks import FLOATS, Check, accumulation_dtype
+from ._ops.checks import FLOATS, Check
 from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
-from ._ops.product import autocasts
 from ._routing import overrides_pytorch
+from ._torch_private import any_autocast_enabled
 
 # Saved models name these classes, so they must stay importable from here.
 __all__ = ["Embedding", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
+
+# PyTorch is retiring TorchScript. It skips a branch only if `_is_scripting` is the whole condition.
+_is_scripting = getattr(torch.jit, "is_scripting", lambda: False)
+_is_tracing = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 def _has_own_operators(kind: type) -> bool:
@@ -37,7 +42,8 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def _are_ordinary(input: Tensor, *parameters: Tensor | None) -> bool:
-    if not _is_ordinary(input):
+    # `torch.jit.trace`, and the ONNX export built on it, need PyTorch's own operators.
+    if _is_tracing() or not _is_ordinary(input):
         return False
     for parameter in parameters:
         if parameter is not None and not (
@@ -47,26 +53,33 @@ def _are_ordinary(input: Tensor, *parameters: Tensor | None) -> bool:
     return True
 
 
-def _suit_operator(input: Tensor, weight: Tensor | None, bias: Tensor | None) -> bool:
-    """For a norm or a product. PyTorch takes more kinds of tensor, and mixes dtypes more freely."""
+def _mixes(input: Tensor, parameter: Tensor | None, under_autocast: Sequence[torch.dtype]) -> bool:
+    """Whether the operators take this pair of dtypes. PyTorch's take some more."""
+    if parameter is None or parameter.dtype == input.dtype:
+        return True
+    if (
+        any_autocast_enabled()
+        and input.dtype in under_autocast
+        and parameter.dtype in under_autocast
+    ):
+        return True
+    return input.dtype in FLOATS[:2] and parameter.dtype == torch.float32
+
+
+def _suit_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if not _are_ordinary(input, weight, bias):
         return False
-    dtype = input.dtype
-    for parameter in (weight, bias):
-        if parameter is None or parameter.dtype == dtype:
-            continue
-        is_master_copy = dtype in FLOATS and parameter.dtype == accumulation_dtype(dtype)
-        if not (is_master_copy or (autocasts(input) and autocasts(parameter))):
-            return False
-    return True
+    return _mixes(input, weight, FLOATS[:3]) and _mixes(input, bias, FLOATS[:3])
 
 
 def _suit_norm(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None
 ) -> bool:
-    if not _suit_operator(input, weight, bias):
+    if not _are_ordinary(input, weight, bias) or input.dtype not in FLOATS:
         return False
-    return input.dtype in FLOATS and (eps is None or eps >= 0)
+    return (
+        (eps is None or eps >= 0) and _mixes(input, weight, FLOATS) and _mixes(input, bias, FLOATS)
+    )
 
 
 def _look_up(module: torch.nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
@@ -88,8 +101,7 @@ class Embedding(torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight  # A parametrization makes a new tensor at every read.
-        # TorchScript skips a branch only under this very condition, alone.
-        if not is_scripting():  # noqa: SIM102
+        if not _is_scripting():  # noqa: SIM102
             if _are_ordinary(input, weight) and weight.dtype in FLOATS:
                 return _look_up(self, input, weight)
         options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
@@ -101,7 +113,7 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if not is_scripting():  # noqa: SIM102
+        if not _is_scripting():  # noqa: SIM102
             if _suit_norm(input, weight, bias, self.eps):
                 return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
         return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
@@ -112,8 +124,8 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if not is_scripting():  # noqa: SIM102
-            if _suit_operator(input, weight, bias):
+        if not _is_scripting():  # noqa: SIM102
+            if _suit_product(input, weight, bias):
                 return linear(input, weight, bias)
         return functional.linear(input, weight, bias)
 
@@ -123,7 +135,7 @@ class RMSNorm(torch.nn.RMSNorm):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
-        if not is_scripting():  # noqa: SIM102
+        if not _is_scripting():  # noqa: SIM102
             if _suit_norm(x, weight, None, self.eps):
                 return rms_norm(x, self.normalized_shape, weight, self.eps)
         return functional.rms_norm(x, self.normalized_shape, weight, self.eps)

@@ -52,7 +52,7 @@ def _patched_class(original: Any, weight_name: str | None) -> type:
 
     members = {"__module__": __name__, "__doc__": original.__doc__, "__reduce_ex__": reduce}
     if weight_name is not None:
-        members["forward"] = fused_forward(original.forward, weight_name)
+        members["forward"] = fused_forward(original, weight_name)
         return type(original.__name__, (original,), members)
     if issubclass(original, LazyModuleMixin) and original.cls_to_become in _REPLACEMENTS:
         members["cls_to_become"] = _REPLACEMENTS[original.cls_to_become]

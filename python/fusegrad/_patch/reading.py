@@ -20,7 +20,7 @@ from .symbols import (
     require,
 )
 
-_ABSENT = object()
+_ABSENT, _MUTABLE = object(), object()
 _IMMUTABLE = (bool, int, float, str, type(None), torch.dtype)
 
 
@@ -39,14 +39,9 @@ class Reading(NamedTuple):
     def holds_for(self, module: Module) -> bool:
         for name, value in self.settings.items():
             now = _setting(module, name)
-            if type(now) is not type(value) or (now is not value and not _same_value(now, value)):
+            if type(now) is not type(value) or now != value:
                 return False
         return True
-
-
-def _setting(module: Module, name: str) -> object:
-    value = getattr(module, name, _ABSENT)
-    return value.__func__ if isinstance(value, MethodType) else value
 
 
 def _is_immutable(value: object) -> bool:
@@ -55,8 +50,13 @@ def _is_immutable(value: object) -> bool:
     return isinstance(value, _IMMUTABLE)
 
 
-def _same_value(a: object, b: object) -> bool:
-    return _is_immutable(a) and a == b
+def _setting(module: Module, name: str) -> object:
+    """An attribute, in a form that can be compared later and that keeps no tensor alive."""
+    value = getattr(module, name, _ABSENT)
+    if isinstance(value, MethodType) and value.__self__ is module:
+        return value.__func__
+    is_fixed = _is_immutable(value) or value is _ABSENT or isinstance(value, FunctionType)
+    return value if is_fixed else _MUTABLE
 
 
 def stand_in(module: Module, weight_name: str, weight: object, settings: dict[str, object]) -> Any:
@@ -100,12 +100,11 @@ def _as_norm(result: object) -> Norm | None:
 
 def read(forward: Callable[..., Any], module: Module, weight_name: str, call: Call) -> Reading:
     settings: dict[str, object] = {}
-    with torch.enable_grad():
-        input = Symbol({INPUT: 1}, call.input_dtype, call)
-        weight = Symbol({WEIGHT: 1}, call.weight_dtype, call)
-        try:
-            with OnlySymbols():
-                result = forward(stand_in(module, weight_name, weight, settings), input)
-        except (NotANorm, Exception):  # Foreign code may fail on a symbol in any way.
-            result = None
+    input = Symbol({INPUT: 1}, call.input_dtype, call)
+    weight = Symbol({WEIGHT: 1}, call.weight_dtype, call)
+    try:
+        with OnlySymbols():
+            result = forward(stand_in(module, weight_name, weight, settings), input)
+    except (NotANorm, Exception):  # Foreign code may fail on a symbol in any way.
+        result = None
     return Reading(_as_norm(result), settings)

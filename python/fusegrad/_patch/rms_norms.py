@@ -69,8 +69,9 @@ def rms_weight_name(module: Module) -> str | None:
     if vector is None:
         return None
     name, width = vector
-    call = Call(torch.float32, torch.float32, torch.device("cpu"), width, None)
-    norm = read(forward, module, name, call).norm
+    call = Call(torch.float32, torch.float32, torch.device("cpu"), width, None, True)
+    with torch.enable_grad():
+        norm = read(forward, module, name, call).norm
     return name if norm and _agrees_on_tensors(module, name, width, norm) else None
 
 
@@ -84,7 +85,9 @@ def _describe(x: Tensor, weight: Tensor) -> Call | None:
         return None
     kind = "cuda" if x.is_cuda else "cpu"
     autocast_dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-    return Call(x.dtype, weight.dtype, x.device, weight.shape[0], autocast_dtype)
+    return Call(
+        x.dtype, weight.dtype, x.device, weight.shape[0], autocast_dtype, torch.is_grad_enabled()
+    )
 
 
 def _normalized(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
@@ -112,20 +115,21 @@ def _normalized_in_order(x: Tensor, weight: Tensor, norm: Norm) -> Tensor | None
     return y.permute([order.index(dim) for dim in dims])
 
 
-def fused_forward(own_forward: Callable[..., Any], weight_name: str) -> Callable[..., Any]:
-    """Runs the kernel for the calls in which `own_forward` is an RMS norm, and it for the rest."""
-    readings: dict[Call, list[Reading]] = {}
+def fused_forward(original: type[Module], weight_name: str) -> Callable[..., Any]:
+    """Runs the kernel in calls for which the class's own code is an RMS norm, else that code."""
+    readings: dict[tuple[object, Call], list[Reading]] = {}
 
     def norm_for(module: Module, call: Call) -> Norm | None:
-        known = readings.get(call, [])
+        own_forward = original.forward  # Libraries replace it on the class.
+        known = readings.get((own_forward, call), [])
         for reading in known:
             if reading.holds_for(module):
                 return reading.norm
         reading = read(own_forward, module, weight_name, call)
-        readings[call] = [reading, *known][:_READINGS_KEPT]
+        readings[own_forward, call] = [reading, *known][:_READINGS_KEPT]
         return reading.norm
 
-    @functools.wraps(own_forward)
+    @functools.wraps(original.forward)
     def forward(self: Module, *args: Any, **kwargs: Any) -> Any:
         # A compiler fuses the module's own code.
         if not is_compiling() and len(args) == 1 and not kwargs:
@@ -134,6 +138,6 @@ def fused_forward(own_forward: Callable[..., Any], weight_name: str) -> Callable
             norm = call and norm_for(self, call)
             if norm and (y := _normalized_in_order(x, weight, norm)) is not None:
                 return y
-        return own_forward(self, *args, **kwargs)
+        return original.forward(self, *args, **kwargs)
 
     return forward

@@ -38,6 +38,7 @@ class Call(NamedTuple):
     device: torch.device
     width: int
     autocast_dtype: torch.dtype | None
+    grad_enabled: bool
 
 
 class Factor(NamedTuple):
@@ -75,7 +76,7 @@ class Symbol:
 
     def __post_init__(self) -> None:
         # Gradients are off inside an `autograd.Function`, whose backward may be anything.
-        require(torch.is_grad_enabled())
+        require(torch.is_grad_enabled() == self.call.grad_enabled)
 
     @property
     def device(self) -> torch.device:
