@@ -1,0 +1,150 @@
+"""Whatever PyTorch's module accepts, the patched one accepts."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+from oracle import FLOATS
+from patching import Norm, kernels_run, patched_copy, randomized
+from torch import nn
+
+import fusegrad
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+MODULES = {
+    "Linear": lambda: nn.Linear(8, 4),
+    "LayerNorm": lambda: nn.LayerNorm(8),
+    "LayerNorm without parameters": lambda: nn.LayerNorm(8, elementwise_affine=False),
+    "LayerNorm with a negative eps": lambda: nn.LayerNorm(8, -1e-3),
+    "RMSNorm": lambda: nn.RMSNorm(8),
+    "own RMS norm": Norm,
+    "Embedding": lambda: nn.Embedding(8, 4, padding_idx=1),
+}
+DTYPES = [*FLOATS, torch.complex64, torch.int64]
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+def nested(layout):
+    return lambda x: torch.nested.nested_tensor([x[:1], x[1:]], layout=layout)
+
+
+INPUTS = {
+    "nested": nested(torch.strided),
+    "jagged": nested(torch.jagged),
+    "sparse": torch.Tensor.to_sparse,
+    "compressed": torch.Tensor.to_sparse_csr,
+    "mkldnn": torch.Tensor.to_mkldnn,
+    "subclass": lambda x: x.as_subclass(Tagged),
+    "parameter": lambda x: nn.Parameter(x, requires_grad=False),
+    "negative view": lambda x: torch.complex(x, x).conj().imag,
+    "masked": lambda x: torch.masked.masked_tensor(x, x > 0),
+    "no rows": lambda x: x[:0],
+    "one row": lambda x: x[0],
+    "one value": lambda x: x[0, 0],
+    "one column": lambda x: x[:, :1],
+}
+
+
+def input_for(module, device):
+    if isinstance(module, nn.Embedding):
+        return torch.randint(8, (3, 8), device=device)
+    return torch.randn(3, 8, device=device)
+
+
+def dense(tensor):
+    if tensor.is_nested:
+        return torch.cat(tensor.unbind())
+    return tensor.get_data() if torch.masked.is_masked_tensor(tensor) else tensor.to_dense()
+
+
+def agrees_if_accepted(theirs, make_input, eps=2**-23):
+    """Whether PyTorch's module took the input."""
+    try:
+        input = make_input()
+        expected = theirs(input)
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return False
+    actual = fusegrad.patch(copy.copy(theirs))(input)
+    assert (type(actual), actual.layout) == (type(expected), expected.layout)
+    actual, expected = dense(actual), dense(expected)
+    largest = max(expected.nan_to_num().abs().flatten().tolist(), default=0)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=4 * eps * largest, equal_nan=True)
+    return True
+
+
+def with_parameters(module, change, names=("weight", "bias")):
+    for name, parameter in list(module.named_parameters()):
+        if name in names:
+            setattr(module, name, nn.Parameter(change(parameter.detach()), requires_grad=False))
+    return module
+
+
+@pytest.fixture(params=MODULES)
+def make(request, device):
+    return lambda: randomized(MODULES[request.param]()).to(device)
+
+
+def test_every_kind_of_input(make, device):
+    module = make()
+    x = input_for(module, device)
+    accepted = {
+        name for name, kind in INPUTS.items() if agrees_if_accepted(module, lambda k=kind: k(x))
+    }
+    assert accepted >= {"subclass", "no rows", "one row"}
+
+
+def test_every_kind_of_weight(make, device):
+    x, accepted = input_for(make(), device), set()
+    for name in ("sparse", "subclass"):
+        if agrees_if_accepted(with_parameters(make(), INPUTS[name], ["weight"]), lambda: x):
+            accepted.add(name)
+    assert "subclass" in accepted
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_every_mix_of_dtypes(make, device, autocast):
+    accepted = 0
+    for dtypes in itertools.product(DTYPES, repeat=2):
+        module = with_parameters(make(), lambda each, dtypes=dtypes: each.to(dtypes[1]))
+        x = input_for(module, device).to(dtypes[0])
+        rounded_to = {*dtypes, torch.float32, torch.bfloat16 if autocast else torch.float32}
+        eps = max(torch.finfo(each).eps for each in rounded_to - {torch.int64})
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            accepted += agrees_if_accepted(module, lambda x=x: x, eps)
+    assert accepted >= len(FLOATS)
+
+
+def test_a_table_on_the_meta_device_takes_ids_from_the_cpu():
+    table = fusegrad.patch(nn.Embedding(8, 4, device="meta"))
+    assert table(torch.tensor([1, 2])).shape == (2, 4)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_the_fast_path_of_a_transformer_encoder(device, hooked):
+    """It makes nested tensors, which a hook sends through each module in turn."""
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True, device=device)
+    theirs = nn.TransformerEncoder(layer, 2).eval()
+    if hooked:
+        theirs.layers[1].register_forward_hook(lambda *_: None)
+    x = torch.randn(2, 3, 8, device=device)
+    padding = torch.tensor([[False, False, True], [False] * 3], device=device)
+    with torch.no_grad():
+        expected = theirs(x, src_key_padding_mask=padding)
+        actual = patched_copy(theirs)(x, src_key_padding_mask=padding)
+    assert not expected[0, 2].any()
+    torch.testing.assert_close(actual, expected)
+
+
+def test_a_transformer_with_attention_trains(device):
+    theirs = nn.Transformer(8, 2, 1, 1, 16, dropout=0.0, device=device)
+    ours, x = patched_copy(theirs), torch.randn(3, 2, 8, device=device)
+    assert kernels_run(lambda: ours(x, x)) == {"layer_norm_forward", "linear_forward"}
+    results = [
+        (y := model(x, x), *torch.autograd.grad(y, list(model.parameters()), x))
+        for model in (ours, theirs)
+    ]
+    torch.testing.assert_close(*results)
