@@ -11,7 +11,7 @@ from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
-from ._routing import overrides_pytorch
+from ._routing import is_dtensor, overrides_pytorch
 from ._torch_private import any_autocast_enabled
 
 # Saved models name these classes, so they must stay importable from here.
@@ -23,7 +23,7 @@ _is_tracing = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 def _has_own_operators(kind: type) -> bool:
-    """Such a subclass, as `DTensor` is, knows ATen's operators only. A tracer's knows ours too."""
+    """Such a subclass knows ATen's operators only, unless it is a tracer's."""
     for base in kind.__mro__:
         if base is not Tensor and "__torch_dispatch__" in base.__dict__:
             return not base.__module__.startswith("torch._subclasses.")
@@ -33,8 +33,8 @@ def _has_own_operators(kind: type) -> bool:
 def _is_ordinary(tensor: Tensor) -> bool:
     """Whether it is dense, and leaves PyTorch's functions as they are."""
     kind = type(tensor)
-    is_usual = kind is Tensor or kind is torch.nn.Parameter
-    if not is_usual and (
+    is_known = kind is Tensor or kind is torch.nn.Parameter or is_dtensor(tensor)
+    if not is_known and (
         not issubclass(kind, Tensor) or overrides_pytorch(tensor) or _has_own_operators(kind)
     ):
         return False
@@ -46,9 +46,11 @@ def _are_ordinary(input: Tensor, *parameters: Tensor | None) -> bool:
     if _is_tracing() or not _is_ordinary(input):
         return False
     for parameter in parameters:
-        if parameter is not None and not (
-            _is_ordinary(parameter) and parameter.device == input.device
-        ):
+        if parameter is None:
+            continue
+        if not _is_ordinary(parameter) or parameter.device != input.device:
+            return False
+        if is_dtensor(parameter) != is_dtensor(input):
             return False
     return True
 
@@ -82,6 +84,12 @@ def _suit_norm(
     )
 
 
+def _suit_lookup(module: torch.nn.Embedding, input: Tensor, weight: Tensor) -> bool:
+    if not _are_ordinary(input, weight) or weight.dtype not in FLOATS:
+        return False
+    return not (module.sparse and is_dtensor(weight))
+
+
 def _look_up(module: torch.nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
     if module.max_norm is not None:
         torch.embedding_renorm_(
@@ -102,7 +110,7 @@ class Embedding(torch.nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight  # A parametrization makes a new tensor at every read.
         if not _is_scripting():  # noqa: SIM102
-            if _are_ordinary(input, weight) and weight.dtype in FLOATS:
+            if _suit_lookup(self, input, weight):
                 return _look_up(self, input, weight)
         options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         return functional.embedding(input, weight, self.padding_idx, *options)

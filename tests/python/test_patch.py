@@ -297,5 +297,6 @@ def test_distributed_tensors(device, mesh):
 
     plain = small_model(device)
     model = distribute_module(patched_copy(plain), mesh)
-    output = model(DTensor.from_local(ids(device), mesh))
-    torch.testing.assert_close(output.to_local(), plain(ids(device)))
+    input = DTensor.from_local(ids(device), mesh)
+    assert kernels_run(lambda: model(input)) == FORWARD_KERNELS
+    torch.testing.assert_close(model(input).to_local(), plain(ids(device)), rtol=2e-5, atol=2e-5)

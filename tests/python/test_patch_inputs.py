@@ -8,6 +8,7 @@ import torch
 from oracle import FLOATS
 from patching import Norm, kernels_run, patched_copy, randomized
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import fusegrad
 
@@ -39,6 +40,7 @@ INPUTS = {
     "compressed": torch.Tensor.to_sparse_csr,
     "mkldnn": torch.Tensor.to_mkldnn,
     "subclass": lambda x: x.as_subclass(Tagged),
+    "wrapper": lambda x: TwoTensor(x, x.clone()),
     "parameter": lambda x: nn.Parameter(x, requires_grad=False),
     "negative view": lambda x: torch.complex(x, x).conj().imag,
     "masked": lambda x: torch.masked.masked_tensor(x, x > 0),
@@ -58,6 +60,8 @@ def input_for(module, device):
 def dense(tensor):
     if tensor.is_nested:
         return torch.cat(tensor.unbind())
+    if isinstance(tensor, TwoTensor):
+        return tensor.b
     return tensor.get_data() if torch.masked.is_masked_tensor(tensor) else tensor.to_dense()
 
 
@@ -94,7 +98,7 @@ def test_every_kind_of_input(make, device):
     accepted = {
         name for name, kind in INPUTS.items() if agrees_if_accepted(module, lambda k=kind: k(x))
     }
-    assert accepted >= {"subclass", "no rows", "one row"}
+    assert accepted >= {"subclass", "wrapper", "no rows", "one row"}
 
 
 def test_every_kind_of_weight(make, device):
