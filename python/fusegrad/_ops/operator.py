@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._routing import PLAIN_TYPES, is_dtensor, needs_formula, portable_requested
 from .._torch_private import below_autograd, defaults_and_written, direct_apply, direct_call
@@ -28,6 +28,15 @@ def _conjugate_views(*arguments: Any) -> list[Any]:
     """The arguments but the last, whose bit i conjugates argument i."""
     *given, mask = arguments
     return [each.conj() if mask >> index & 1 else each for index, each in enumerate(given)]
+
+
+def _tie_graph_to_rank() -> None:
+    """Leaves a dead node that names the rank, whose place in the mesh a trace makes constant.
+
+    Ranks whose devices have one name would otherwise share an entry of PyTorch's compile cache.
+    """
+    if is_dynamo_compiling():
+        torch.empty(torch.distributed.get_rank(), device="meta")
 
 
 class Node(torch.autograd.Function):
@@ -98,8 +107,11 @@ class Operator:
         if not isinstance(arguments[0], Tensor):
             raise self._not_a_tensor(arguments[0])
         if is_compiling():
-            traces_formula = portable_requested() and not is_dtensor(arguments[0])
-            return (self.formula if traces_formula else self.overload)(*arguments)
+            if is_dtensor(arguments[0]):
+                _tie_graph_to_rank()
+            elif portable_requested():
+                return self.formula(*arguments)
+            return self.overload(*arguments)
         # Routing here spares an eager call a second trip through the dispatcher.
         return self._route(arguments)
 
