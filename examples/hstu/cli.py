@@ -1,6 +1,8 @@
 """Trains an HSTU next-item recommender with plain PyTorch, with fusegrad, or with both."""
 
 import argparse
+import contextlib
+import io
 import json
 import math
 import os
@@ -12,6 +14,7 @@ from typing import Any
 
 import torch
 
+from hstu import processes
 from hstu.errors import InputError
 from hstu.evaluate import evaluate_most_popular
 from hstu.model import ModelConfig
@@ -20,38 +23,60 @@ from hstu.ratings import read_ratings
 from hstu.report import format_table, summarize_run
 from hstu.sequences import Histories, split_histories
 from hstu.synthetic import generate_ratings
-from hstu.train import TrainConfig, train
+from hstu.train import TrainConfig, Trainer, train
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status."""
-    arguments = _build_parser().parse_args(argv)
     try:
-        _run(arguments)
-    except InputError as error:
-        print(f"hstu: error: {error}", file=sys.stderr)
-        return 2
+        with processes.group():
+            return _run_in_step(argv)
     except RuntimeError as error:
+        if "gloo" in str(error) and "by peer" in str(error):
+            print("hstu: error: another process has stopped", file=sys.stderr)
+            return 1
         # The CPU allocator has no exception type of its own.
-        if not isinstance(error, torch.OutOfMemoryError) and "CPUAllocator" not in str(error):
+        too_large = "CPUAllocator" in str(error) or "size calculation overflowed" in str(error)
+        if not isinstance(error, torch.OutOfMemoryError) and not too_large:
             raise
         print("hstu: error: out of memory; lower --batch, --length or --negatives", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0
+
+
+def _run_in_step(argv: Sequence[str] | None) -> int:
+    """None leaves before the first process has had its say: torchrun would end that at once."""
+    errors = io.StringIO() if processes.rank() else sys.stderr
+    status = 0
+    try:
+        with contextlib.redirect_stderr(errors):
+            arguments = _build_parser().parse_args(argv)
+        _run(arguments)
+    except SystemExit:
+        processes.wait_for_all()
+        raise
+    except InputError as error:
+        print(f"hstu: error: {error}", file=errors)
+        status = 2
+    processes.wait_for_all()
+    return status
 
 
 def _run(arguments: argparse.Namespace) -> None:
-    config = _build_config(arguments)
     names = OPERATOR_NAMES if arguments.ops == "both" else (arguments.ops,)
     # Whatever can fail at once does so before the slow reading and training.
-    for name in names:
-        load_operators(name)
-    if arguments.json:
-        _check_writable(arguments.json, arguments.ratings)
+    with processes.failing_together():
+        config = _build_config(arguments)
+        for name in names:
+            load_operators(name)
+        if arguments.backend is not None:
+            _check_backend(arguments.backend)
+        if arguments.json and processes.rank() == 0:
+            _check_writable(arguments.json, arguments.ratings)
 
-    histories = _load_histories(arguments.ratings)
+    with processes.failing_together():
+        histories = _load_histories(arguments.ratings)
     data = {
         "ratings": len(histories.items) + histories.user_count,
         "users": histories.user_count,
@@ -63,9 +88,22 @@ def _run(arguments: argparse.Namespace) -> None:
         hardware = torch.cuda.get_device_name(config.device)
     else:
         hardware = f"the CPU (threads: {torch.get_num_threads()})"
+    if processes.count() > 1:
+        hardware += f", in each of {processes.count()} processes"
     print(f"Training with {' and '.join(names)} on {hardware}", flush=True)
 
     trainers = train(histories, names, config)
+    if processes.rank() == 0:
+        _report(trainers, histories, data, config, arguments)
+
+
+def _report(
+    trainers: Sequence[Trainer],
+    histories: Histories,
+    data: dict[str, int],
+    config: TrainConfig,
+    arguments: argparse.Namespace,
+) -> None:
     results = {trainer.name: summarize_run(trainer, histories) for trainer in trainers}
     results["most_popular"] = asdict(evaluate_most_popular(histories))
     print(f"\n{format_table(results)}")
@@ -74,7 +112,8 @@ def _run(arguments: argparse.Namespace) -> None:
         print(f"\nLargest difference in a step's loss: {max(abs(a - b) for a, b in pairs):.1e}")
     if arguments.json:
         data_file = str(arguments.ratings) if arguments.ratings else None
-        report = {"data": {"file": data_file, **data}, "config": asdict(config), "results": results}
+        settings = {**asdict(config), "processes": processes.count()}
+        report = {"data": {"file": data_file, **data}, "config": settings, "results": results}
         try:
             arguments.json.write_text(json.dumps(report, indent=2) + "\n")
         except OSError as error:
@@ -96,6 +135,14 @@ def _load_histories(path: Path | None) -> Histories:
     return histories
 
 
+def _check_backend(name: str) -> None:
+    if name == "fusegrad":
+        load_operators(name)  # It may be asked for beside `--ops torch`.
+    if name not in torch.compiler.list_backends(exclude_tags=()):
+        known = ", ".join(torch.compiler.list_backends())
+        raise InputError(f"--backend {name}: expected a backend of torch.compile, such as {known}")
+
+
 def _check_writable(path: Path, ratings: Path | None) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise InputError(f"--json {path}: expected a file in a folder that exists")
@@ -111,6 +158,8 @@ def _build_config(arguments: argparse.Namespace) -> TrainConfig:
     values: dict[str, Any] = dict(vars(arguments), device=_choose_device(arguments.device))
     if arguments.steps is None and arguments.seconds is None:
         values["steps"] = TrainConfig.steps
+    values["compile"] = arguments.compile or arguments.backend is not None
+    values["backend"] = arguments.backend or TrainConfig.backend
     values["model"] = ModelConfig(**{f.name: values[f.name] for f in fields(ModelConfig)})
     return TrainConfig(**{f.name: values[f.name] for f in fields(TrainConfig)})
 
@@ -119,10 +168,17 @@ def _choose_device(name: str | None) -> str:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
     if name is None:
-        return "cuda" if gpus else "cpu"
+        name = "cuda" if gpus else "cpu"
     if name not in present:
         raise InputError(f"--device {name}: this machine has {', '.join(present)}")
-    return name
+    index = processes.local_rank()
+    if index is None or name == "cpu":
+        return name
+    if name != "cuda":
+        raise InputError(f"--device {name}: under torchrun each process takes its own; say cuda")
+    if index >= gpus:
+        raise InputError(f"more processes than GPUs ({gpus}); start fewer, or pass --device cpu")
+    return f"cuda:{index}"
 
 
 def _number(kind: type, allowed: Callable[[float], bool], expected: str) -> Callable[[str], Any]:
@@ -166,7 +222,7 @@ def _build_parser() -> argparse.ArgumentParser:
     add("--seconds", type=positive, help="stop after training this long, all models together")
     for flag, kind, default, meaning in (
         ("--seed", seed, TrainConfig.seed, "of the weights, batches, negatives and dropout"),
-        ("--batch", count, TrainConfig.batch, "users in a step"),
+        ("--batch", count, TrainConfig.batch, "users in a step, in each process"),
         ("--length", count, ModelConfig.length, "items of a user that the model sees"),
         ("--width", count, ModelConfig.width, "size of an item's embedding"),
         ("--layers", count, ModelConfig.layers, "HSTU layers"),
@@ -178,5 +234,10 @@ def _build_parser() -> argparse.ArgumentParser:
         add(flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})")
     add("--bfloat16", action="store_true", help="train under bfloat16 autocast")
     add("--compile", action="store_true", help="train through torch.compile")
+    add(
+        "--backend",
+        metavar="NAME",
+        help=f"of torch.compile; implies --compile (default: {TrainConfig.backend})",
+    )
     add("--json", type=Path, metavar="FILE", help="also write the metrics and every step's loss")
     return parser

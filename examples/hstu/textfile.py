@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from hstu import processes
 from hstu.errors import InputError
 
 FILE_NAMES = ("ratings.csv", "rating.csv", "ratings.dat", "u.data")
@@ -48,7 +49,13 @@ def read_lines(path: Path) -> Generator[str, None, None]:
         with (
             io.TextIOWrapper(raw, encoding, errors="replace") as text,
             tqdm(
-                desc="reading", total=size, unit="B", unit_scale=True, delay=1, leave=False
+                desc="reading",
+                total=size,
+                unit="B",
+                unit_scale=True,
+                delay=1,
+                leave=False,
+                disable=processes.rank() > 0,
             ) as progress,
         ):
             while lines := text.readlines(BLOCK_SIZE):

@@ -7,18 +7,25 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from tqdm import tqdm
 
+from hstu import processes
 from hstu.errors import InputError
 from hstu.memory import peak_growth
 from hstu.model import ModelConfig, Recommender
 from hstu.operators import load_operators
 from hstu.sequences import Batch, Histories, training_batches
 
-# The first step compiles and creates the optimiser's state; the second measures memory.
-WARMUP_STEPS = 2
+
+def warmup_steps() -> int:
+    """The first compiles and creates the optimiser's state; the last measures memory.
+
+    Under torchrun, DDP lays out its buffers anew in the second.
+    """
+    return 2 if processes.local_rank() is None else 3
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,7 @@ class TrainConfig:
     learning_rate: float = 1e-3
     bfloat16: bool = False
     compile: bool = False
+    backend: str = "inductor"
 
 
 class Trainer:
@@ -48,7 +56,10 @@ class Trainer:
         operators = load_operators(name)
         torch.manual_seed(config.seed)
         self.model = Recommender(item_count, config.model, operators).to(self.device)
-        self.compute_loss = torch.compile(self.model) if config.compile else self.model
+        model: Any = self.model
+        if config.compile:
+            model = torch.compile(model, backend=config.backend)
+        self.compute_loss = processes.data_parallel(model, self.device)
         self.optimizer = torch.optim.Adam(
             self.model.parameters(), config.learning_rate, betas=(0.9, 0.98), fused=True
         )
@@ -58,18 +69,19 @@ class Trainer:
 
     @property
     def median_step_seconds(self) -> float | None:
-        timed = self.step_seconds[WARMUP_STEPS:]
+        timed = self.step_seconds[warmup_steps() :]
         return statistics.median(timed) if timed else None
 
     def step(self, batch: Batch, dropout_seed: int) -> None:
         # Reseeded so that a model trains the same whether or not another runs beside it.
         torch.manual_seed(dropout_seed)
-        if len(self.losses) == WARMUP_STEPS - 1:
+        if len(self.losses) == warmup_steps() - 1:
             # Every batch has the same shape, so one step's peak is that of them all.
             growth = peak_growth(partial(self._update, batch), self.device)
             self.peak_bytes = self._resident_bytes() + growth
         else:
             self._update(batch)
+        self.losses[-1] = processes.mean(self.losses[-1])
         if not math.isfinite(self.losses[-1]):
             raise InputError(
                 f"the {self.name} loss is {self.losses[-1]} at step {len(self.losses)}; "
@@ -95,17 +107,23 @@ class Trainer:
 def train(histories: Histories, names: Sequence[str], config: TrainConfig) -> list[Trainer]:
     """Taking turns gives every model the same number of steps and the same load on the machine."""
     trainers = [Trainer(name, histories.item_count, config) for name in names]
+    # Each process has its own batches and dropout. The first has those of a run without torchrun.
+    rank = processes.rank()
+    seed = random.Random(f"{config.seed} {rank}").getrandbits(32) if rank else config.seed
     batches = training_batches(
         histories,
         batch=config.batch,
         length=config.model.length,
         negatives=config.negatives,
-        seed=config.seed,
+        seed=seed,
     )
-    dropout_seeds = random.Random(config.seed)
+    dropout_seeds = random.Random(seed)
     steps, seconds = config.steps or math.inf, config.seconds or math.inf
     bar_format = "training {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(total=1.0, bar_format=bar_format, mininterval=0.5, leave=False) as progress:
+    progress = tqdm(
+        total=1.0, bar_format=bar_format, mininterval=0.5, leave=False, disable=rank > 0
+    )
+    with progress:
         start = time.monotonic()
         for step, cpu_batch in enumerate(batches, 1):
             batch = cpu_batch.to(torch.device(config.device))
@@ -113,9 +131,11 @@ def train(histories: Histories, names: Sequence[str], config: TrainConfig) -> li
             # Going first or second decides whose data is in the cache, so they alternate.
             for trainer in trainers if step % 2 else reversed(trainers):
                 trainer.step(batch, dropout_seed)
-            if step <= WARMUP_STEPS:
+            if step <= warmup_steps():
                 start = time.monotonic()  # compiling must not use up the budget
-            done = max(step / steps, (time.monotonic() - start) / seconds)
+            # By its own clock, one process could stop and leave the others waiting for it.
+            elapsed = processes.mean(time.monotonic() - start) if config.seconds else 0
+            done = max(step / steps, elapsed / seconds)
             if done >= 1:
                 break
             losses = ", ".join(f"{trainer.name} {trainer.losses[-1]:.3f}" for trainer in trainers)

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from hstu import cli
 
@@ -48,6 +49,17 @@ def test_both_on_a_file_with_a_json_report(tmp_path, capsys):
     assert f"{fused['ndcg_at_10']:.4f}" in printed
 
 
+@pytest.mark.parametrize(
+    ("flags", "backends"),
+    [([], []), (["--compile"], ["inductor"]), (["--backend=aot_eager"], ["aot_eager"])],
+)
+def test_the_backend_reaches_torch_compile(monkeypatch, flags, backends):
+    asked = []
+    monkeypatch.setattr(torch, "compile", lambda model, backend: asked.append(backend) or model)
+    assert cli.main([*SMALL, "--steps=1", *flags]) == 0
+    assert asked == backends
+
+
 def test_one_step_is_too_few_to_measure(tmp_path):
     output = tmp_path / "run.json"
     assert cli.main([*SMALL, "--ops=torch", "--steps=1", f"--json={output}"]) == 0
@@ -63,6 +75,7 @@ def test_one_step_is_too_few_to_measure(tmp_path):
         (["--heads=3"], "--width 8 is no multiple of --heads 3"),
         ([f"--negatives={10**15}"], "out of memory; lower --batch"),
         (["--device=cuda:99"], "--device cuda:99: this machine has cpu"),
+        (["--backend=absent"], "--backend absent: expected a backend of torch.compile"),
         (["--json=absent/run.json"], "a folder that exists"),
         (["--ratings=few.csv", "--json=few.csv"], "would overwrite the ratings"),
     ],
