@@ -127,6 +127,24 @@ def test_tensor_parallel(mesh, table, compiles):
     assert_gradients(model, twins)
 
 
+def is_repeat(event):
+    parent = event.cpu_parent
+    while parent is not None and parent.name != event.name:
+        parent = parent.cpu_parent
+    return parent is not None
+
+
+def test_the_modules_keep_their_kernels(mesh):
+    model = tensor_parallel(Model(), mesh, RowwiseParallel)
+    with torch.autograd.profiler.profile() as recording:
+        model(torch.randint(ITEMS, (3, 4)))
+    # A shard that awaits a collective dispatches the operator again, inside the first call.
+    events = recording.function_events
+    names = [each.name for each in events if not is_repeat(each)]
+    for operator, count in (("embedding", 1), ("layer_norm", 2), ("linear", 2)):
+        assert names.count(f"fusegrad::{operator}_forward") == count
+
+
 def test_fsdp_over_tensor_parallel(mesh):
     grid = torch.distributed.device_mesh.init_device_mesh(
         "cpu", (mesh.size() // 2, 2), mesh_dim_names=("data", "tensor")
