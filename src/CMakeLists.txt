@@ -21,6 +21,7 @@ set(host_sources
   ops/matmul/call.cpp
   ops/matmul/direct/plan.cpp
   ops/matmul/direct/sum_rows.cpp
+  ops/matmul/estimate.cpp
   ops/matmul/op.cpp
   ops/matmul/pieces.cpp
   ops/matmul/plan.cpp

@@ -1,11 +1,14 @@
 // What the Python layer reaches through ctypes. A returned string lasts until the thread's next
 // call here.
 #include <exception>
+#include <sstream>
 #include <string>
 
 #include "core/check.h"
 #include "core/choices.h"
+#include "core/cuda/runtime.h"
 #include "fusegrad/info.h"
+#include "ops/matmul/estimate.h"
 
 #define FUSEGRAD_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -20,6 +23,21 @@ const char* answer(Produce produce) {
     held = std::string("error\t") + error.what();
   }
   return held.c_str();
+}
+
+fusegrad::Dims sizes_in(const char* words) {
+  std::istringstream stream(words);
+  fusegrad::Dims sizes;
+  for (int64_t size = 0; stream >> size;) sizes.push_back(size);
+  return sizes;
+}
+
+fusegrad::DType float_named(std::string_view name) {
+  using enum fusegrad::DType;
+  for (const fusegrad::DType dtype : {kFloat16, kBFloat16, kFloat32}) {
+    if (name == fusegrad::name_of(dtype)) return dtype;
+  }
+  return kFloat64;
 }
 
 }  // namespace
@@ -41,5 +59,21 @@ FUSEGRAD_EXPORT const char* fusegrad_prefer_plan(const char* words) {
   return answer([&] {
     fusegrad::set_choices(fusegrad::Choices(words));
     return "";
+  });
+}
+
+// On the current GPU, or the CPU. Bit i of `wanted` asks for the gradient of a, b or the bias.
+FUSEGRAD_EXPORT const char* fusegrad_product_speedup(const char* dtype_name, const char* a,
+                                                     const char* b, int is_linear, int wanted,
+                                                     int on_gpu) {
+  return answer([&] {
+    using namespace fusegrad;
+    const DType dtype = float_named(dtype_name);
+    const matmul::Machine machine(
+        cuda::profile_for({.device = on_gpu != 0 ? Device::kCuda : Device::kCpu}), dtype,
+        on_gpu == 0 && cpu_lacks_multiply(dtype));
+    return text(matmul::expected_speedup({dtype, sizes_in(a), sizes_in(b), is_linear != 0,
+                                          (wanted & 1) != 0, (wanted & 2) != 0, (wanted & 4) != 0},
+                                         machine));
   });
 }

@@ -1,6 +1,7 @@
 """Fused training operators for PyTorch that run at the speed of memory."""
 
 from . import nn
+from ._compile.explain import explain
 from ._native import __version__
 from ._ops.add_norm import add_norm
 from ._ops.embedding import embedding, embedding_dense_backward
@@ -22,6 +23,7 @@ __all__ = [
     "embedding",
     "embedding_dense_backward",
     "embedding_dot",
+    "explain",
     "layer_norm",
     "linear",
     "matmul",

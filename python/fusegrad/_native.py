@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -25,7 +25,7 @@ def _load() -> ctypes.CDLL:
 _library = _load()
 
 
-def _ask(name: str, *arguments: bytes) -> str:
+def _ask(name: str, *arguments: bytes | int) -> str:
     function = getattr(_library, name)
     function.restype = ctypes.c_char_p
     answer: str = function(*arguments).decode()
@@ -42,6 +42,16 @@ def cuda_obstacle(index: int) -> str:
     """Why the kernels cannot run on that GPU; empty if they can."""
     with torch.cuda.device(index):
         return _ask("fusegrad_cuda_obstacle")
+
+
+def product_speedup(
+    like: torch.Tensor, a: Sequence[int], b: Sequence[int], is_linear: bool, wanted: int
+) -> float:
+    """What the planner expects over plain GEMMs, for shapes `a` and `b` in the dtype of `like`."""
+    words = str(like.dtype).removeprefix("torch."), " ".join(map(str, a)), " ".join(map(str, b))
+    texts = [each.encode() for each in words]
+    with torch.cuda.device(like.get_device()):
+        return float(_ask("fusegrad_product_speedup", *texts, is_linear, wanted, like.is_cuda))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """Every use of PyTorch's private interfaces."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,6 +47,11 @@ def replicates_implicitly() -> bool:
 def direct_call(overload: Any) -> Callable[..., Any]:
     """What calling the operator calls, without the Python frame between."""
     return overload._op
+
+
+def intercept_calls(overload: Any, function: Callable[..., Any]) -> None:
+    """Makes calling the operator call `function`. It must not have been hashed yet."""
+    overload._op = function
 
 
 def direct_apply(function: Any) -> Callable[..., Any]:
@@ -109,3 +115,46 @@ def replay_last_draw_if_recomputed() -> None:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
             return
+
+
+def inductor(mode: str | None, options: dict[str, Any]) -> Callable[..., Any]:
+    """The backend that `torch.compile` makes of these, whose settings reach backward too."""
+    return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def inductor_draws_as_eager(options: dict[str, Any]) -> bool:
+    from torch._inductor import config
+
+    return bool(options.get("fallback_random", config.fallback_random))
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+def is_plain_fake(value: object) -> bool:
+    """Whether a traced value stands for a tensor of no subclass, outside `torch.func`."""
+    return type(value) is torch._subclasses.FakeTensor
+
+
+def size_seen(size: int | torch.SymInt) -> Any:
+    """A size's value in the traced call, without a guard. None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def has_meta_kernel(name: str) -> bool:
+    has_fake = torch._library.simple_registry.singleton.find(name).fake_impl.kernel is not None
+    return has_fake or torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta")
+
+
+def writes_arguments(target: object) -> bool | None:
+    """What a dispatcher operator's schema says. None for any other callable."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        names = ["default"] if "default" in target.overloads() else target.overloads()
+        return all(writes_arguments(getattr(target, name)) for name in names)
+    return target._schema.is_mutable if isinstance(target, torch._ops.OpOverload) else None
+
+
+def uncompiled(function: Any) -> Any:
+    return getattr(function, "_orig_mod", function)

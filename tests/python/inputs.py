@@ -99,3 +99,9 @@ def seed_on(device, value=1234):
 def draw_parameter(data, shape, dtype, device):
     choice = data.draw(st.sampled_from([dtype, wide(dtype), None]))
     return choice and draw_tensor(data, shape, choice, device)
+
+
+def operators_run(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    return {event.name for event in profile.events()}

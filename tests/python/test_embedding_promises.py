@@ -7,6 +7,7 @@ import oracle
 import pytest
 import tables
 import torch
+from inputs import operators_run
 from tables import random_ids, random_rows, taking
 from torch.autograd import gradcheck, gradgradcheck
 
@@ -92,12 +93,6 @@ def ours(name):
 
 def formula(name):
     return functools.partial(CALLS[name], oracle)
-
-
-def operators_run(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        call()
-    return {event.name for event in profile.events()}
 
 
 @pytest.mark.parametrize("name", TRUE_DERIVATIVES)

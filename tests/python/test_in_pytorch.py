@@ -7,18 +7,12 @@ import pickle
 import oracle
 import pytest
 import torch
-from inputs import random, seed_on
+from inputs import operators_run, random, seed_on
 
 import fusegrad
 
 FORWARD = torch.ops.fusegrad.norm_multiply_dropout_forward.default
 BACKWARD = torch.ops.fusegrad.norm_multiply_dropout_backward.default
-
-
-def operators_run(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        call()
-    return {event.name for event in profile.events()}
 
 
 @pytest.mark.parametrize("ratio", [0.0, 0.3])

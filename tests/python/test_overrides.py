@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._functorch import config
 from torch.nn import functional
 
 import fusegrad
@@ -16,6 +17,14 @@ MODULES = [
 each_module = pytest.mark.parametrize(
     ("name", "sizes", "input"), MODULES, ids=[each[0] for each in MODULES]
 )
+
+
+@pytest.fixture(autouse=True)
+def _no_aliasing_check():
+    """PyTorch 2.11's check of a compiled graph's first run refuses any subclass of Tensor."""
+    names = [name for name in ["check_custom_op_aliasing"] if hasattr(config, name)]
+    with config.patch(dict.fromkeys(names, False)):
+        yield
 
 
 class Halved(torch.Tensor):

@@ -9,7 +9,13 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._routing import PLAIN_TYPES, is_dtensor, needs_formula, portable_requested
-from .._torch_private import below_autograd, defaults_and_written, direct_apply, direct_call
+from .._torch_private import (
+    below_autograd,
+    defaults_and_written,
+    direct_apply,
+    direct_call,
+    intercept_calls,
+)
 from .checks import Check, argument_error
 
 _library = torch.library.Library("fusegrad", "DEF")
@@ -81,6 +87,7 @@ class Operator:
         self.check = Check(name.removesuffix("_forward"))
         self._first_argument = re.split("[ ,)]+", schema.partition(" ")[2])[0]
         self._dispatch = direct_call(self.overload)
+        intercept_calls(self.overload, self._called_by_name)
         self._attach = None if node is None else direct_apply(node)
         self._inputs = 0 if node is None else node.inputs
         self._unless = unless
@@ -128,6 +135,13 @@ class Operator:
             wanted |= needs[index] << index
         gradients = self(*arguments, wanted, True)
         return *[gradients[index] if needs[index] else None for index in range(count)], None
+
+    def _called_by_name(self, /, *arguments: Any, **keywords: Any) -> Any:
+        """Spares a compiled graph the dispatcher's trip into Python, half of its host time."""
+        is_plain = arguments and type(arguments[0]) in PLAIN_TYPES and not keywords
+        if is_plain and not is_grad_enabled() and not needs_formula(arguments[0]):
+            return self._kernel(arguments)
+        return self._dispatch(*arguments, **keywords)
 
     def _with_conjugate_mask(self, *arguments: Any) -> Any:
         """The stable ABI cannot read a tensor's conjugate bit, so the bits become an argument."""

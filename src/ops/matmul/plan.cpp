@@ -13,16 +13,16 @@ constexpr std::array<std::string_view, 4> kStrategyNames{"blas", "direct", "tile
 // The estimates are rough, so the vendor's GEMM keeps what is not clearly quicker elsewhere.
 constexpr double kClearly = 0.9;
 
-double time_of(const Plan& plan) {
-  return std::visit([](const auto& each) { return each.microseconds; }, plan);
-}
-
 bool prefers(Strategy strategy, double time, double time_to_beat, const Choices& chosen) {
   const std::optional<Strategy> forced = chosen.one_of<Strategy>("strategy", kStrategyNames);
   return forced ? forced == strategy : time < time_to_beat;
 }
 
 }  // namespace
+
+double time_of(const Plan& plan) {
+  return std::visit([](const auto& each) { return each.microseconds; }, plan);
+}
 
 Plan plan_for(const Contraction& problem, const Machine& machine, const Choices& chosen) {
   Plan best = blas::plan_for(problem, machine, chosen);

@@ -13,6 +13,9 @@ namespace fusegrad::matmul {
 
 using Plan = std::variant<blas::Plan, direct::Plan, tiled::ReducePlan, vector::Plan>;
 
+// Estimated, in microseconds.
+double time_of(const Plan& plan);
+
 Plan plan_for(const Contraction& problem, const Machine& machine, const Choices& chosen = {});
 
 // The gradients of one product. An absent one is not wanted.

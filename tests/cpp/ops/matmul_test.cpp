@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "core/layout.h"
 #include "emulator/simt.h"
+#include "ops/matmul/estimate.h"
 #include "ops/matmul/plan.h"
 #include "support.h"
 
@@ -264,8 +265,22 @@ INSTANTIATE_TEST_SUITE_P(
                       Backend{Device::kCuda, "strategy=fused splits=1 stages=2", true}),
     name_of_backend);
 
+const GpuProfile h100{132, 228 * 1024, 227 * 1024, int64_t{50} << 20, {}, true, true};
+
+TEST(MatmulPlanTest, ExpectsToGainOnAwkwardProductsAlone) {
+  const auto speedup = [](const Dims& a, const Dims& b) {
+    return matmul::expected_speedup({DType::kBFloat16, a, b, false, true, true},
+                                    {&h100, DType::kBFloat16});
+  };
+  EXPECT_GT(speedup({65536, 8, 8}, {65536, 8, 8}), 3);
+  EXPECT_GT(speedup({256, 256}, {512, 256, 512}), 1.3);
+  EXPECT_GT(speedup({262144, 1, 64}, {262144, 64, 32}), 1.3);
+  EXPECT_NEAR(speedup({262144, 512}, {512, 2048}), 1, 0.05);
+  EXPECT_NEAR(speedup({128, 2048, 512}, {512, 2048}), 1, 0.05);
+  EXPECT_LT(speedup({4, 8, 8}, {8, 8}), 0.5);
+}
+
 TEST(MatmulPlanTest, FollowsTheShape) {
-  const GpuProfile h100{132, 228 * 1024, 227 * 1024, int64_t{50} << 20, {}, true, true};
   const auto plan = [&](const Dims& a, const Dims& b) {
     alignas(16) static const char memory[5][16]{};
     const Dims out = infer(Matmul{TensorView{nullptr, {DType::kBFloat16, a}},

@@ -1,0 +1,144 @@
+"""Times a training step of unmodified models: as they are, patched, and under each backend."""
+
+import argparse
+import copy
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import fusegrad
+from fusegrad.bench._timing import wall_times_us
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+from hstu.loss import sampled_softmax_loss
+from hstu.memory import peak_growth
+from hstu.model import ModelConfig, Recommender
+from hstu.operators import Operators
+
+MODELS = ("hstu", "hstu-table-first", "gpt2", "bert", "llama")
+WARM_UP_STEPS = 3
+CONTENDERS: dict[str, Callable[[Any], Any]] = {
+    "eager": lambda model: model,
+    "patched": fusegrad.patch,
+    "inductor": torch.compile,
+    "fusegrad": lambda model: torch.compile(model, backend="fusegrad"),
+    "both": lambda model: torch.compile(fusegrad.patch(model), backend="fusegrad"),
+}
+# What each is compared with.
+STOCK = {"patched": "eager", "fusegrad": "inductor", "both": "inductor"}
+
+
+class Task(NamedTuple):
+    model: nn.Module
+    loss: Callable[[Any], Tensor]
+
+
+def hstu(name: str, batch: int | None, layers: int | None, dropout: bool) -> Task:
+    """The shapes of MovieLens-20M, in float32. "hstu" normalises the gathered rows in its loss."""
+    users, length, items, occurring, negatives = batch or 128, 200, 131_262, 26_744, 128
+    config = ModelConfig(length, 256, layers or 4, heads=4, dropout=0.2 * dropout)
+    ids = 1 + torch.randperm(items)[:occurring]
+    history = ids[torch.randint(occurring, (users, length + 1))]
+    times = (2 ** (20 * torch.rand(users, length))).long().cumsum(1)
+    sampled = ids[torch.randint(occurring, (users, length, negatives))]
+    inputs = history[:, :-1].contiguous(), times, history[:, 1:].contiguous(), sampled
+    operators = Operators(loss=partial(sampled_softmax_loss, table_first=name != "hstu"))
+    return Task(Recommender(items, config, operators), lambda model: model(*inputs))
+
+
+def language_model(name: str, batch: int | None, layers: int | None, dropout: bool) -> Task:
+    """Random weights in float32, under bfloat16 autocast."""
+    import transformers
+
+    depth = layers or 12
+    if name == "gpt2":
+        shape = batch or 16, 1024
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=depth))
+    elif name == "bert":
+        shape = batch or 64, 512
+        model = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=depth))
+    else:
+        shape = batch or 16, 1024
+        sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16}
+        model = transformers.LlamaForCausalLM(
+            transformers.LlamaConfig(num_hidden_layers=depth, num_key_value_heads=4, **sizes)
+        )
+    model.config.use_cache = False
+    tokens = torch.randint(model.config.vocab_size, shape)
+
+    def loss(model: Any) -> Tensor:
+        with torch.autocast(tokens.device.type, torch.bfloat16):
+            return model(input_ids=tokens, labels=tokens).loss
+
+    return Task(model.train(dropout), loss)
+
+
+def make_task(name: str, batch: int | None, layers: int | None, dropout: bool) -> Task:
+    return (hstu if name.startswith("hstu") else language_model)(name, batch, layers, dropout)
+
+
+class Contender:
+    def __init__(self, task: Task, prepare: Callable[[Any], Any]) -> None:
+        self.model = copy.deepcopy(task.model)
+        self._loss, self._prepared = task.loss, prepare(self.model)
+
+    def step(self) -> Tensor:
+        self.model.zero_grad()
+        loss = self._loss(self._prepared)
+        loss.backward()
+        return loss.detach()
+
+    def peak_bytes(self, device: torch.device) -> int:
+        self.model.zero_grad()
+        weights = sum(each.nbytes for each in self.model.parameters())
+        return weights + peak_growth(self.step, device)
+
+    def results(self) -> tuple[Tensor, Tensor]:
+        loss = self.step()
+        gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
+        return loss, torch.cat([each.flatten() for each in gradients])
+
+
+def report(name: str, contenders: dict[str, Contender], device: torch.device, same: bool) -> None:
+    """With `same`, no dropout sets the contenders apart, so their results are compared."""
+    times = wall_times_us({key: each.step for key, each in contenders.items()}, device, 30)
+    for key, each in contenders.items():
+        line = f"{name:17}{key:9}{times[key] / 1e3:9.2f} ms{each.peak_bytes(device) / 1e9:8.2f} GB"
+        if STOCK.get(key) in times:
+            line += f"{times[STOCK[key]] / times[key]:7.3f}x {STOCK[key]}"
+        if same and key != "eager" and "eager" in contenders:
+            pairs = zip(each.results(), contenders["eager"].results(), strict=True)
+            loss, gradient = ((ours - stock).norm() / stock.norm() for ours, stock in pairs)
+            line += f"; differs from eager by {loss:.0e} in loss and {gradient:.0e} in gradient"
+        print(line, flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", choices=MODELS)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--batch", type=int, help="sequences in a step")
+    parser.add_argument("--layers", type=int)
+    parser.add_argument("--no-dropout", action="store_true", help="and compare the results")
+    options = parser.parse_args(argv)
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
+    for name in options.models:
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        with device:
+            task = make_task(name, options.batch, options.layers, not options.no_dropout)
+        contenders = {key: Contender(task, CONTENDERS[key]) for key in options.contenders}
+        for contender in contenders.values():
+            for _ in range(WARM_UP_STEPS):
+                contender.step()
+        report(name, contenders, device, options.no_dropout)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""Fine-tunes a pretrained language model for a few steps: as it is, patched, and compiled."""
+
+import argparse
+import copy
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fusegrad
+
+BATCH, LENGTH, LEARNING_RATE = 2, 128, 5e-5
+
+
+def train(model: Any, batches: Tensor) -> Iterator[tuple[float, float]]:
+    """The loss and the seconds of each step."""
+    optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
+    for tokens in batches:
+        start = time.perf_counter()
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item(), time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, help="a UTF-8 file to train on")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    parser.add_argument("--steps", type=int, default=8)
+    options = parser.parse_args()
+    if options.steps < 1 or not options.text.is_file():
+        parser.error("expected a file that exists, and one step or more")
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    text = options.text.read_text(encoding="utf-8", errors="replace")
+    tokens = AutoTokenizer.from_pretrained(options.model)(text, verbose=False).input_ids
+    if len(tokens) < (needed := options.steps * BATCH * LENGTH):
+        parser.error(f"{options.steps} steps need {needed} tokens, but the text has {len(tokens)}")
+    batches = torch.tensor(tokens[:needed], device=device).view(-1, BATCH, LENGTH)
+    # Dropout stays off, so that the three can be compared step for step.
+    stock = AutoModelForCausalLM.from_pretrained(options.model).to(device).eval()
+    for name, model in (
+        ("stock", copy.deepcopy(stock)),
+        ("patched", fusegrad.patch(copy.deepcopy(stock))),
+        ("compiled", torch.compile(stock, backend="fusegrad")),
+    ):
+        losses, seconds = zip(*train(model, batches), strict=True)
+        print(f"{name:9}", *(f"{loss:.5f}" for loss in losses), f" {min(seconds):.2f} s a step")
+
+
+if __name__ == "__main__":
+    main()

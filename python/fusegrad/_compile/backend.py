@@ -1,0 +1,48 @@
+"""What `torch.compile(backend="fusegrad")` calls, through the package's entry point."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from .._torch_private import inductor, inductor_draws_as_eager, reset_cuda_graphs
+from .passes import Policy, rewrite_graph
+
+OPERATORS = (
+    *("norm_multiply_dropout", "add_norm", "layer_norm", "rms_norm", "embedding", "embedding_dot"),
+    *(
+        "slices",
+        "matmul",
+        "linear",
+        "embedding_dense_backward",
+        "slice_backward",
+        "matmul_backward",
+    ),
+)
+
+
+def _take_policy(options: dict[str, Any]) -> Policy:
+    """Removes fusegrad's own options, and leaves Inductor's."""
+    always, skip = options.pop("fusegrad.always", False), options.pop("fusegrad.skip", ())
+    skip = frozenset([skip] if isinstance(skip, str) else skip)
+    if unknown := sorted(skip.difference(OPERATORS)):
+        raise ValueError(f"fusegrad.skip must name some of {OPERATORS}, but names {unknown}")
+    if unknown := [name for name in options if name.startswith("fusegrad")]:
+        raise ValueError(f"fusegrad's options are fusegrad.always and fusegrad.skip, not {unknown}")
+    return Policy(bool(always), skip, draws=not inductor_draws_as_eager(options))
+
+
+def backend(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: dict[str, Any] | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    options = dict(options or {})
+    rewrite_graph(module, _take_policy(options))
+    return inductor(mode, options)(module, inputs)
+
+
+# `torch.compiler.reset` calls this, as it does Inductor's.
+backend.reset = reset_cuda_graphs  # type: ignore[attr-defined]

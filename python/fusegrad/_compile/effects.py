@@ -1,0 +1,103 @@
+"""What each node changes besides making its value, which limits how far a read may move."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from .._torch_private import is_plain_fake, writes_arguments
+from .spellings import is_in_place, overwrites_temporary, read, spelled_name
+from .values import example, is_tensor, tensors_in
+
+# These update an argument, though their names do not say so.
+_WRITERS = ("setitem", "__setitem__", "batch_norm", "instance_norm", "functional_embedding_bag")
+_RESHAPERS = "t transpose swapaxes swapdims squeeze unsqueeze resize resize_as as_strided set"
+# Calls without a value that no operator here depends on; casts are explicit in every rewrite.
+_HARMLESS = ("autocast", "assert", "_check", "log_api_usage", "setitem")
+# Arguments may share memory in a later call, though they did not in the traced one.
+_ANY_INPUT = "any input"
+_EVERYTHING = "everything"
+
+
+def subgraphs(module: GraphModule, node: Node) -> list[GraphModule]:
+    """Those that a node such as a checkpoint runs."""
+    named = [each.target for each in node.all_input_nodes if each.op == "get_attr"]
+    found = [getattr(module, str(name), None) for name in named]
+    return [each for each in found if isinstance(each, GraphModule)]
+
+
+def _written(module: GraphModule, node: Node) -> list[Any]:
+    """The arguments that it may write to."""
+    if node.op in ("placeholder", "get_attr", "output"):
+        return []
+    if is_in_place(node) and overwrites_temporary(node):
+        return []
+    name, by_schema = spelled_name(node), writes_arguments(node.target)
+    if inner := subgraphs(module, node):
+        writes = any(_written(graph, each) for graph in inner for each in graph.graph.nodes)
+    elif name is None:
+        writes = by_schema is not False
+    elif name in ("setitem", "__setitem__") or is_in_place(node):
+        return [node.args[0]] if node.args else node.all_input_nodes
+    else:
+        lookup = read(node, "functional_embedding")
+        renormalises = lookup and lookup.max_norm is not None
+        writes = by_schema or name in _WRITERS or "out" in node.kwargs or renormalises
+    return node.all_input_nodes if writes else []
+
+
+def _changes_mode(node: Node) -> bool:
+    """Such as turning gradients off, or switching streams."""
+    if node.op != "call_function" or example(node) is not None or spelled_name(node) == "getitem":
+        return False
+    return not any(word in getattr(node.target, "__name__", "") for word in _HARMLESS)
+
+
+def _values(arguments: Any) -> Any:
+    if isinstance(arguments, (tuple, list)):
+        return [_values(each) for each in arguments]
+    return example(arguments)
+
+
+class Effects:
+    """The order, writes and changes of mode of a graph, before any rewrite."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self.nodes: list[Node] = list(module.graph.nodes)
+        self.place = {node: index for index, node in enumerate(self.nodes)}
+        self._inputs: set[object] = set()
+        self._inputs = self.memory(n for n in self.nodes if n.op in ("placeholder", "get_attr"))
+        self._writes = {
+            node: memory for node in self.nodes if (memory := self.memory(_written(module, node)))
+        }
+        self._mode_changes = [node for node in self.nodes if _changes_mode(node)]
+        self.returned = self.memory(self.nodes[-1].all_input_nodes, inputs_apart=True)
+
+    def memory(self, arguments: Iterable[Any], inputs_apart: bool = False) -> set[object]:
+        """The storages behind them, which their views share."""
+        found: set[object] = set()
+        for tensor in tensors_in(_values(list(arguments))):
+            if not (is_plain_fake(tensor) and is_tensor(tensor)):
+                found.add(_EVERYTHING)
+                continue
+            storage = tensor.untyped_storage()
+            found.add(_ANY_INPUT if storage in self._inputs and not inputs_apart else storage)
+        return found
+
+    def writers(self, nodes: Iterable[Node]) -> list[Node]:
+        """The calls that may write to one of `nodes`, directly or through an alias."""
+        memory = self.memory(nodes) | {_EVERYTHING}
+        return [node for node, written in self._writes.items() if written & memory]
+
+    def reshaper(self, nodes: Iterable[Node]) -> Node | None:
+        """A call that changes the shape of one in place. The recorded shapes are then the last."""
+        values = {id(example(node)) for node in nodes}
+        names = [f"{name}_" for name in _RESHAPERS.split()]
+        found = (n for n in self.nodes if id(example(n)) in values and spelled_name(n) in names)
+        return next(found, None)
+
+    def first_between(self, candidates: Iterable[Node], start: int, end: int) -> Node | None:
+        return next((node for node in candidates if start <= self.place[node] <= end), None)
+
+    def mode_change_between(self, start: int, end: int) -> Node | None:
+        return self.first_between(self._mode_changes, start, end)

@@ -1,0 +1,140 @@
+"""Runs the rules over a graph, and applies the rewrites that are safe and faster."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+from torch.fx import GraphModule, Node
+
+from .._routing import needs_formula, portable_requested
+from .effects import Effects, subgraphs
+from .gradients import gradient_rewrites
+from .lookups import dot_rewrites, lookup_rewrites
+from .modules import hand_back_modules
+from .norm_rules import norm_rewrites
+from .products import product_rewrites
+from .report import Finding
+from .rewrite import Builder, Rewrite
+from .safety import hazard, position
+from .slices import slice_rewrites
+from .source import source_line
+from .spellings import name_of, read, spelled_name
+from .values import example, holds_tensors, is_tensor, number, tensors_in
+
+# Other subgraphs, such as FlexAttention's, must stay as Inductor can lower them.
+_REGIONS = ("activation_checkpoint", "invoke_subgraph", "autograd_function_apply")
+
+
+@dataclass(frozen=True)
+class Policy:
+    always: bool = False
+    skip: frozenset[str] = frozenset()
+    # Whether dropout may take its masks from fusegrad's stream.
+    draws: bool = True
+
+
+def _unchanged_source(node: Node) -> Node | None:
+    """The argument that a call such as `x.float()` of a float32 x returns as it is."""
+    if spelled_name(node) == "dropout" and (call := read(node, "dropout")):
+        return call.input if call.training is False or number(call.p) == 0 else None
+    source = node.args[0] if name_of(node) in ("cast", "contiguous") else None
+    is_same = isinstance(source, Node) and is_tensor(node) and example(source) is example(node)
+    return source if is_same else None  # type: ignore[return-value]
+
+
+def _drop_identities(module: GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        # A subgraph may not return one of its arguments.
+        if (source := _unchanged_source(node)) and all(user.op != "output" for user in node.users):
+            node.replace_all_uses_with(source)
+            module.graph.erase_node(node)
+
+
+class _Selection:
+    """The rewrites of one graph, of which no two share a node."""
+
+    def __init__(self, module: GraphModule, policy: Policy) -> None:
+        self.policy, self.effects = policy, Effects(module)
+        self.chosen: list[Rewrite] = []
+        self.findings: list[tuple[int, Finding]] = []
+        self._taken: set[Node] = set()
+        self._removed: set[Node] = set()
+
+    def choose(self, node: Node, proposals: Iterable[Rewrite]) -> None:
+        """Takes the first that is allowed, and notes why the better ones were not."""
+        reasons: dict[str, str | None] = {}
+        for rewrite in proposals:
+            own = rewrite.removed.union(rewrite.replaces)
+            if own & self._taken or self._removed.intersection(rewrite.inputs):
+                continue
+            if reason := self._refusal(rewrite):
+                reasons.setdefault(rewrite.operator, reason)
+                continue
+            reason = reasons[rewrite.operator] = None if self.policy.always else rewrite.no_gain
+            if reason is None:
+                self.chosen.append(rewrite)
+                self._taken |= own
+                self._removed |= rewrite.removed
+            break
+        for name, reason in reasons.items():
+            finding = Finding(name, source_line(node), reason)
+            self.findings.append((self.effects.place[node], finding))
+
+    def _refusal(self, rewrite: Rewrite) -> str | None:
+        if rewrite.operator in self.policy.skip:
+            return "the option `fusegrad.skip` names it"
+        if portable_requested():
+            return "`fusegrad.portable()` is active"
+        if reason := hazard(rewrite, self.effects):
+            return reason
+        tensor = next(tensors_in(example(rewrite.replaces[0])))
+        return "this build has no kernels for the GPU" if needs_formula(tensor) else None
+
+
+def _apply(module: GraphModule, rewrites: list[Rewrite], effects: Effects) -> None:
+    graph = module.graph
+    successors: dict[Node, Node] = {}
+
+    def resolve(where: int, node: Node) -> Node:
+        if effects.place.get(node, -1) > where and not holds_tensors(node):
+            # A bound of a later slice, which follows from sizes that are known already.
+            return graph.node_copy(node, functools.partial(resolve, where))
+        return successors.get(node, node)
+
+    for rewrite in sorted(rewrites, key=lambda each: position(each, effects)):
+        where = position(rewrite, effects)
+        with graph.inserting_before(effects.nodes[where + 1]):
+            builder = Builder(graph, rewrite.replaces[-1], functools.partial(resolve, where))
+            results = rewrite.build(builder)
+        for old, new in zip(rewrite.replaces, results, strict=True):
+            old.replace_all_uses_with(new, lambda user: user not in rewrite.covered)  # noqa: B023
+            successors[old] = new
+    covered = {node for rewrite in rewrites for node in rewrite.covered}
+    for node in reversed(effects.nodes):
+        if node in covered and not node.users:
+            graph.erase_node(node)
+
+
+def _rules(policy: Policy) -> Iterator[Callable[[Node], Iterable[Rewrite]]]:
+    """An earlier rule has the first claim on a node."""
+    yield functools.partial(norm_rewrites, draws=policy.draws)
+    yield from (dot_rewrites, lookup_rewrites, slice_rewrites, product_rewrites, gradient_rewrites)
+
+
+def rewrite_graph(module: GraphModule, policy: Policy) -> list[Finding]:
+    """Changes `module` in place. The findings are in the order of the model's code."""
+    _drop_identities(module)
+    hand_back_modules(module)
+    selection = _Selection(module, policy)
+    nodes, findings = selection.effects.nodes, selection.findings
+    for rule in _rules(policy):
+        for node in nodes:
+            selection.choose(node, rule(node))
+    _apply(module, selection.chosen, selection.effects)
+    for place, node in enumerate(nodes):
+        if any(name in getattr(node.target, "__name__", "") for name in _REGIONS):
+            for inner in subgraphs(module, node):
+                findings += [(place, finding) for finding in rewrite_graph(inner, policy)]
+    module.graph.lint()
+    module.recompile()
+    return [finding for _, finding in sorted(findings, key=lambda pair: pair[0])]

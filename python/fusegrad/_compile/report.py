@@ -1,0 +1,43 @@
+"""What the backend did with a model's graphs."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Finding(NamedTuple):
+    """A place where an operator fits. `reason` says why it was left alone, or is None."""
+
+    operator: str
+    source: str
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `fusegrad.explain`, which prints as a table."""
+
+    findings: list[Finding]
+    graphs: int
+
+    @property
+    def replaced(self) -> list[str]:
+        """The name of the operator at each place that was rewritten."""
+        return [each.operator for each in self.findings if each.reason is None]
+
+    @property
+    def left_alone(self) -> list[Finding]:
+        return [each for each in self.findings if each.reason is not None]
+
+    def __repr__(self) -> str:
+        graphs = "1 graph" if self.graphs == 1 else f"{self.graphs} graphs"
+        lines = [f"{len(self.replaced)} replaced, {len(self.left_alone)} left alone, in {graphs}"]
+        width = max((len(each.operator) for each in self.findings), default=0)
+        rewritten = [each for each in self.findings if each.reason is None]
+        for title, findings in (("Replaced", rewritten), ("Left alone", self.left_alone)):
+            lines += ["", title] if findings else []
+            for (operator, source, reason), count in Counter(findings).items():
+                times = f", {count} times" if count > 1 else ""
+                lines.append(f"  {operator:{width}}  {source}{times}")
+                lines += [f"  {'':{width}}    {reason}"] if reason else []
+        return "\n".join(lines)

@@ -1,0 +1,77 @@
+"""Whether a rewrite keeps the meaning of the graph, and where its calls go."""
+
+from torch.fx import Node
+
+from .._torch_private import is_plain_fake
+from .effects import Effects
+from .rewrite import Rewrite
+from .source import mention
+from .spellings import operands, readers
+from .values import example, is_permuted, tensors_in
+
+
+def position(rewrite: Rewrite, effects: Effects) -> int:
+    """The place of the node that the calls follow: the first result, or an input that is later."""
+    first_result = min(effects.place[node] for node in rewrite.replaces)
+    return max(first_result, *(effects.place[node] for node in rewrite.inputs))
+
+
+def _use(node: Node, user: Node) -> str:
+    how = "returned" if user.op == "output" else f"used by {mention(user)}"
+    return f"the result of {mention(node)} is also {how}"
+
+
+def _wrong_tensors(rewrite: Rewrite) -> str | None:
+    tensors = list(tensors_in([example(node) for node in (*rewrite.inputs, *rewrite.covered)]))
+    if not all(is_plain_fake(tensor) for tensor in tensors):
+        return "a tensor is of a subclass, or inside a `torch.func` transform"
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) > 1:
+        return "its tensors are on different devices"
+    if (kind := devices.pop().type) not in ("cpu", "cuda"):
+        return f"fusegrad has no kernels for {kind}"
+    results = tensors_in([example(node) for node in rewrite.replaces])
+    if not rewrite.makes_views and any(is_permuted(tensor) for tensor in results):
+        return "its result is not laid out in rows, as fusegrad's would be"
+    return None
+
+
+def _other_use(rewrite: Rewrite, effects: Effects) -> str | None:
+    for node in sorted(rewrite.removed, key=effects.place.__getitem__):
+        for user in readers(node):
+            if user not in rewrite.covered and node in operands(user):
+                return _use(node, user)
+    where = position(rewrite, effects)
+    for node in rewrite.replaces:
+        for user in node.users:
+            if user not in rewrite.covered and effects.place[user] <= where:
+                return f"{_use(node, user)}, before the other inputs exist"
+    return None
+
+
+def _interference(rewrite: Rewrite, effects: Effects) -> str | None:
+    involved = [*rewrite.inputs, *rewrite.covered]
+    places = [effects.place[node] for node in rewrite.covered]
+    span = min(places), max(places)
+    writers = effects.writers(involved)
+    # Autograd refuses a write to one of several views that a function returned, wherever it is.
+    writer = effects.first_between(
+        writers, *((0, len(effects.nodes)) if rewrite.makes_views else span)
+    )
+    if writer := writer or effects.reshaper(involved):
+        return f"{mention(writer)} may change one of its tensors in place"
+    if rewrite.makes_views and effects.memory(rewrite.inputs, inputs_apart=True) & effects.returned:
+        return "a view is returned, and the caller may change it in place"
+    if change := effects.mode_change_between(*span):
+        return f"{mention(change)} lies between its steps"
+    return None
+
+
+def hazard(rewrite: Rewrite, effects: Effects) -> str | None:
+    """Why the rewrite must not happen, if there is a reason."""
+    return (
+        rewrite.mismatch
+        or _wrong_tensors(rewrite)
+        or _interference(rewrite, effects)
+        or _other_use(rewrite, effects)
+    )

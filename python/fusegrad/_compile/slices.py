@@ -1,0 +1,90 @@
+"""The rewrite of several slices of one tensor, whose gradients are then summed in one pass."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .gains import slices_shortfall
+from .rewrite import Builder, Rewrite
+from .spellings import read
+from .values import example, is_float, trains
+
+_TO_THE_END = 2**63 - 1
+
+
+class _Slice(NamedTuple):
+    dim: Any
+    start: Any
+    end: Any
+    step: Any = None
+    # Whether `end` counts from `start`.
+    is_length: bool = False
+
+    def bounds(self, builder: Builder) -> tuple[Any, Any, Any]:
+        start = 0 if self.start is None else self.start
+        end = _TO_THE_END if self.end is None else self.end
+        if self.is_length:
+            is_known = isinstance(start, int) and isinstance(end, int)
+            end = start + end if is_known else builder.call(operator.add, start, end)
+        return start, end, 1 if self.step is None else self.step
+
+
+def _indexed(index: Any, rank: int) -> _Slice | None:
+    parts = list(index) if isinstance(index, tuple) else [index]
+    if not all(part is ... or isinstance(part, slice) for part in parts):
+        return None
+    if ... in parts:
+        place = parts.index(...)
+        parts[place : place + 1] = [slice(None)] * (rank - len(parts) + 1)
+    cuts = [
+        _Slice(dim, part.start, part.stop, part.step)
+        for dim, part in enumerate(parts)
+        if part != slice(None)
+    ]
+    return cuts[0] if len(cuts) == 1 else None
+
+
+def _slice(node: Node, base: Node) -> _Slice | None:
+    found, rank = None, example(base).dim()
+    if call := read(node, "getitem"):
+        found = _indexed(call.other, rank)
+    elif call := read(node, "slice"):
+        found = _Slice(call.dim, call.start, call.end, call.step)
+    elif call := read(node, "narrow"):
+        found = _Slice(call.dim, call.start, call.length, is_length=True)
+    if found is None or call.input is not base or not isinstance(found.dim, int):
+        return None
+    bounds = [example(each) for each in found[1:4]]
+    if not all(each is None or isinstance(each, (int, torch.SymInt)) for each in bounds):
+        return None
+    if found.is_length and not statically_known_true(bounds[0] >= 0):
+        return None
+    return found._replace(dim=found.dim % rank)
+
+
+def _rewrite(base: Node, dim: int, views: dict[Node, _Slice]) -> Rewrite:
+    def build(builder: Builder) -> Sequence[Node]:
+        bounds = zip(*(each.bounds(builder) for each in views.values()), strict=True)
+        target = torch.ops.fusegrad._slices.default
+        return builder.outputs(len(views), target, base, dim, *map(list, bounds))
+
+    rewrite = Rewrite("slices", list(views), [base], build, makes_views=True)
+    rewrite.no_gain = slices_shortfall(rewrite, dim)
+    return rewrite
+
+
+def slice_rewrites(node: Node) -> Iterator[Rewrite]:
+    """At the first slice of a tensor along some dimension."""
+    base = node.args[0] if node.args else None
+    if not (isinstance(base, Node) and is_float(base)) or not (first := _slice(node, base)):
+        return
+    cuts = {user: _slice(user, base) for user in sorted(base.users)}
+    views = {
+        user: cut for user, cut in cuts.items() if cut and cut.dim == first.dim and trains(user)
+    }
+    if len(views) > 1 and next(iter(views)) is node:
+        yield _rewrite(base, first.dim, views)

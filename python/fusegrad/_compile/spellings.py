@@ -1,0 +1,225 @@
+"""Reads a node as one operation with named arguments, however the model spelled it."""
+
+import operator
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.nn import functional
+
+from .._torch_private import is_plain_fake
+from .values import dtype_of, example, is_float, is_tensor, tensors_in
+
+_REQUIRED = object()
+
+
+def _signature(required: str, **optional: Any) -> dict[str, Any]:
+    return {**dict.fromkeys(required.split(), _REQUIRED), **optional}
+
+
+_VARIANCE = _signature("input", dim=None, unbiased=True, keepdim=False, correction=None)
+# A call with any other argument, such as `alpha` or `out`, is not read.
+_SIGNATURES = {
+    **dict.fromkeys(("add", "sub", "mul", "div", "pow", "matmul"), _signature("input other")),
+    **dict.fromkeys(("expand_as", "getitem"), _signature("input other")),
+    **dict.fromkeys(("sqrt", "rsqrt", "square", "reciprocal"), _signature("input")),
+    **dict.fromkeys(("sigmoid", "mT"), _signature("input")),
+    **dict.fromkeys(("mean", "sum"), _signature("input", dim=None, keepdim=False, dtype=None)),
+    "var": _VARIANCE,
+    "var_mean": _VARIANCE,
+    "silu": _signature("input", inplace=False),
+    "cat": _signature("tensors", dim=0),
+    "dropout": _signature("input", p=0.5, training=True, inplace=False),
+    "layer_norm": _signature("input normalized_shape", weight=None, bias=None, eps=1e-5, cudnn=0),
+    "rms_norm": _signature("input normalized_shape", weight=None, eps=None),
+    "group_norm": _signature("input num_groups", weight=None, bias=None, eps=1e-5, cudnn=0),
+    "normalize": _signature("input", p=2, dim=1, eps=1e-12),
+    "norm": _signature("input", p=None, dim=None, keepdim=False),
+    "clamp": _signature("input", min=None, max=None),
+    "transpose": _signature("input dim0 dim1"),
+    "vecdot": _signature("input other", dim=-1),
+    "linear": _signature("input weight", bias=None),
+    "addmm": _signature("input mat1 other"),
+    "index_select": _signature("input dim index"),
+    "narrow": _signature("input dim start length"),
+    "slice": _signature("input", dim=0, start=None, end=None, step=1),
+    "embedding": _signature(
+        "weight indices", padding_idx=-1, scale_grad_by_freq=False, sparse=False
+    ),
+    "functional_embedding": _signature(
+        "input weight",
+        padding_idx=None,
+        max_norm=None,
+        norm_type=2,
+        scale_grad_by_freq=False,
+        sparse=False,
+    ),
+    "embedding_dense_backward": _signature(
+        "grad_output indices num_weights padding_idx scale_grad_by_freq"
+    ),
+    "slice_backward": _signature("grad_output input_sizes dim start end step"),
+    "matmul_backward": _signature("grad input other mask"),
+}
+_SYNONYMS = {
+    "multiply": "mul",
+    "subtract": "sub",
+    **dict.fromkeys(("truediv", "divide", "true_divide"), "div"),
+    **dict.fromkeys(("mm", "bmm"), "matmul"),
+    **dict.fromkeys(("concat", "concatenate"), "cat"),
+    **dict.fromkeys(("linalg_norm", "linalg_vector_norm"), "norm"),
+    **dict.fromkeys(("clamp_min", "clip"), "clamp"),
+    **dict.fromkeys(("swapaxes", "swapdims"), "transpose"),
+    **dict.fromkeys(("to", "type", "type_as", "float", "half", "bfloat16", "double"), "cast"),
+    "linalg_vecdot": "vecdot",
+    "reshape": "view",
+}
+_KEYWORDS = {
+    **dict.fromkeys(("self", "x"), "input"),
+    **dict.fromkeys(("mat2", "exponent", "y"), "other"),
+    **dict.fromkeys(("cudnn_enable", "cudnn_enabled"), "cudnn"),
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "train": "training",
+    "ord": "p",
+}
+_AUGMENTED = {
+    f"i{name}": f"{name}_"
+    for name in [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "matmul",
+        "and",
+        "or",
+        "xor",
+        "lshift",
+        "rshift",
+    ]
+}
+VIEWS = ("view", "flatten", "unflatten", "transpose", "mT", "unsqueeze", "squeeze", "getitem")
+# These read a tensor's sizes and nothing else.
+_MEASURES = ("size", "sym_size", "shape", "dim", "numel", "sym_numel")
+
+
+def spelled_name(node: Any) -> str | None:
+    """Of a method, or of a function of PyTorch's or Python's. One in place ends in `_`."""
+    if not isinstance(node, Node) or node.op not in ("call_method", "call_function"):
+        return None
+    target = node.target
+    if isinstance(target, str):
+        return target
+    if target is getattr:
+        return str(node.args[1])
+    if target is functional.embedding:
+        return "functional_embedding"
+    name = getattr(target, "__name__", "").partition(".")[0]
+    packet = getattr(target, "overloadpacket", target)
+    homes = (torch, functional, operator, torch.Tensor, torch.ops.aten)
+    if not name or not (
+        any(getattr(home, name, None) is packet for home in homes)
+        or getattr(torch.linalg, name.removeprefix("linalg_"), None) is target
+    ):
+        return None
+    return _AUGMENTED.get(name, name)
+
+
+def is_in_place(node: Node) -> bool:
+    name = spelled_name(node) or ""
+    if name.endswith("_") and not name.endswith("__"):
+        return getattr(operator, name, None) is not node.target  # `and_` and `or_` are not.
+    # Functions such as `F.relu` say so with a flag, and then return their argument.
+    has_flag = "inplace" in getattr(getattr(node.target, "__code__", None), "co_varnames", ())
+    return has_flag and any(example(node) is example(each) for each in node.all_input_nodes)
+
+
+def _is_fresh(node: Node) -> bool:
+    """Whether no earlier value shares its memory."""
+    if is_in_place(node):
+        return overwrites_temporary(node)
+    if spelled_name(node) in (None, "getitem"):
+        return False
+    given = [tensor for each in node.all_input_nodes for tensor in tensors_in(example(each))]
+    if not all(is_plain_fake(each) and is_tensor(each) for each in (example(node), *given)):
+        return False
+    return all(example(node).untyped_storage() is not each.untyped_storage() for each in given)
+
+
+def overwrites_temporary(node: Node) -> bool:
+    """Whether a call in place changes a value that nothing else can see, as `y *= u` may."""
+    target = node.args[0] if node.args else None
+    return isinstance(target, Node) and readers(target) == [node] and _is_fresh(target)
+
+
+def name_of(node: Any) -> str | None:
+    """One name for all the spellings of an operation."""
+    name = spelled_name(node)
+    if name is not None and is_in_place(node):
+        if not overwrites_temporary(node):
+            return None
+        name = name.removesuffix("_")
+    return _SYNONYMS.get(name, name) if name else None
+
+
+def read(node: Any, name: str) -> Any:
+    """The arguments of `node` as attributes, if it is the operation `name`; or else None."""
+    if name_of(node) != name:
+        return None
+    signature = _SIGNATURES[name]
+    positional = node.args[:1] if node.target is getattr else node.args
+    given = dict(zip(signature, positional, strict=False))
+    given.update({_KEYWORDS.get(key, key): value for key, value in node.kwargs.items()})
+    arguments = {**signature, **given}
+    fits = len(positional) <= len(signature) == len(arguments)
+    complete = all(value is not _REQUIRED for value in arguments.values())
+    return SimpleNamespace(**arguments) if fits and complete else None
+
+
+def either_way(node: Any, name: str) -> list[tuple[Any, Any]]:
+    """The operands of a commutative operation, in both orders."""
+    call = read(node, name)
+    return [(call.input, call.other), (call.other, call.input)] if call else []
+
+
+def readers(node: Node) -> list[Node]:
+    """The users that depend on more than its sizes."""
+    return [user for user in node.users if spelled_name(user) not in _MEASURES]
+
+
+def final_readers(node: Node) -> list[Node]:
+    """Its readers, and in place of those that only view it, theirs."""
+    return [
+        final
+        for user in readers(node)
+        for final in (final_readers(user) if name_of(user) in VIEWS else [user])
+    ]
+
+
+def sole_reader(node: Node) -> Node | None:
+    users = [user for user in readers(node) if node in operands(user)]
+    return users[0] if len(users) == 1 else None
+
+
+def operands(node: Node) -> list[Node]:
+    """The nodes whose values it reads. In `a.type_as(b)`, b is only a template."""
+    if name_of(node) in ("cast", "expand_as"):
+        return node.all_input_nodes[:1]
+    return node.all_input_nodes
+
+
+def cast_source(node: Any) -> Node | None:
+    """What `node` converts to another floating-point dtype on the same device."""
+    if name_of(node) != "cast" or not (is_float(node) and is_float(source := node.args[0])):
+        return None
+    return source if example(source).device == example(node).device else None
+
+
+def unwidened(node: Any) -> Any:
+    """Looks through a cast from 16 bits to float32, which the kernels make as they read."""
+    source = cast_source(node)
+    widens = source and dtype_of(source).itemsize == 2 and dtype_of(node) == torch.float32
+    return source if widens else node
