@@ -27,10 +27,9 @@ CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "patched": fusegrad.patch,
     "inductor": torch.compile,
     "fusegrad": lambda model: torch.compile(model, backend="fusegrad"),
-    "both": lambda model: torch.compile(fusegrad.patch(model), backend="fusegrad"),
 }
 # What each is compared with.
-STOCK = {"patched": "eager", "fusegrad": "inductor", "both": "inductor"}
+STOCK = {"patched": "eager", "fusegrad": "inductor"}
 
 
 class Task(NamedTuple):
@@ -106,7 +105,7 @@ class Contender:
 
 def report(name: str, contenders: dict[str, Contender], device: torch.device, same: bool) -> None:
     """With `same`, no dropout sets the contenders apart, so their results are compared."""
-    times = wall_times_us({key: each.step for key, each in contenders.items()}, device, 30)
+    times = wall_times_us({key: each.step for key, each in contenders.items()}, device)
     for key, each in contenders.items():
         line = f"{name:17}{key:9}{times[key] / 1e3:9.2f} ms{each.peak_bytes(device) / 1e9:8.2f} GB"
         if STOCK.get(key) in times:

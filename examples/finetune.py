@@ -1,9 +1,8 @@
 """Fine-tunes a pretrained language model for a few steps: as it is, patched, and compiled."""
 
 import argparse
-import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -43,13 +42,14 @@ def main() -> None:
     if len(tokens) < (needed := options.steps * BATCH * LENGTH):
         parser.error(f"{options.steps} steps need {needed} tokens, but the text has {len(tokens)}")
     batches = torch.tensor(tokens[:needed], device=device).view(-1, BATCH, LENGTH)
-    # Dropout stays off, so that the three can be compared step for step.
-    stock = AutoModelForCausalLM.from_pretrained(options.model).to(device).eval()
-    for name, model in (
-        ("stock", copy.deepcopy(stock)),
-        ("patched", fusegrad.patch(copy.deepcopy(stock))),
-        ("compiled", torch.compile(stock, backend="fusegrad")),
-    ):
+    ways: dict[str, Callable[[Any], Any]] = {
+        "stock": lambda model: model,
+        "patched": fusegrad.patch,
+        "compiled": lambda model: torch.compile(model, backend="fusegrad"),
+    }
+    for name, prepare in ways.items():
+        # Dropout stays off, so that the three can be compared step for step.
+        model = prepare(AutoModelForCausalLM.from_pretrained(options.model).to(device).eval())
         losses, seconds = zip(*train(model, batches), strict=True)
         print(f"{name:9}", *(f"{loss:.5f}" for loss in losses), f" {min(seconds):.2f} s a step")
 

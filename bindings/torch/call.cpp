@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <array>
+#include <cstring>
 #include <stdexcept>
 
 #include "core/layout.h"
@@ -118,9 +119,22 @@ TensorView Call::view(const char* name, const Tensor& tensor) const {
   }
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
-  return {tensor.const_data_ptr(),
-          {dtype_of(check_, name, tensor), {sizes.begin(), sizes.end()}},
-          {strides.begin(), strides.end()}};
+  TensorView result{tensor.const_data_ptr(),
+                    {dtype_of(check_, name, tensor), {sizes.begin(), sizes.end()}},
+                    {strides.begin(), strides.end()}};
+  if (context_.device == Device::kCpu && result.numel() > 0 &&
+      reinterpret_cast<uintptr_t>(result.data) % size_of(result.dtype) != 0) {
+    result.data = aligned_copy(result);
+  }
+  return result;
+}
+
+// A checkpoint that is mapped into memory may start a tensor at any byte.
+const void* Call::aligned_copy(const TensorView& view) const {
+  int64_t span = 1;
+  for (size_t i = 0; i < view.sizes.size(); ++i) span += (view.sizes[i] - 1) * view.strides[i];
+  void* data = aligned_copies_.emplace_back(empty({view.dtype, {span}})).mutable_data_ptr();
+  return std::memcpy(data, view.data, span * size_of(view.dtype));
 }
 
 OptionalView Call::view(const char* name, const OptionalTensor& tensor) const {

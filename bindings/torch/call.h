@@ -6,6 +6,7 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
+#include <vector>
 
 #include "core/check.h"
 #include "fusegrad/context.h"
@@ -58,6 +59,7 @@ class Call {
   [[nodiscard]] Seed seed(const OptionalTensor& given, double dropout_ratio);
 
  private:
+  [[nodiscard]] const void* aligned_copy(const TensorView& view) const;
   [[nodiscard]] Tensor empty(const TensorSpec& spec) const;
   [[nodiscard]] Tensor empty(const TensorSpec& spec, const Dims& strides) const;
 
@@ -67,6 +69,7 @@ class Call {
   int32_t device_index_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   OptionalTensor drawn_seed_;
+  mutable std::vector<Tensor> aligned_copies_;
 };
 
 // Whether bit `index` of a backward operator's `wanted` argument is set.

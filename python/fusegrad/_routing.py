@@ -13,6 +13,8 @@ from . import _native
 from ._torch_private import transforms_active
 
 PLAIN_TYPES = frozenset((Tensor, Parameter))
+# The attribute with which `patch` marks a module. Saved models hold it.
+PATCHED = "_fusegrad_patched"
 _portable_depth = 0
 
 

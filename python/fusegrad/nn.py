@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from ._ops.checks import FLOATS, Check
@@ -11,7 +12,7 @@ from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
-from ._routing import is_dtensor, overrides_pytorch
+from ._routing import PATCHED, is_dtensor, overrides_pytorch
 from ._torch_private import any_autocast_enabled
 
 # Saved models name these classes, so they must stay importable from here.
@@ -20,6 +21,11 @@ __all__ = ["Embedding", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
 # PyTorch is retiring TorchScript. It skips a branch only if `_is_scripting` is the whole condition.
 _is_scripting = getattr(torch.jit, "is_scripting", lambda: False)
 _is_tracing = getattr(torch.jit, "is_tracing", lambda: False)
+
+# Below these many elements and multiplications, a kernel gains less than its call costs the host.
+_SMALL_NORM, _SMALL_PRODUCT = 2**23, 2**35
+# A product with fewer outputs than this waits for memory, and takes no less time.
+_THIN = 512
 
 
 def _has_own_operators(kind: type) -> bool:
@@ -90,6 +96,21 @@ def _suit_lookup(module: torch.nn.Embedding, input: Tensor, weight: Tensor) -> b
     return not (module.sparse and is_dtensor(weight))
 
 
+def _pytorch_is_faster(module: torch.nn.Module, input: Tensor, outputs: int = 0) -> bool:
+    """For a module that `patch` made, whose user asked for speed and not for these kernels.
+
+    A compiler does better when it sees the steps, and on a GPU a small call waits for the host.
+    `outputs` is the number of a linear layer's.
+    """
+    if PATCHED not in module.__dict__ or not isinstance(input, Tensor):
+        return False
+    if is_compiling() or not input.is_cuda:
+        return is_compiling()
+    if outputs == 0:
+        return input.numel() < _SMALL_NORM
+    return input.numel() * max(outputs, _THIN) < _SMALL_PRODUCT
+
+
 def _look_up(module: torch.nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
     if module.max_norm is not None:
         torch.embedding_renorm_(
@@ -122,7 +143,7 @@ class LayerNorm(torch.nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         if not _is_scripting():  # noqa: SIM102
-            if _suit_norm(input, weight, bias, self.eps):
+            if not _pytorch_is_faster(self, input) and _suit_norm(input, weight, bias, self.eps):
                 return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
         return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
@@ -133,7 +154,9 @@ class Linear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         if not _is_scripting():  # noqa: SIM102
-            if _suit_product(input, weight, bias):
+            if not _pytorch_is_faster(self, input, self.out_features) and _suit_product(
+                input, weight, bias
+            ):
                 return linear(input, weight, bias)
         return functional.linear(input, weight, bias)
 
@@ -144,7 +167,7 @@ class RMSNorm(torch.nn.RMSNorm):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight
         if not _is_scripting():  # noqa: SIM102
-            if _suit_norm(x, weight, None, self.eps):
+            if not _pytorch_is_faster(self, x) and _suit_norm(x, weight, None, self.eps):
                 return rms_norm(x, self.normalized_shape, weight, self.eps)
         return functional.rms_norm(x, self.normalized_shape, weight, self.eps)
 

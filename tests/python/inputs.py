@@ -105,3 +105,10 @@ def operators_run(call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call()
     return {event.name for event in profile.events()}
+
+
+def at_odd_address(tensor):
+    """A CPU leaf with the same values, as from a checkpoint that is mapped into memory."""
+    memory = bytearray(tensor.nbytes + 1)
+    moved = torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
+    return moved.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)

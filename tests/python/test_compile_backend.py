@@ -259,7 +259,7 @@ def test_a_patched_model_is_judged_as_the_plain_one(device):
     rewritten = Rewritten(fusegrad.patch(model), always=False)
     assert [each[::2] for each in rewritten.assert_same(x).findings] == plain
     assert "linear_forward" not in ours(lambda: rewritten(x))
-    by_name = Rewritten(lambda x: fusegrad.linear(x, x), always=False)
+    by_name = Rewritten(fusegrad.nn.Linear(8, 8).to(x), always=False)
     by_name(x)
     assert ours(lambda: by_name(x)) == {"linear_forward"}
 

@@ -12,6 +12,8 @@ from torch.nn.utils import parametrize, prune
 
 import fusegrad
 
+pytestmark = pytest.mark.usefixtures("_kernels_at_any_size")
+
 FORWARD_KERNELS = {"embedding_forward", "layer_norm_forward", "linear_forward"}
 
 

@@ -12,7 +12,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import fusegrad
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+    pytest.mark.usefixtures("_kernels_at_any_size"),
+]
 MODULES = {
     "Linear": lambda: nn.Linear(8, 4),
     "LayerNorm": lambda: nn.LayerNorm(8),

@@ -13,6 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusegrad
 
+pytestmark = pytest.mark.usefixtures("_kernels_at_any_size")
+
 
 def mean_square(x):
     return x.pow(2).mean(-1, keepdim=True)

@@ -5,6 +5,8 @@ import torch
 from patching import kernels_run, patched_copy
 from torch import nn
 
+pytestmark = pytest.mark.usefixtures("_kernels_at_any_size")
+
 transformers = pytest.importorskip("transformers")
 
 LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from inputs import at_odd_address
 from patching import kernels_run
 from torch.func import functional_call
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -73,7 +74,9 @@ CASES = {
 each_case = pytest.mark.parametrize("name", CASES)
 
 
-def run(name, device, dtype=torch.float32, watching=contextlib.nullcontext):
+def run(
+    name, device, dtype=torch.float32, watching=contextlib.nullcontext, place=lambda each: each
+):
     """The outputs, then the gradients. Every device gets the same random values."""
     generator = torch.Generator().manual_seed(0)
 
@@ -82,7 +85,7 @@ def run(name, device, dtype=torch.float32, watching=contextlib.nullcontext):
 
     specs, call = CASES[name]
     tensors = [
-        random(each).requires_grad_() if isinstance(each, tuple) else each.to(device)
+        place(random(each).requires_grad_() if isinstance(each, tuple) else each.to(device))
         for each in specs
     ]
     public = name.split()[0]
@@ -101,6 +104,12 @@ def assert_same(actual, expected):
         eps = max(torch.finfo(theirs.dtype).eps, 8 * 2**-23)
         torch.testing.assert_close(ours, theirs, rtol=eps, atol=eps * theirs.abs().max().item())
         assert torch.equal(ours == 0, theirs == 0)
+
+
+@each_case
+def test_kernels_take_tensors_at_odd_addresses(name):
+    actual, expected = run(name, "cpu", place=at_odd_address), run(name, "cpu")
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_every_public_operator_and_module_has_a_case():

@@ -85,13 +85,13 @@ def lookup_rewrites(node: Node) -> Iterator[Rewrite]:
     def build(builder: Builder) -> Sequence[Node]:
         is_vector = example(lookup.table).dim() == 1
         rows = builder.call(
-            _ops.embedding_forward.default,
+            _ops._lookup.default,
             builder.call("unsqueeze", lookup.table, 1) if is_vector else lookup.table,
             *(lookup.row_numbers(builder), lookup.padding_idx, lookup.by_frequency),
         )
         return [builder.call("squeeze", rows, -1) if is_vector else rows]
 
-    no_gain = None if trains(node) else "the table needs no gradient, and Inductor fuses the lookup"
+    no_gain = None if trains(node) else "the table needs no gradient"
     yield Rewrite("embedding", [node], [lookup.table, lookup.ids], build, lookup.mismatch, no_gain)
 
 

@@ -10,7 +10,6 @@ from .._routing import needs_formula, portable_requested
 from .effects import Effects, subgraphs
 from .gradients import gradient_rewrites
 from .lookups import dot_rewrites, lookup_rewrites
-from .modules import hand_back_modules
 from .norm_rules import norm_rewrites
 from .products import product_rewrites
 from .report import Finding
@@ -124,7 +123,6 @@ def _rules(policy: Policy) -> Iterator[Callable[[Node], Iterable[Rewrite]]]:
 def rewrite_graph(module: GraphModule, policy: Policy) -> list[Finding]:
     """Changes `module` in place. The findings are in the order of the model's code."""
     _drop_identities(module)
-    hand_back_modules(module)
     selection = _Selection(module, policy)
     nodes, findings = selection.effects.nodes, selection.findings
     for rule in _rules(policy):

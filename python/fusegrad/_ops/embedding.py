@@ -20,7 +20,7 @@ from .ids import (
     without_gradient,
 )
 from .normalize import widen
-from .operator import Node, Operator, records_gradients
+from .operator import Node, Operator, composite, records_gradients
 
 _check = Check("embedding")
 _check_backward = Check("embedding_dense_backward")
@@ -51,6 +51,11 @@ def with_divided_gradient(rows: Tensor, counts: Tensor) -> Tensor:
     return torch.where(rows.isfinite(), exact, mean)
 
 
+def _looked_up_by_aten(weight: Tensor, indices: Tensor, *options: Any) -> Tensor:
+    """With our backward."""
+    return Embedding.apply(weight, indices, (options, torch.embedding(weight.detach(), indices)))
+
+
 def _forward_formula(weight: Tensor, indices: Tensor, *options: Any) -> Tensor:
     padding_idx, by_frequency, sparse = options
     _fake_forward(weight, indices, padding_idx)
@@ -59,8 +64,7 @@ def _forward_formula(weight: Tensor, indices: Tensor, *options: Any) -> Tensor:
         if not records_gradients([weight]):
             return torch.embedding(weight, indices)
         if sparse:
-            rows = torch.embedding(weight.detach(), indices)
-            return Embedding.apply(weight, indices, (options, rows))
+            return _looked_up_by_aten(weight, indices, *options)
     # Widened first, so that backward sums in float32.
     rows = gather(widen(weight), indices, padding_idx)
     if by_frequency:
@@ -184,6 +188,11 @@ _backward = Operator(
     fake=_fake_backward,
     formula=_backward_formula,
     node=EmbeddingDenseBackward,
+)
+# For the compile backend: Inductor fuses a lookup that it can see into what reads the rows.
+composite(
+    "_lookup(Tensor weight, Tensor indices, SymInt padding_idx, bool scale_grad_by_freq) -> Tensor",
+    lambda *arguments: _looked_up_by_aten(*arguments, False),
 )
 
 

@@ -1,4 +1,4 @@
-"""Moves a model's modules onto the kernels by changing their classes, and nothing else."""
+"""Moves a model's modules onto the kernels by changing their classes."""
 
 import functools
 import sys
@@ -10,6 +10,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import nn
 from .._ops.checks import Check
+from .._routing import PATCHED
 from .rms_norms import fused_forward, rms_weight_name
 
 _Model = TypeVar("_Model", bound=Module)
@@ -81,6 +82,14 @@ def _may_change_class(module: Module) -> bool:
     return "forward" not in vars(module) and homes <= {"builtins", "typing"}
 
 
+def _align_parameters(module: Module) -> None:
+    """A file that is mapped into memory may start them at any byte, and each call would copy."""
+    for parameter in module.parameters(recurse=False):
+        is_plain = type(parameter) is torch.nn.Parameter and parameter.layout == torch.strided
+        if is_plain and parameter.is_cpu and parameter.data_ptr() % parameter.itemsize:
+            parameter.data = parameter.data.clone()
+
+
 def patch(model: _Model) -> _Model:
     """Moves the model's norms, embeddings and linear layers onto fusegrad's kernels, in place.
 
@@ -96,6 +105,8 @@ def patch(model: _Model) -> _Model:
         kind = type(module)
         if _definer(kind, "forward") in _REPLACEMENTS:
             module.__class__ = _rewrapped(kind, None, wrappers)
+            vars(module)[PATCHED] = True
+            _align_parameters(module)
         elif not isinstance(module, tuple(_REPLACEMENTS)) and (name := rms_weight_name(module)):
             module.__class__ = _rewrapped(kind, name, wrappers)
     return model
