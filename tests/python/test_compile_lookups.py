@@ -172,3 +172,34 @@ def test_atens_backward_operators(device):
     torch.testing.assert_close(rewritten(grad, ids, a, b), expected)
     names = ["embedding_dense_backward", "slice_backward", "matmul_backward", "matmul_backward"]
     assert rewritten.report.replaced == names
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda w, i, q: (w[i, :] * q[:, None]).sum(-1),
+        lambda w, i, q: torch.linalg.vecdot(w[i, ...], q[:, None], dim=2),
+        lambda w, i, q: w.index_select(-2, i.view(-1)).view(5, 9, 4) @ q[..., None],
+        lambda w, i, q: q[:, None] @ torch.embedding(w, i, 99).permute(dims=(0, 2, 1)),
+    ],
+)
+def test_rarer_spellings_of_rows(function):
+    w, q = leaves((7, 4), (5, 4))
+    report = Rewritten(function).assert_same(w, torch.randint(7, (5, 9)), q)
+    assert report.replaced == ["embedding_dot"]
+
+
+def test_slices_whose_bounds_depend_on_data_are_left():
+    def function(x, count):
+        end = count.item()
+        return x[:1].sin(), x[:end].sin(), x[end:].cos(), x[2:].cos()
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        report = Rewritten(function, "aot_eager").assert_same(*leaves((4, 3)), torch.tensor(2))
+    assert report.replaced == ["slices"]
+
+
+def test_arguments_that_only_pytorch_accepts_are_left():
+    rewritten = Rewritten(lambda grad: aten.slice_backward(grad, [4, 6], -1, 0, 6, 2))
+    (finding,) = rewritten.assert_same(*leaves((1, 3))).left_alone
+    assert "must have shape" in finding.reason

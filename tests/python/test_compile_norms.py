@@ -262,3 +262,9 @@ def test_autocast_with_a_float32_residual(device, feeds_product):
     tensors = leaves(ROWS, ROWS, 12, 12, (12, 12), device=device, dtype=torch.float32)
     report = Rewritten(block).assert_same(*tensors, tolerance=0.03)
     assert {"add_norm", "norm_multiply_dropout"} <= set(report.replaced)
+
+
+@pytest.mark.parametrize("restore", [lambda mean: mean.unsqueeze(-1), lambda mean: mean[..., None]])
+def test_a_mean_may_get_its_dimension_back_afterwards(restore):
+    rewritten = Rewritten(lambda x: x * (restore(x.square().mean(-1)) + EPS).rsqrt())
+    assert rewritten.assert_same(*leaves(ROWS)).replaced == ["rms_norm"]

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import Rewritten, leaves
+from torch.autograd import forward_ad
 
 import fusegrad
 
@@ -200,3 +201,117 @@ def test_explain_names_the_line_and_leaves_no_trace():
 def test_explain_looks_inside_a_compiled_module():
     module = torch.compile(torch.nn.LayerNorm(4))
     assert fusegrad.explain(module, torch.randn(3, 4)).replaced == ["layer_norm"]
+
+
+def activation_lends_its_dtype(x, u):
+    gate = F.silu(u * 2, inplace=True)
+    return norm(x) * gate, x.detach().long().type_as(gate)
+
+
+def norm_gates_itself(x, u):
+    x = x.detach().sin()
+    normed = norm(x)
+    x.mul_(x)
+    return normed * normed.sigmoid() + u
+
+
+def total_is_its_own_bias(x, u):
+    total = x[0] + u[0]
+    return norm(total) + total
+
+
+def input_is_written_by_a_special_method(x, u):
+    x = x.detach().sin()
+    normed = norm(x)
+    x.__imul__(x)
+    return normed * u
+
+
+def input_is_renormalised(x, u):
+    x = x.detach() * 9
+    normed = F.layer_norm(x, [4], eps=1.0)
+    bags = F.embedding_bag(torch.tensor([[0, 1]]), x, max_norm=1.0)
+    return normed * u, bags
+
+
+def unsaved_tensors_are_written_afterwards(x, u):
+    def written_out(rows):
+        centred = rows - rows.mean(-1, keepdim=True)
+        return centred * (centred.square().mean(-1, keepdim=True) + 0.1).rsqrt()
+
+    x = x.sin()
+    x += written_out(x)
+    total = x.cos() + u
+    total += written_out(total)
+    return total
+
+
+@pytest.mark.parametrize(
+    ("function", "replaced"),
+    [
+        (activation_lends_its_dtype, ["norm_multiply_dropout"]),
+        (norm_gates_itself, ["layer_norm"]),
+        (total_is_its_own_bias, ["layer_norm"]),
+        (input_is_written_by_a_special_method, ["layer_norm"]),
+        (input_is_renormalised, ["layer_norm"]),
+        (unsaved_tensors_are_written_afterwards, ["layer_norm", "add_norm"]),
+    ],
+)
+def test_steps_that_are_shared_or_overwritten(function, replaced):
+    assert Rewritten(function).assert_same(*leaves((4, 4), (4, 4))).replaced == replaced
+
+
+def test_a_hook_on_the_total_sees_the_gradient_of_the_norm():
+    def function(x, u):
+        total = x + u
+        normed = norm(total)
+        total.register_hook(lambda gradient: gradient * 2)
+        return normed + total.sin()
+
+    Rewritten(function, "aot_eager", fullgraph=False).assert_same(*leaves((4, 4), (4, 4)))
+
+
+def test_a_repeated_region_keeps_its_gradients():
+    block = torch.compiler.nested_compile_region(lambda x, u: norm(x) * u)
+    rewritten = Rewritten(lambda x, u: block(block(x, u), u), "aot_eager")
+    assert rewritten.assert_same(*leaves((4, 4), (4, 4))).replaced == ["norm_multiply_dropout"]
+
+
+def test_forward_mode_is_left_to_pytorch():
+    def function(x, u):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(norm(forward_ad.make_dual(x, u)) * u).tangent
+
+    assert Rewritten(function).assert_same(*torch.randn(2, 4, 4).double()).replaced == []
+
+
+def test_slices_inside_a_transform_are_left_to_pytorch():
+    def loss(x):
+        rows = x.view(8, 2)
+        return rows[:2].sin().sum() + rows[1:].sum()
+
+    rewritten = Rewritten(lambda x: torch.func.grad(loss)(x), always=False)
+    assert rewritten.assert_same(*leaves((4, 4))).replaced == []
+
+
+def test_looking_for_a_norm_fixes_no_size():
+    def function(x):
+        rows = x.shape[0]
+        return x * (rows / x.exp()), x * x.sigmoid() ** rows, x / (x.exp() + rows).sqrt()
+
+    rewritten = Rewritten(function, dynamic=True)
+    for rows in (3, 5):
+        rewritten.assert_same(*leaves((rows, 4)))
+    assert len(rewritten.graphs) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.group_norm(torch.reshape(input=x, shape=(4, 2, 2)), 2).view(4, 4) * x,
+        lambda x: norm(torch.ops.aten.contiguous(self=x)),
+        lambda x: torch.ops.aten.einsum(equation="nd,nd->n", tensors=[x, norm(x)]),
+    ],
+)
+def test_calls_without_positional_arguments(function):
+    assert len(Rewritten(function).assert_same(*leaves((4, 4))).replaced) == 1

@@ -6,11 +6,11 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from .._torch_private import is_plain_fake, writes_arguments
-from .spellings import is_in_place, overwrites_temporary, read, spelled_name
+from .spellings import called, is_in_place, overwrites_temporary, read, spelled_name
 from .values import example, is_tensor, tensors_in
 
 # These update an argument, though their names do not say so.
-_WRITERS = ("setitem", "__setitem__", "batch_norm", "instance_norm", "functional_embedding_bag")
+_WRITERS = ("batch_norm", "instance_norm", "embedding_bag")
 _RESHAPERS = "t transpose swapaxes swapdims squeeze unsqueeze resize resize_as as_strided set"
 # Calls without a value that no operator here depends on; casts are explicit in every rewrite.
 _HARMLESS = ("autocast", "assert", "_check", "log_api_usage", "setitem")
@@ -50,7 +50,7 @@ def _changes_mode(node: Node) -> bool:
     """Such as turning gradients off, or switching streams."""
     if node.op != "call_function" or example(node) is not None or spelled_name(node) == "getitem":
         return False
-    return not any(word in getattr(node.target, "__name__", "") for word in _HARMLESS)
+    return not any(word in called(node) for word in _HARMLESS)
 
 
 def _values(arguments: Any) -> Any:
@@ -70,6 +70,10 @@ class Effects:
         self._writes = {
             node: memory for node in self.nodes if (memory := self.memory(_written(module, node)))
         }
+        self._written_apart = {
+            node: self.memory(_written(module, node), inputs_apart=True) for node in self._writes
+        }
+        self._dual_levels = [self.place[n] for n in self.nodes if "dual_level" in called(n)]
         self._mode_changes = [node for node in self.nodes if _changes_mode(node)]
         self.returned = self.memory(self.nodes[-1].all_input_nodes, inputs_apart=True)
 
@@ -88,6 +92,15 @@ class Effects:
         """The calls that may write to one of `nodes`, directly or through an alias."""
         memory = self.memory(nodes) | {_EVERYTHING}
         return [node for node, written in self._writes.items() if written & memory]
+
+    def is_written_after(self, node: Node, place: int) -> bool:
+        """As autograd would notice in the traced call, had `node` been saved there."""
+        memory = self.memory([node], inputs_apart=True)
+        writes = self._written_apart.items()
+        return any(self.place[writer] > place and written & memory for writer, written in writes)
+
+    def in_forward_mode(self, place: int) -> bool:
+        return any(self._dual_levels[0] < place < each for each in self._dual_levels)
 
     def reshaper(self, nodes: Iterable[Node]) -> Node | None:
         """A call that changes the shape of one in place. The recorded shapes are then the last."""

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._ops.ids import ID_DTYPES
 from .rewrite import Builder, Rewrite
-from .spellings import cast_source, either_way, name_of, read, unwidened
+from .spellings import cast_source, either_way, name_of, read, subject, unwidened
 from .values import (
     dtype_of,
+    equal_sizes,
     example,
     has_shape,
     is_float,
@@ -23,6 +25,7 @@ from .values import (
 )
 
 _ops = torch.ops.fusegrad
+_RESHAPES = ("view", "flatten", "unflatten")
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ def _embedding(node: Any) -> _Lookup | None:
         -1 if padding is None else max(padding, -1),
         bool(call.scale_grad_by_freq),
     )
+    if statically_known_true(lookup.padding_idx >= shape_of(call.weight)[0]):
+        lookup = replace(lookup, padding_idx=-1)  # `torch.embedding` ignores it.
     if call.sparse:
         return replace(lookup, mismatch="its gradient is sparse")
     if is_functional and call.max_norm is not None:
@@ -68,9 +73,13 @@ def _embedding(node: Any) -> _Lookup | None:
 def _lookup(node: Any) -> _Lookup | None:
     lookup = _embedding(node)
     if call := read(node, "getitem"):
-        lookup = _Lookup(call.input, call.other, counts_from_end=True)
-    elif (call := read(node, "index_select")) and call.dim == 0:
-        lookup = _Lookup(call.input, call.index)
+        ids = call.other
+        if isinstance(ids, tuple) and ids[1:] in ((...,), (slice(None),)):
+            ids = ids[0]
+        lookup = _Lookup(call.input, ids, counts_from_end=True)
+    elif (call := read(node, "index_select")) and is_float(call.input):
+        is_first = call.dim in (0, -example(call.input).dim())
+        lookup = _Lookup(call.input, call.index) if is_first else None
     if lookup is None or not (is_float(lookup.table) and is_tensor(lookup.ids)):
         return None
     fits = example(lookup.table).dim() in (1, 2) and example(lookup.ids).dim() > 0
@@ -91,7 +100,9 @@ def lookup_rewrites(node: Node) -> Iterator[Rewrite]:
         )
         return [builder.call("squeeze", rows, -1) if is_vector else rows]
 
-    no_gain = None if trains(node) else "the table needs no gradient"
+    def no_gain() -> str | None:
+        return None if trains(node) else "the table needs no gradient"
+
     yield Rewrite("embedding", [node], [lookup.table, lookup.ids], build, lookup.mismatch, no_gain)
 
 
@@ -117,6 +128,17 @@ def _unit_rows(node: Any) -> tuple[Node, float] | None:
     return (x, float(eps)) if eps is not None and eps >= 0 else None
 
 
+def _unflattened(node: Any) -> _Lookup | None:
+    """`table[ids.view(-1)].view(*ids.shape, -1)`, as `index_select` makes people write."""
+    lookup = _lookup(subject(node)) if name_of(node) in _RESHAPES and is_float(node) else None
+    if lookup is None or name_of(lookup.ids) not in _RESHAPES:
+        return None
+    ids = subject(lookup.ids)
+    is_whole = equal_sizes(shape_of(node), shape_of(ids) + shape_of(lookup.table)[1:])
+    is_same = dtype_of(node) == dtype_of(lookup.table) and dtype_of(ids) == dtype_of(lookup.ids)
+    return replace(lookup, ids=ids) if is_whole and is_same and example(ids).dim() else None
+
+
 def _rows(node: Any, dtype: torch.dtype) -> list[_Lookup]:
     """The ways to see `node` as rows of a table, best first. `dtype` is that of their dots."""
 
@@ -127,7 +149,7 @@ def _rows(node: Any, dtype: torch.dtype) -> list[_Lookup]:
     node, eps = uncast(node), None
     if unit := _unit_rows(node):
         node, eps = uncast(unit[0]), unit[1]
-    lookup = _lookup(node)
+    lookup = _lookup(node) or _unflattened(node)
     if lookup is None or lookup.by_frequency or example(lookup.table).dim() != 2:
         return []
     lookups = [replace(lookup, eps=eps)]
@@ -164,11 +186,11 @@ def _swapped(node: Any) -> Any:
         dims = [number(call.dim0), number(call.dim1)]
         is_last_two = None not in dims and {dim % rank for dim in dims} == {rank - 2, rank - 1}
         return call.input if is_last_two else None
-    if name_of(node) == "permute" and len(node.args) > 1:
-        order = node.args[1] if len(node.args) == 2 else node.args[1:]
+    if name_of(node) == "permute":
+        order = node.kwargs.get("dims", node.args[1] if len(node.args) == 2 else node.args[1:])
         if isinstance(order, (tuple, list)) and all(isinstance(dim, int) for dim in order):
             wanted = [*range(rank - 2), rank - 1, rank - 2]
-            return node.args[0] if [dim % rank for dim in order] == wanted else None
+            return subject(node) if [dim % rank for dim in order] == wanted else None
     return None
 
 
@@ -191,7 +213,7 @@ def _einsum_dots(node: Node) -> Iterator[_Dots]:
 
 
 def _dots(node: Node) -> Iterator[_Dots]:
-    if name_of(node) == "einsum":
+    if name_of(node) == "einsum" and node.args:
         yield from _einsum_dots(node)
     if call := read(node, "matmul"):
         yield _Dots(call.input, call.other, in_columns=True, extra_dim=-1)
@@ -199,11 +221,11 @@ def _dots(node: Node) -> Iterator[_Dots]:
     factors, extra_dim = [], None
     if (call := read(node, "sum")) and is_float(call.input) and is_last_dim(call.dim, call.input):
         factors, extra_dim = either_way(call.input, "mul"), -1 if call.keepdim else None
-    elif (call := read(node, "vecdot")) and call.dim == -1:
+    elif (call := read(node, "vecdot")) and is_last_dim(call.dim, call.input):
         factors = either_way(node, "vecdot")
     for rows, query in factors:
         if name_of(query) in ("expand", "expand_as"):
-            yield _Dots(rows, query.args[0], extra_dim=extra_dim)
+            yield _Dots(rows, subject(query), extra_dim=extra_dim)
         yield _Dots(rows, query, extra_dim=extra_dim)
         yield _Dots(rows, query, in_pairs=True, extra_dim=extra_dim)
 

@@ -1,5 +1,6 @@
 """The rewrites around a norm: the gate, dropout + residual + norm, and the norm alone."""
 
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -129,7 +130,7 @@ class _Gate:
         if self.u.part is not None:
             rewrite.repeats = [self.u.split, *self.u.split.all_input_nodes[:1]]
         casts = precision.casts(self.result, rows)
-        rewrite.no_gain = norm_shortfall(rewrite, rows, casts, self.ratio > 0)
+        rewrite.no_gain = functools.partial(norm_shortfall, rewrite, rows, casts, self.ratio > 0)
         return rewrite
 
 
@@ -173,7 +174,7 @@ def _add_norm(norm: Norm, x: Node, residual: Node, ratio: float) -> Rewrite:
     reads = [x, residual, norm.weight, norm.bias]
     rewrite = Rewrite("add_norm", [total, norm.result], reads, build, norm.mismatch)
     casts = precision.casts(norm.result, [x])
-    rewrite.no_gain = norm_shortfall(rewrite, [x, residual], casts, ratio > 0)
+    rewrite.no_gain = functools.partial(norm_shortfall, rewrite, [x, residual], casts, ratio > 0)
     return rewrite
 
 
@@ -214,9 +215,8 @@ def _alone(norm: Norm) -> Rewrite:
 
     name, reads = "rms_norm" if norm.rms else "layer_norm", [norm.x, norm.weight, norm.bias]
     rewrite = Rewrite(name, [norm.result], reads, build, norm.mismatch)
-    rewrite.no_gain = norm_shortfall(
-        rewrite, [norm.x], precision.casts(norm.result, [norm.x]), False
-    )
+    casts = precision.casts(norm.result, [norm.x])
+    rewrite.no_gain = functools.partial(norm_shortfall, rewrite, [norm.x], casts, False)
     return rewrite
 
 

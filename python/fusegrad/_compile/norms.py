@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .spellings import cast_source, either_way, name_of, read, sole_reader, unwidened
+from .spellings import cast_source, either_way, name_of, read, sole_reader, subject, unwidened
 from .values import (
     dtype_of,
     equal_sizes,
@@ -14,6 +14,8 @@ from .values import (
     has_shape,
     is_float,
     is_last_dim,
+    is_literal,
+    is_tensor,
     number,
     shape_of,
 )
@@ -56,10 +58,10 @@ def _grouped(node: Node) -> Norm | None:
         back = sole_reader(node)
         if name_of(x) != "view" or back is None or name_of(back) not in ("view", "flatten"):
             return None
-        viewed, x, result = shape_of(x), x.args[0], back
+        viewed, x, result = shape_of(x), subject(x), back
         if len(viewed) != 3 or not has_shape(x, shape_of(result)):
             return None
-        if not equal_sizes([viewed[1], viewed[1] * viewed[2]], [groups, shape_of(x)[-1]]):
+        if not equal_sizes([viewed[1], viewed[1] * viewed[2]], [groups, *shape_of(x)[-1:]]):
             return None
     weight, bias = unwidened(call.weight), unwidened(call.bias)
     return Norm(result, unwidened(x), number(call.eps), False, weight, bias, groups=groups)
@@ -68,29 +70,38 @@ def _grouped(node: Node) -> Norm | None:
 def _power_base(node: Any, exponent: float) -> Any:
     """What `node` is that power of, or None."""
     if call := read(node, "pow"):
-        return call.input if number(call.other) == exponent else None
+        return call.input if is_literal(call.other, exponent) else None
     names = {2: "square", 0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}
     if call := read(node, names[exponent]):
         return call.input
     if exponent == 2 and (call := read(node, "mul")):
         return call.input if _same(call.input, call.other) else None
     if exponent == -1 and (call := read(node, "div")):
-        return call.other if number(call.input) == 1 else None
+        return call.other if is_literal(call.input, 1) else None
     if exponent == -0.5 and (inverse := _power_base(node, -1)):
         return _power_base(inverse, 0.5)
     return None
 
 
+def _without_last_dim(node: Any) -> Any:
+    """What `node` adds a last dimension to, or None."""
+    if call := read(node, "unsqueeze"):
+        return call.input if is_last_dim(call.dim, node) else None
+    call = read(node, "getitem")
+    return call.input if call and call.other == (..., None) else None
+
+
 def _along_rows(node: Any, name: str) -> Any:
-    """The call, if it reduces the last dimension and keeps it."""
-    call = read(node, name)
+    """The call, if it reduces the last dimension and keeps it, or `node` puts that back."""
+    reduced = _without_last_dim(node)
+    call = read(reduced or node, name)
     fits = call and is_float(call.input) and is_last_dim(call.dim, call.input)
-    return call if fits and call.keepdim is True else None
+    return call if fits and call.keepdim is (reduced is None) else None
 
 
 def _part_of_var_mean(node: Any, index: int) -> Any:
     call = read(node, "getitem")
-    return _along_rows(call.input, "var_mean") if call and number(call.other) == index else None
+    return _along_rows(call.input, "var_mean") if call and is_literal(call.other, index) else None
 
 
 def _averaged(node: Any) -> Any:
@@ -119,7 +130,7 @@ def _same(first: Any, second: Any) -> bool:
     return (x := _centred(first)) is not None and x is _centred(second)
 
 
-def _from_variance(result: Node, scaled: Any, variance: Any, eps: float) -> Norm | None:
+def _from_variance(result: Node, scaled: Any, variance: Any, eps: Any) -> Norm | None:
     """`scaled` is what the deviation divides."""
     variance, x = cast_source(variance) or variance, _centred(scaled)
     if call := _along_rows(variance, "var") or _part_of_var_mean(variance, 0):
@@ -127,10 +138,10 @@ def _from_variance(result: Node, scaled: Any, variance: Any, eps: float) -> Norm
             return None
         correction = call.unbiased if call.correction is None else call.correction
         unbiased = "it divides the variance by fewer than all the columns"
-        return Norm(result, x, eps, mismatch=None if number(correction) == 0 else unbiased)
+        return Norm(result, x, number(eps), mismatch=None if number(correction) == 0 else unbiased)
     if not _same(scaled, _power_base(_averaged(variance), 2)):
         return None
-    return Norm(result, x, eps) if x else Norm(result, unwidened(scaled), eps, rms=True)
+    return Norm(result, x or unwidened(scaled), number(eps), rms=x is None)
 
 
 def _written_out(node: Node) -> Norm | None:
@@ -140,13 +151,13 @@ def _written_out(node: Node) -> Norm | None:
     for scaled, factor, exponent in products:
         shifted = _power_base(cast_source(factor) or factor, exponent)
         for variance, eps in either_way(shifted, "add"):
-            if not (is_float(scaled) and is_float(variance)) or number(eps) is None:
+            if not (is_float(scaled) and is_float(variance)) or is_tensor(eps):
                 continue
-            if norm := _from_variance(node, scaled, variance, number(eps)):
+            if norm := _from_variance(node, scaled, variance, eps):
                 return norm
             # Python reads `weight * (x - mean) / deviation` from the left.
             for inner, weight in either_way(scaled, "mul"):
-                norm = _from_variance(node, inner, variance, number(eps))
+                norm = _from_variance(node, inner, variance, eps)
                 if norm and has_shape(weight, shape_of(norm.x)[-1:]):
                     return replace(norm, weight=unwidened(weight))
     return None

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from .._routing import needs_formula, portable_requested
 from .effects import Effects, subgraphs
@@ -17,8 +17,8 @@ from .rewrite import Builder, Rewrite
 from .safety import hazard, position
 from .slices import slice_rewrites
 from .source import source_line
-from .spellings import name_of, read, spelled_name
-from .values import example, holds_tensors, is_tensor, number, tensors_in
+from .spellings import called, name_of, read, spelled_name, subject
+from .values import example, holds_tensors, is_tensor, number, tensors_in, trains
 
 # Other subgraphs, such as FlexAttention's, must stay as Inductor can lower them.
 _REGIONS = ("activation_checkpoint", "invoke_subgraph", "autograd_function_apply")
@@ -36,9 +36,9 @@ def _unchanged_source(node: Node) -> Node | None:
     """The argument that a call such as `x.float()` of a float32 x returns as it is."""
     if spelled_name(node) == "dropout" and (call := read(node, "dropout")):
         return call.input if call.training is False or number(call.p) == 0 else None
-    source = node.args[0] if name_of(node) in ("cast", "contiguous") else None
+    source = subject(node) if name_of(node) in ("cast", "contiguous") else None
     is_same = isinstance(source, Node) and is_tensor(node) and example(source) is example(node)
-    return source if is_same else None  # type: ignore[return-value]
+    return source if is_same else None
 
 
 def _drop_identities(module: GraphModule) -> None:
@@ -69,7 +69,8 @@ class _Selection:
             if reason := self._refusal(rewrite):
                 reasons.setdefault(rewrite.operator, reason)
                 continue
-            reason = reasons[rewrite.operator] = None if self.policy.always else rewrite.no_gain
+            no_gain = None if self.policy.always else rewrite.no_gain()
+            reason = reasons[rewrite.operator] = no_gain or rewrite.rejection()
             if reason is None:
                 self.chosen.append(rewrite)
                 self._taken |= own
@@ -90,24 +91,40 @@ class _Selection:
         return "this build has no kernels for the GPU" if needs_formula(tensor) else None
 
 
+def _insert(graph: Graph, rewrite: Rewrite, effects: Effects, successors: dict[Node, Node]) -> None:
+    """Adds its calls, and notes in `successors` which of them stand for its results."""
+    where = position(rewrite, effects)
+    copies: dict[Node, Node] = {}
+
+    def resolve(node: Node) -> Node:
+        if effects.place.get(node, -1) > where and not holds_tensors(node):
+            # A bound of a later slice, which follows from sizes that are known already.
+            return graph.node_copy(node, resolve)
+        return copies.get(node, successors.get(node, node))
+
+    builder = Builder(graph, rewrite.replaces[-1], resolve)
+    # The operator may save a tensor for backward that the model's steps did not, and that the
+    # model then changes. Autograd needs a copy of that, which Inductor drops again.
+    saves = trains(rewrite.replaces[-1]) and not rewrite.makes_views
+    with graph.inserting_before(effects.nodes[where + 1]):
+        for node in rewrite.inputs:
+            if saves and effects.is_written_after(node, where):
+                copies[node] = builder.call("clone", node)
+        for old, new in zip(rewrite.replaces, rewrite.build(builder), strict=True):
+            if saves and old is not rewrite.replaces[-1] and effects.is_written_after(old, where):
+                new = builder.call("clone", new)
+            # A nested compile region learns from this which of its results have gradients.
+            if trains(old) and not trains(new):
+                example(new).requires_grad_()
+            old.replace_all_uses_with(new, lambda user: user not in rewrite.covered)
+            successors[old] = new
+
+
 def _apply(module: GraphModule, rewrites: list[Rewrite], effects: Effects) -> None:
     graph = module.graph
     successors: dict[Node, Node] = {}
-
-    def resolve(where: int, node: Node) -> Node:
-        if effects.place.get(node, -1) > where and not holds_tensors(node):
-            # A bound of a later slice, which follows from sizes that are known already.
-            return graph.node_copy(node, functools.partial(resolve, where))
-        return successors.get(node, node)
-
     for rewrite in sorted(rewrites, key=lambda each: position(each, effects)):
-        where = position(rewrite, effects)
-        with graph.inserting_before(effects.nodes[where + 1]):
-            builder = Builder(graph, rewrite.replaces[-1], functools.partial(resolve, where))
-            results = rewrite.build(builder)
-        for old, new in zip(rewrite.replaces, results, strict=True):
-            old.replace_all_uses_with(new, lambda user: user not in rewrite.covered)  # noqa: B023
-            successors[old] = new
+        _insert(graph, rewrite, effects, successors)
     covered = {node for rewrite in rewrites for node in rewrite.covered}
     for node in reversed(effects.nodes):
         if node in covered and not node.users:
@@ -130,7 +147,7 @@ def rewrite_graph(module: GraphModule, policy: Policy) -> list[Finding]:
             selection.choose(node, rule(node))
     _apply(module, selection.chosen, selection.effects)
     for place, node in enumerate(nodes):
-        if any(name in getattr(node.target, "__name__", "") for name in _REGIONS):
+        if any(name in called(node) for name in _REGIONS):
             for inner in subgraphs(module, node):
                 findings += [(place, finding) for finding in rewrite_graph(inner, policy)]
     module.graph.lint()

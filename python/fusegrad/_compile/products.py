@@ -1,5 +1,6 @@
 """The rewrite of matrix products, where the planner expects to beat PyTorch."""
 
+import functools
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -37,5 +38,5 @@ def product_rewrites(node: Node) -> Iterator[Rewrite]:
         weight = builder.call("t", right) if addmm else right
         return [builder.call(_ops.linear_forward.default, left, weight, shift)]
 
-    no_gain = product_shortfall(node, a, b, bias, b_is_transposed=not (matmul or addmm))
+    no_gain = functools.partial(product_shortfall, node, a, b, bias, not (matmul or addmm))
     yield Rewrite("matmul" if matmul else "linear", [node], [a, b, bias], build, no_gain=no_gain)

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
+from .._ops.checks import ArgumentError
 from .spellings import operands, unwidened
 from .values import dtype_of, example, holds_tensors, tensors_in
 
@@ -52,13 +53,31 @@ class Rewrite:
     replaces: Sequence[Node]
     reads: Sequence[Node | None]
     build: Callable[[Builder], Sequence[Node]]
-    # Why the operator cannot stand in, or why it would gain nothing.
+    # Why the operator cannot stand in.
     mismatch: str | None = None
-    no_gain: str | None = None
+    # Why it would gain nothing. It is asked only of a safe rewrite, whose tensors are plain.
+    no_gain: Callable[[], str | None] = lambda: None
     # Whether the results are views of the tensor that it reads.
     makes_views: bool = False
     # Steps that it repeats, and that stay for their other users.
     repeats: Sequence[Node] = ()
+
+    def rejection(self) -> str | None:
+        """What the operator says against arguments that PyTorch's accepts, in a trial build."""
+        scratch = Graph()
+
+        def stand_in(node: Node) -> Node:
+            if node.graph is scratch:
+                return node
+            placeholder = scratch.placeholder(node.name)
+            placeholder.meta = node.meta
+            return placeholder
+
+        try:
+            self.build(Builder(scratch, self.replaces[-1], stand_in))
+        except ArgumentError as error:
+            return str(error)
+        return None
 
     @functools.cached_property
     def inputs(self) -> list[Node]:

@@ -6,8 +6,11 @@ from .._torch_private import is_plain_fake
 from .effects import Effects
 from .rewrite import Rewrite
 from .source import mention
-from .spellings import operands, readers
+from .spellings import called, is_in_place, operands, readers
 from .values import example, is_permuted, tensors_in
+
+# These see a tensor's own gradient, which a rewrite may route past it.
+_WATCHERS = ("register_hook", "retain_grad", "grad", "backward")
 
 
 def position(rewrite: Rewrite, effects: Effects) -> int:
@@ -36,10 +39,22 @@ def _wrong_tensors(rewrite: Rewrite) -> str | None:
     return None
 
 
+def _reads_own_step(rewrite: Rewrite) -> str | None:
+    """As in `y * sigmoid(y)` for a norm y, where the steps up to y would have to stay."""
+    reached = {each for node in rewrite.covered for each in operands(node)}
+    if reached.issuperset(rewrite.inputs) and rewrite.covered.issuperset(rewrite.replaces):
+        return None
+    return "one of its inputs is the result of one of its steps"
+
+
 def _other_use(rewrite: Rewrite, effects: Effects) -> str | None:
-    for node in sorted(rewrite.removed, key=effects.place.__getitem__):
-        for user in readers(node):
-            if user not in rewrite.covered and node in operands(user):
+    # A step stays for a user of its sizes or dtype, which is harmless unless one is in place.
+    overwrites = any(map(is_in_place, rewrite.covered))
+    for node in sorted(rewrite.covered, key=effects.place.__getitem__):
+        for user in (each for each in node.users if each not in rewrite.covered):
+            is_read = overwrites or (user in readers(node) and node in operands(user))
+            is_watched = called(user) in _WATCHERS and node is not rewrite.replaces[-1]
+            if (node in rewrite.removed and is_read) or is_watched:
                 return _use(node, user)
     where = position(rewrite, effects)
     for node in rewrite.replaces:
@@ -64,6 +79,8 @@ def _interference(rewrite: Rewrite, effects: Effects) -> str | None:
         return "a view is returned, and the caller may change it in place"
     if change := effects.mode_change_between(*span):
         return f"{mention(change)} lies between its steps"
+    if effects.in_forward_mode(span[1]):
+        return "it is differentiated in forward mode"
     return None
 
 
@@ -72,6 +89,7 @@ def hazard(rewrite: Rewrite, effects: Effects) -> str | None:
     return (
         rewrite.mismatch
         or _wrong_tensors(rewrite)
+        or _reads_own_step(rewrite)
         or _interference(rewrite, effects)
         or _other_use(rewrite, effects)
     )

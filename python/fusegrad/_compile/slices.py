@@ -1,5 +1,6 @@
 """The rewrite of several slices of one tensor, whose gradients are then summed in one pass."""
 
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,8 +11,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .gains import slices_shortfall
 from .rewrite import Builder, Rewrite
-from .spellings import read
-from .values import example, is_float, trains
+from .spellings import read, readers, subject
+from .values import depends_on_data, example, holds_tensors, is_float, shape_of, trains
 
 _TO_THE_END = 2**63 - 1
 
@@ -61,9 +62,24 @@ def _slice(node: Node, base: Node) -> _Slice | None:
     bounds = [example(each) for each in found[1:4]]
     if not all(each is None or isinstance(each, (int, torch.SymInt)) for each in bounds):
         return None
+    # PyTorch names the length of such a slice with a symbol, which ours would not share.
+    if any(map(depends_on_data, [*bounds, shape_of(base)[found.dim]])):
+        return None
     if found.is_length and not statically_known_true(bounds[0] >= 0):
         return None
     return found._replace(dim=found.dim % rank)
+
+
+def _is_known_before(bound: Any, node: Node) -> bool:
+    """Whether it follows from the sizes of tensors that exist by then, and not from their data."""
+    if not isinstance(bound, Node):
+        return True
+    return all(
+        source < node and bound not in readers(source)
+        if holds_tensors(source)
+        else _is_known_before(source, node)
+        for source in bound.all_input_nodes
+    )
 
 
 def _rewrite(base: Node, dim: int, views: dict[Node, _Slice]) -> Rewrite:
@@ -73,18 +89,23 @@ def _rewrite(base: Node, dim: int, views: dict[Node, _Slice]) -> Rewrite:
         return builder.outputs(len(views), target, base, dim, *map(list, bounds))
 
     rewrite = Rewrite("slices", list(views), [base], build, makes_views=True)
-    rewrite.no_gain = slices_shortfall(rewrite, dim)
+    rewrite.no_gain = functools.partial(slices_shortfall, rewrite, dim)
     return rewrite
 
 
 def slice_rewrites(node: Node) -> Iterator[Rewrite]:
     """At the first slice of a tensor along some dimension."""
-    base = node.args[0] if node.args else None
+    base = subject(node)
     if not (isinstance(base, Node) and is_float(base)) or not (first := _slice(node, base)):
         return
     cuts = {user: _slice(user, base) for user in sorted(base.users)}
     views = {
         user: cut for user, cut in cuts.items() if cut and cut.dim == first.dim and trains(user)
     }
-    if len(views) > 1 and next(iter(views)) is node:
-        yield _rewrite(base, first.dim, views)
+    if next(iter(views), None) is not node:
+        return
+    known = {
+        user: cut for user, cut in views.items() if all(_is_known_before(b, node) for b in cut)
+    }
+    if len(known) > 1:
+        yield _rewrite(base, first.dim, known)

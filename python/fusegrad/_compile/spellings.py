@@ -25,6 +25,7 @@ _SIGNATURES = {
     **dict.fromkeys(("expand_as", "getitem"), _signature("input other")),
     **dict.fromkeys(("sqrt", "rsqrt", "square", "reciprocal"), _signature("input")),
     **dict.fromkeys(("sigmoid", "mT"), _signature("input")),
+    "unsqueeze": _signature("input dim"),
     **dict.fromkeys(("mean", "sum"), _signature("input", dim=None, keepdim=False, dtype=None)),
     "var": _VARIANCE,
     "var_mean": _VARIANCE,
@@ -112,7 +113,8 @@ def spelled_name(node: Any) -> str | None:
         return None
     target = node.target
     if isinstance(target, str):
-        return target
+        # A model may call `x.__imul__(y)` by name.
+        return _AUGMENTED.get(target.strip("_"), target)
     if target is getattr:
         return str(node.args[1])
     if target is functional.embedding:
@@ -125,7 +127,18 @@ def spelled_name(node: Any) -> str | None:
         or getattr(torch.linalg, name.removeprefix("linalg_"), None) is target
     ):
         return None
-    return _AUGMENTED.get(name, name)
+    return _AUGMENTED.get(name.strip("_"), name)
+
+
+def called(node: Node) -> str:
+    """The name of any function or method that it calls, PyTorch's or not."""
+    return str(node.target) if node.op == "call_method" else getattr(node.target, "__name__", "")
+
+
+def subject(node: Node) -> Any:
+    """The tensor that a call acts on, given by position or by keyword."""
+    named = (node.kwargs[key] for key in ("input", "self", "tensor") if key in node.kwargs)
+    return node.args[0] if node.args else next(named, None)
 
 
 def is_in_place(node: Node) -> bool:
@@ -151,7 +164,7 @@ def _is_fresh(node: Node) -> bool:
 
 def overwrites_temporary(node: Node) -> bool:
     """Whether a call in place changes a value that nothing else can see, as `y *= u` may."""
-    target = node.args[0] if node.args else None
+    target = subject(node)
     return isinstance(target, Node) and readers(target) == [node] and _is_fresh(target)
 
 
@@ -207,13 +220,13 @@ def sole_reader(node: Node) -> Node | None:
 def operands(node: Node) -> list[Node]:
     """The nodes whose values it reads. In `a.type_as(b)`, b is only a template."""
     if name_of(node) in ("cast", "expand_as"):
-        return node.all_input_nodes[:1]
+        return [subject(node)]
     return node.all_input_nodes
 
 
 def cast_source(node: Any) -> Node | None:
     """What `node` converts to another floating-point dtype on the same device."""
-    if name_of(node) != "cast" or not (is_float(node) and is_float(source := node.args[0])):
+    if name_of(node) != "cast" or not (is_float(node) and is_float(source := subject(node))):
         return None
     return source if example(source).device == example(node).device else None
 

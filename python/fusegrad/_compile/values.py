@@ -54,6 +54,15 @@ def trains(node: Node | None) -> bool:
     return node is not None and example(node).requires_grad
 
 
+def is_literal(argument: Any, value: float) -> bool:
+    """Without a guard, which would compile a graph anew for each value of some size."""
+    return isinstance(argument, (int, float)) and argument == value
+
+
+def depends_on_data(value: Any) -> bool:
+    return isinstance(value, torch.SymInt) and bool(free_unbacked_symbols(value))
+
+
 def number(argument: Any) -> Any:
     """A scalar's value, or None. A symbolic one is fixed by a guard, as ATen's norms fix theirs."""
     value = example(argument)
