@@ -27,9 +27,13 @@ CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "patched": fusegrad.patch,
     "inductor": torch.compile,
     "fusegrad": lambda model: torch.compile(model, backend="fusegrad"),
+    "inductor+graphs": lambda model: torch.compile(model, mode="reduce-overhead"),
+    "fusegrad+graphs": lambda model: torch.compile(
+        model, backend="fusegrad", mode="reduce-overhead"
+    ),
 }
 # What each is compared with.
-STOCK = {"patched": "eager", "fusegrad": "inductor"}
+STOCK = {"patched": "eager", "fusegrad": "inductor", "fusegrad+graphs": "inductor+graphs"}
 
 
 class Task(NamedTuple):
@@ -88,6 +92,7 @@ class Contender:
 
     def step(self) -> Tensor:
         self.model.zero_grad()
+        torch.compiler.cudagraph_mark_step_begin()
         loss = self._loss(self._prepared)
         loss.backward()
         return loss.detach()
@@ -107,7 +112,9 @@ def report(name: str, contenders: dict[str, Contender], device: torch.device, sa
     """With `same`, no dropout sets the contenders apart, so their results are compared."""
     times = wall_times_us({key: each.step for key, each in contenders.items()}, device)
     for key, each in contenders.items():
-        line = f"{name:17}{key:9}{times[key] / 1e3:9.2f} ms{each.peak_bytes(device) / 1e9:8.2f} GB"
+        # The allocator's statistics miss what a CUDA graph replays.
+        memory = "" if key.endswith("graphs") else f"{each.peak_bytes(device) / 1e9:.2f} GB"
+        line = f"{name:17}{key:16}{times[key] / 1e3:9.2f} ms{memory:>11}"
         if STOCK.get(key) in times:
             line += f"{times[STOCK[key]] / times[key]:7.3f}x {STOCK[key]}"
         if same and key != "eager" and "eager" in contenders:
@@ -120,7 +127,7 @@ def report(name: str, contenders: dict[str, Contender], device: torch.device, sa
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:4])
     parser.add_argument("--batch", type=int, help="sequences in a step")
     parser.add_argument("--layers", type=int)
     parser.add_argument("--no-dropout", action="store_true", help="and compare the results")
