@@ -158,3 +158,11 @@ def writes_arguments(target: object) -> bool | None:
 
 def uncompiled(function: Any) -> Any:
     return getattr(function, "_orig_mod", function)
+
+
+def output_keywords(target: object) -> set[str]:
+    """The names under which an operator's overloads take tensors to write their results to."""
+    if not isinstance(target, torch._ops.OpOverloadPacket):
+        return set()
+    schemas = [getattr(target, name)._schema for name in target.overloads()]
+    return {argument.name for schema in schemas for argument in schema.arguments if argument.is_out}

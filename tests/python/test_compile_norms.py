@@ -268,3 +268,8 @@ def test_autocast_with_a_float32_residual(device, feeds_product):
 def test_a_mean_may_get_its_dimension_back_afterwards(restore):
     rewritten = Rewritten(lambda x: x * (restore(x.square().mean(-1)) + EPS).rsqrt())
     assert rewritten.assert_same(*leaves(ROWS)).replaced == ["rms_norm"]
+
+
+def test_groups_may_be_viewed_as_another_tensor():
+    rewritten = Rewritten(lambda x, u: u * F.group_norm(x.view(-1, 2, 3), 2).view_as(u))
+    assert rewritten.assert_same(*leaves((5, 6), (5, 6))).replaced == ["norm_multiply_dropout"]

@@ -234,6 +234,13 @@ def input_is_renormalised(x, u):
     return normed * u, bags
 
 
+def input_is_written_as_a_named_output(x, u):
+    x = x.detach().sin()
+    normed = norm(x)
+    torch.ops.aten.sort(u.detach(), values=x, indices=torch.empty(4, 4, dtype=torch.long))
+    return normed * u
+
+
 def unsaved_tensors_are_written_afterwards(x, u):
     def written_out(rows):
         centred = rows - rows.mean(-1, keepdim=True)
@@ -253,6 +260,7 @@ def unsaved_tensors_are_written_afterwards(x, u):
         (norm_gates_itself, ["layer_norm"]),
         (total_is_its_own_bias, ["layer_norm"]),
         (input_is_written_by_a_special_method, ["layer_norm"]),
+        (input_is_written_as_a_named_output, ["layer_norm"]),
         (input_is_renormalised, ["layer_norm"]),
         (unsaved_tensors_are_written_afterwards, ["layer_norm", "add_norm"]),
     ],
@@ -315,3 +323,14 @@ def test_looking_for_a_norm_fixes_no_size():
 )
 def test_calls_without_positional_arguments(function):
     assert len(Rewritten(function).assert_same(*leaves((4, 4))).replaced) == 1
+
+
+def test_casts_of_a_result_stay_copies():
+    def function(x):
+        normed = norm(x.float())
+        first, second = normed[0].half(), normed.half()
+        first.add_(1)
+        return first * 2, second * 2
+
+    report = Rewritten(function).assert_same(*leaves((4, 4), dtype=torch.half), tolerance=1e-2)
+    assert report.replaced == ["layer_norm"]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
-from .._torch_private import is_plain_fake, writes_arguments
+from .._torch_private import is_plain_fake, output_keywords, writes_arguments
 from .spellings import called, is_in_place, overwrites_temporary, read, spelled_name
 from .values import example, is_tensor, tensors_in
 
@@ -42,7 +42,8 @@ def _written(module: GraphModule, node: Node) -> list[Any]:
     else:
         lookup = read(node, "functional_embedding")
         renormalises = lookup and lookup.max_norm is not None
-        writes = by_schema or name in _WRITERS or "out" in node.kwargs or renormalises
+        has_out = bool(node.kwargs.keys() & {"out", *output_keywords(node.target)})
+        writes = by_schema or name in _WRITERS or has_out or renormalises
     return node.all_input_nodes if writes else []
 
 

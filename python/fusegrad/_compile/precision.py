@@ -15,15 +15,18 @@ from .values import dtype_of, is_float
 _PRODUCTS = ("linear", "matmul", "addmm", "einsum")
 
 
-def _is_only_read_as(node: Node, dtype: torch.dtype) -> bool:
+def _is_only_read_as(node: Node, dtype: torch.dtype, is_shared: bool = False) -> bool:
     """Whether every use rounds it to `dtype` first, as a product under autocast does."""
+    is_shared = is_shared or len(readers(node)) > 1
 
     def rounds(user: Node) -> bool:
         if not is_float(user) or node not in operands(user):
             return False
         if name_of(user) in VIEWS:
-            return dtype_of(user) == dtype_of(node) and _is_only_read_as(user, dtype)
-        return dtype_of(user) == dtype and (name_of(user) in _PRODUCTS or cast_source(user) is node)
+            return dtype_of(user) == dtype_of(node) and _is_only_read_as(user, dtype, is_shared)
+        # A cast would no longer copy, so a write to its result would reach the other readers.
+        casts = cast_source(user) is node and not is_shared
+        return dtype_of(user) == dtype and (name_of(user) in _PRODUCTS or casts)
 
     return all(rounds(user) for user in readers(node))
 

@@ -73,7 +73,7 @@ _SYNONYMS = {
     **dict.fromkeys(("swapaxes", "swapdims"), "transpose"),
     **dict.fromkeys(("to", "type", "type_as", "float", "half", "bfloat16", "double"), "cast"),
     "linalg_vecdot": "vecdot",
-    "reshape": "view",
+    **dict.fromkeys(("reshape", "view_as", "reshape_as"), "view"),
 }
 _KEYWORDS = {
     **dict.fromkeys(("self", "x"), "input"),
@@ -219,7 +219,7 @@ def sole_reader(node: Node) -> Node | None:
 
 def operands(node: Node) -> list[Node]:
     """The nodes whose values it reads. In `a.type_as(b)`, b is only a template."""
-    if name_of(node) in ("cast", "expand_as"):
+    if name_of(node) in ("cast", "expand_as", "view"):
         return [subject(node)]
     return node.all_input_nodes
 
