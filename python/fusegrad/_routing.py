@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from . import _native
-from ._torch_private import transforms_active
+from ._torch_private import tracing_forward_mode, transforms_active
 
 PLAIN_TYPES = frozenset((Tensor, Parameter))
 # The attribute with which `patch` marks a module. Saved models hold it.
@@ -34,6 +34,11 @@ def portable() -> Iterator[None]:
 
 def portable_requested() -> bool:
     return _portable_depth > 0
+
+
+def traces_formulas() -> bool:
+    """Whether a graph that is being traced must hold the formulas, and not the operators."""
+    return _portable_depth > 0 or tracing_forward_mode()
 
 
 def _has_own_hook(kind: type) -> bool:

@@ -22,6 +22,15 @@ def transforms_active() -> bool:
     return _functorch_active() or forward_ad._current_level >= 0
 
 
+def tracing_forward_mode() -> bool:
+    """Dynamo enters a dual level while it traces, but its graph does so behind Python's back."""
+    return forward_ad._current_level >= 0
+
+
+# As `torch.compiler.assume_constant_result`, without importing the compiler.
+tracing_forward_mode._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def defaults_and_written(overload: Any) -> tuple[list[Any], list[int]]:
     """An operator's default arguments, and the positions of those that it changes in place."""
     arguments = overload._schema.arguments

@@ -4,9 +4,12 @@ import hypothesis
 import pytest
 import torch
 
+SEED = int(os.environ.get("FUSEGRAD_TEST_SEED", "0"))
+
 hypothesis.settings.register_profile(
     "seeded",
-    derandomize=True,
+    # With another seed, `--hypothesis-seed` decides the cases.
+    derandomize=SEED == 0,
     database=None,
     deadline=None,
     max_examples=int(os.environ.get("FUSEGRAD_TEST_EXAMPLES", "150")),
@@ -33,7 +36,7 @@ def gpu(request):
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    torch.manual_seed(0)
+    torch.manual_seed(SEED)
 
 
 @pytest.fixture

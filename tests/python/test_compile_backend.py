@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import oracle
 import pytest
 import torch
 import torch.nn.functional as F
@@ -119,25 +120,29 @@ def test_cuda_graphs_draw_a_new_mask_at_each_replay(gpu):
     assert counters["inductor"]["cudagraph_skips"] == skips
 
 
-def test_the_norm_is_of_the_value_that_is_returned(device):
-    def block(choice, a, b, weights, bias):
+@pytest.mark.parametrize(
+    ("module", "options"),
+    [(torch, {}), (torch, ALWAYS), (fusegrad, {})],
+    ids=["", "always", "ours"],
+)
+def test_the_norm_is_of_the_value_that_is_returned(device, module, options):
+    def block(module, choice, a, b, weights, bias):
         pre = torch.where(
             choice, torch.addmm(bias, a, weights[0]), torch.addmm(bias, b, weights[1])
         )
-        var, mean = torch.var_mean(pre, -1, correction=0, keepdim=True)
+        var, mean = module.var_mean(pre, -1, correction=0, keepdim=True)
         normed = (pre - mean) * torch.rsqrt(var + 1e-5)
         return pre, normed, torch.addmm(bias, pre, weights[2]), pre + normed.sum(-1, keepdim=True)
 
     shapes = [(200, 32), (200, 32), (3, 32, 32), (32,)]
     tensors = [torch.randn(shape, device=device).mul(0.4).half() for shape in shapes]
     choice = torch.rand(200, 1, device=device) < 0.5
-    expected = block(choice, *(each.double() for each in tensors))
-    for options in ({}, ALWAYS):
-        actual = torch.compile(block, backend="fusegrad", options=options)(choice, *tensors)
-        for value, truth in zip(actual, expected, strict=True):
-            torch.testing.assert_close(value.double(), truth, rtol=2e-3, atol=2e-2)
-        truth = F.layer_norm(actual[0].double(), [32])
-        torch.testing.assert_close(actual[1].double(), truth, rtol=2e-3, atol=4e-3)
+    expected = block(oracle, choice, *(each.double() for each in tensors))
+    actual = torch.compile(block, backend="fusegrad", options=options)(module, choice, *tensors)
+    for value, truth in zip(actual, expected, strict=True):
+        torch.testing.assert_close(value.double(), truth, rtol=2e-3, atol=2e-2)
+    truth = oracle.normalize(actual[0].double(), 1e-5)
+    torch.testing.assert_close(actual[1].double(), truth, rtol=2e-3, atol=1e-3)
 
 
 def test_inductors_options_reach_both_graphs_and_keep_eagers_masks(device):

@@ -125,3 +125,15 @@ def test_unneeded_gradients_are_not_allocated(device):
         gradients = backward(y, x, u, weight, bias, *saved, wanted=1 << index)
         assert torch.equal(gradients[index], everything[index])
         assert sum(each.numel() for each in gradients) == everything[index].numel()
+
+
+def test_forward_mode_inside_a_compiled_function():
+    def tangent(module, x, direction):
+        with torch.autograd.forward_ad.dual_level():
+            dual = torch.autograd.forward_ad.make_dual(x, direction)
+            y = module.layer_norm(module.embedding(torch.arange(3) % 2, dual), [4])
+            return torch.autograd.forward_ad.unpack_dual(y).tangent
+
+    x, direction = torch.randn(2, 3, 4, dtype=torch.float64)
+    compiled = torch.compile(tangent, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(fusegrad, x, direction), tangent(oracle, x, direction))

@@ -63,26 +63,6 @@ def test_norms_compile_once_for_all_row_counts(device):
             oracle.assert_matches(compiled, formula, tensors, scale=16, seed=seed_on(device))
 
 
-def test_compiled_norm_is_of_the_value_that_is_returned(device):
-    def block(module, choice, a, b, weights, bias):
-        pre = torch.where(
-            choice, torch.addmm(bias, a, weights[0]), torch.addmm(bias, b, weights[1])
-        )
-        var, mean = module.var_mean(pre, -1, correction=0, keepdim=True)
-        normed = (pre - mean) * torch.rsqrt(var + 1e-5)
-        return pre, normed, torch.addmm(bias, pre, weights[2]), pre + normed.sum(-1, keepdim=True)
-
-    shapes = [(200, 32), (200, 32), (3, 32, 32), (32,)]
-    tensors = [torch.randn(shape, device=device).mul(0.4).half() for shape in shapes]
-    choice = torch.rand(200, 1, device=device) < 0.5
-    actual = torch.compile(block, fullgraph=True)(fusegrad, choice, *tensors)
-    expected = block(oracle, choice, *(each.double() for each in tensors))
-    for value, truth in zip(actual, expected, strict=True):
-        torch.testing.assert_close(value.double(), truth, rtol=2e-3, atol=2e-2)
-    truth = oracle.normalize(actual[0].double(), 1e-5)
-    torch.testing.assert_close(actual[1].double(), truth, rtol=2e-3, atol=1e-3)
-
-
 def test_compiles_once_for_all_row_counts(device):
     def gate(*tensors, **options):
         return fusegrad.norm_multiply_dropout(*tensors, **options)

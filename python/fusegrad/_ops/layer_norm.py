@@ -40,20 +40,19 @@ class _Norm(NamedTuple):
     rms: bool
     weight_offset: float
 
-    @property
     def check(self) -> Check:
         return Check("rms_norm" if self.rms else "layer_norm")
 
     def empty_outputs(self) -> tuple[Tensor, Tensor, Tensor]:
         sizes, dims = list(self.input.shape), len(self.shape)
-        self.check.floating("input", self.input)
+        self.check().floating("input", self.input)
         if dims == 0 or sizes[-dims:] != list(self.shape):
-            raise self.check.error(
+            raise self.check().error(
                 f"normalized_shape must be one or more trailing sizes of input {sizes}, "
                 f"but is {list(self.shape)}"
             )
-        self.check.parameters(self.weight, self.bias, self.input, self.shape)
-        self.check.eps(self.eps)
+        self.check().parameters(self.weight, self.bias, self.input, self.shape)
+        self.check().eps(self.eps)
         return self.input.new_empty(sizes), *empty_statistics(self.input, sizes[:-dims], self.rms)
 
     def in_rows(self, tensor: Tensor) -> Tensor:
@@ -77,7 +76,7 @@ def _forward_formula(*arguments: Any) -> tuple[Tensor, ...]:
 def _fake_backward(d_out: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     input, weight, bias, mean, var, *options, wanted, own_dtypes = arguments
     op = _Norm(input, weight, bias, *options)
-    op.check.all_match({"d_out": d_out, "mean": mean, "var": var}, op.empty_outputs())
+    op.check().all_match({"d_out": d_out, "mean": mean, "var": var}, op.empty_outputs())
     return (
         empty_gradient(input, wanted & 1),
         empty_parameter_gradient(weight, input, wanted & 2, own_dtypes),

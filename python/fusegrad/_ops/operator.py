@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._routing import PLAIN_TYPES, is_dtensor, needs_formula, portable_requested
+from .._routing import PLAIN_TYPES, is_dtensor, needs_formula, traces_formulas
 from .._torch_private import (
     below_autograd,
     defaults_and_written,
@@ -116,7 +116,7 @@ class Operator:
         if is_compiling():
             if is_dtensor(arguments[0]):
                 _tie_graph_to_rank()
-            elif portable_requested():
+            elif traces_formulas():
                 return self.formula(*arguments)
             return self.overload(*arguments)
         # Routing here spares an eager call a second trip through the dispatcher.

@@ -9,7 +9,7 @@ import torch
 from torch import SymInt, Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from .._routing import is_dtensor, needs_formula, portable_requested
+from .._routing import is_dtensor, needs_formula, traces_formulas
 from .._torch_private import transforms_active
 from .checks import FLOATS, Check
 from .normalize import widen
@@ -279,4 +279,4 @@ def slices(input: Tensor, dim: int, ranges: Iterable[slice]) -> tuple[Tensor, ..
     bounds = zip(*triples, strict=True)
     if not is_compiling():
         return tuple(_recorded_views(input, dim, *bounds))
-    return tuple((_views if portable_requested() else _recorded_views_later)(input, dim, *bounds))
+    return tuple((_views if traces_formulas() else _recorded_views_later)(input, dim, *bounds))
