@@ -91,22 +91,22 @@ def memory_in_use():
 @pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("nn.")])
 def test_memory_stays_flat(device, name):
     step = Step(name, device)
-    growths = []
-    # Caches fill at first. Without the collector, a reference cycle shows as a leak.
+    # Caches fill at first, and the GPU driver's take some thousand launches.
+    count = STEPS if device == "cpu" else max(STEPS, 3000)
+    # Without the collector, a reference cycle shows as a leak.
     gc.disable()
     try:
         # Python keeps up to 2,000 freed tuples of each length.
         spare = [(None,) * length for length in range(1, 21) for _ in range(2000)]
         spare.clear()
-        for count in (50, STEPS // 2, STEPS // 2):
+        for _ in range(2):
             before = memory_in_use()
             for _ in range(count):
                 step()
-            growths.append([b - a for a, b in zip(before, memory_in_use(), strict=True)])
+        heap, objects, on_gpu = (b - a for a, b in zip(before, memory_in_use(), strict=True))
     finally:
         gc.enable()
-    heap, objects, on_gpu = map(min, *growths[1:])
     # Less than the smallest block, or one object, for each step.
-    assert heap < 32 * (STEPS // 2)
-    assert objects < STEPS // 2
+    assert heap < 32 * count
+    assert objects < count
     assert on_gpu <= 0
