@@ -21,6 +21,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
 include(cmake/Cuda.cmake)
 add_subdirectory(src)
+include(cmake/Install.cmake)
 if(FUSEGRAD_TORCH)
   add_subdirectory(bindings/torch)
 endif()

@@ -96,9 +96,9 @@ target_compile_options(fusegrad_internals INTERFACE
 
 add_library(fusegrad STATIC ${host_sources})
 add_library(fusegrad::fusegrad ALIAS fusegrad)
-target_include_directories(fusegrad PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_include_directories(fusegrad PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(fusegrad PUBLIC cxx_std_20)
-target_link_libraries(fusegrad PRIVATE fusegrad_internals)
+target_link_libraries(fusegrad PRIVATE $<BUILD_INTERFACE:fusegrad_internals>)
 
 function(add_instruction_set name number)
   add_library(fusegrad_${name} OBJECT ${simd_sources})
