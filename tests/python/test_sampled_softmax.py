@@ -195,3 +195,12 @@ def test_compiles_for_a_number_of_queries_that_depends_on_data(device, of_querie
             for call in (torch.compile(loss, backend="aot_eager", fullgraph=True), loss)
         )
     torch.testing.assert_close(actual, expected)
+
+
+def test_many_equal_negatives_do_not_drift_in_float64(device):
+    weight = torch.tensor([[0.9], [-0.7]], dtype=torch.float64, device=device)
+    queries = torch.linspace(0.5, 1.5, 8, dtype=torch.float64, device=device)[:, None]
+    ids = torch.zeros(8, dtype=torch.int64, device=device), queries.new_ones(8, 20_000).long()
+    loss = fusegrad.sampled_softmax_loss(queries, weight, *ids)
+    expected = (20_000 * (-1.6 * queries).exp()).log1p().mean()
+    torch.testing.assert_close(loss, expected, rtol=1e-15, atol=0)

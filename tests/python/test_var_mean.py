@@ -98,3 +98,10 @@ def test_degenerate_cases_are_as_pytorchs(device, path, shape, dim, correction):
     torch.testing.assert_close(actual, expected, equal_nan=True)
     gradients = [torch.autograd.grad(pair[1].sum(), x) for pair in (actual, expected)]
     torch.testing.assert_close(*gradients)
+
+
+def test_the_portable_sum_over_separate_dimensions_does_not_drift(device):
+    x = torch.randn(1, 1, 2, 2, device=device).expand(20_000, 1, 2, 2)
+    with fusegrad.portable():
+        assert_var_mean(x.permute(0, 1, 3, 2), dim=[0, 3])
+        assert_var_mean(x, dim=[0, 3])

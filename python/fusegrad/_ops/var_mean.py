@@ -39,11 +39,18 @@ def _fake_forward(
     return input.new_empty(sizes), input.new_empty(sizes)
 
 
+def _total(values: Tensor, reduced: list[int]) -> Tensor:
+    """Over several dimensions at once, ATen may keep one running sum, whose error grows."""
+    for dim in reduced:
+        values = values.sum(dim, keepdim=True)
+    return values
+
+
 def _centered(input: Tensor, reduced: list[int]) -> tuple[Tensor, Tensor]:
     """The distances from the mean, and the mean. Centring twice removes a large mean's rounding."""
     pivot = widen(input).detach().mean(reduced, keepdim=True)
     distance = widen(input) - pivot
-    offset = distance.mean(reduced, keepdim=True)
+    offset = _total(distance, reduced) / _counts(input, reduced, 0)[0]
     return distance - offset, pivot + offset
 
 
@@ -57,7 +64,7 @@ def _forward_formula(*arguments: Any) -> tuple[Tensor, ...]:
     like, _ = _fake_forward(*arguments)
     reduced = reduced_dims(input, dims)
     distance, mean = _centered(input, reduced)
-    var = (distance * distance).sum(reduced) / _counts(input, reduced, correction)[1]
+    var = _total(distance * distance, reduced) / _counts(input, reduced, correction)[1]
     return shaped_as(var, like), shaped_as(mean, like)
 
 

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "fusegrad/context.h"
 #include "ops/embedding/passes.h"
@@ -51,9 +52,14 @@ struct Softmax {
     top = team.max(top);
     const auto scale = static_cast<Real>(inverse_temperature);
     double negatives = 0;
+    double excess = 0;
     for_each_negative([&](int64_t i, Real dot) {
       dots[i] = candidates[i] == positive ? 0 : std::exp((dot - top) * scale);
-      negatives += dots[i];
+      const double term = dots[i] - excess;
+      const double sum = negatives + term;
+      // Doubles have no wider type to be summed in, so each rounding is carried to the next term.
+      if constexpr (std::is_same_v<Real, double>) excess = (sum - negatives) - term;
+      negatives = sum;
     });
     const auto others = static_cast<Real>(team.sum(negatives));
     if (!live) return;
