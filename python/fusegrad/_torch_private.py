@@ -53,6 +53,12 @@ def replicates_implicitly() -> bool:
     return DTensor._op_dispatcher._allow_implicit_replication
 
 
+def required_tensors(overload: Any) -> dict[int, str]:
+    """The names of the arguments that must be tensors, by position."""
+    arguments = enumerate(overload._schema.arguments)
+    return {index: each.name for index, each in arguments if str(each.type) == "Tensor"}
+
+
 def direct_call(overload: Any) -> Callable[..., Any]:
     """What calling the operator calls, without the Python frame between."""
     return overload._op

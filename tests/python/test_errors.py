@@ -138,3 +138,16 @@ def test_bad_argument_of_a_norm_is_named(device, path, call):
     route = fusegrad.portable() if path == "portable" else contextlib.nullcontext()
     with route, pytest.raises(ValueError, match=re.escape(f"{name}: {message}")):
         getattr(fusegrad, name)(*arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("residual", lambda x: fusegrad.add_norm(x, None)),
+        ("residual", lambda x: fusegrad.add_norm(x, None, inplace=True)),
+        ("u", lambda x: fusegrad.norm_multiply_dropout(x, None)),
+    ],
+)
+def test_a_missing_tensor_is_named(name, call):
+    with pytest.raises(ValueError, match=f"'{name}' must be a tensor, but is NoneType"):
+        call(torch.ones(2, 4))

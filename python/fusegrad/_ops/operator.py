@@ -15,6 +15,7 @@ from .._torch_private import (
     direct_apply,
     direct_call,
     intercept_calls,
+    required_tensors,
 )
 from .checks import Check, argument_error
 
@@ -92,6 +93,7 @@ class Operator:
         self._inputs = 0 if node is None else node.inputs
         self._unless = unless
         self._differentiate = differentiate or formula
+        self._required = required_tensors(self.overload)
         defaults, self._written = defaults_and_written(self.overload)
 
         def with_defaults(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -177,6 +179,7 @@ class Operator:
 
     def _kernel(self, arguments: Sequence[Any]) -> Any:
         for index in self._written:
+            self.check.tensor(self._required[index], arguments[index])
             torch.autograd.graph.increment_version(arguments[index])
         try:
             with below_autograd():
@@ -185,6 +188,9 @@ class Operator:
             # Looking past the first argument only now keeps the search off every plain call.
             if any(map(is_dtensor, arguments)):
                 raise self.check.not_distributed(self._first_argument) from None
+            for index, name in self._required.items():
+                if index < len(arguments):
+                    self.check.tensor(name, arguments[index])
             # A C++ exception's class varies with PyTorch's version, so the wording decides.
             message = str(error)
             if message.startswith("CUDA out of memory"):
