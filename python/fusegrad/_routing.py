@@ -38,7 +38,7 @@ def portable_requested() -> bool:
 
 def traces_formulas() -> bool:
     """Whether a graph that is being traced must hold the formulas, and not the operators."""
-    return _portable_depth > 0 or tracing_forward_mode()
+    return portable_requested() or tracing_forward_mode()
 
 
 def _has_own_hook(kind: type) -> bool:
@@ -54,7 +54,7 @@ def overrides_pytorch(*arguments: object) -> bool:
     """Whether one gives PyTorch's functions its own meaning, as a quantised weight does."""
     for argument in arguments:
         kind = type(argument)
-        is_usual = kind is Tensor or kind is Parameter or argument is None
+        is_usual = kind in PLAIN_TYPES or argument is None
         # A DTensor has no hook, and Dynamo cannot look through its class for one.
         if not is_usual and not is_dtensor(argument) and _has_own_hook(kind):
             return True

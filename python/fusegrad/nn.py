@@ -12,7 +12,7 @@ from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
-from ._routing import PATCHED, is_dtensor, overrides_pytorch
+from ._routing import PATCHED, PLAIN_TYPES, is_dtensor, overrides_pytorch
 from ._torch_private import any_autocast_enabled
 
 # Saved models name these classes, so they must stay importable from here.
@@ -39,7 +39,7 @@ def _has_own_operators(kind: type) -> bool:
 def _is_ordinary(tensor: Tensor) -> bool:
     """Whether it is dense, and leaves PyTorch's functions as they are."""
     kind = type(tensor)
-    is_known = kind is Tensor or kind is torch.nn.Parameter or is_dtensor(tensor)
+    is_known = kind in PLAIN_TYPES or is_dtensor(tensor)
     if not is_known and (
         not issubclass(kind, Tensor) or overrides_pytorch(tensor) or _has_own_operators(kind)
     ):
@@ -104,8 +104,10 @@ def _pytorch_is_faster(module: torch.nn.Module, input: Tensor, outputs: int = 0)
     """
     if PATCHED not in module.__dict__ or not isinstance(input, Tensor):
         return False
-    if is_compiling() or not input.is_cuda:
-        return is_compiling()
+    if is_compiling():
+        return True
+    if not input.is_cuda:
+        return False
     if outputs == 0:
         return input.numel() < _SMALL_NORM
     return input.numel() * max(outputs, _THIN) < _SMALL_PRODUCT

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import Rewritten, assert_same, leaves
-from inputs import operators_run
+from patching import kernels_run
 from torch.utils.checkpoint import checkpoint
 
 import fusegrad
@@ -27,11 +27,6 @@ def _fresh_compiler():
 
 def gate(x, u, ratio=0.5):
     return F.dropout(F.layer_norm(x, x.shape[-1:]) * u, ratio)
-
-
-def ours(call):
-    names = operators_run(call)
-    return {name.removeprefix("fusegrad::") for name in names if name.startswith("fusegrad::")}
 
 
 def assert_mask_matches_backward(function, device):
@@ -68,7 +63,7 @@ def test_one_graph_serves_every_row_count(device):
         with torch.compiler.set_stance(stance):
             assert_same(compiled, block, *tensors, tolerance=1e-9)
     names = ["embedding_dense", "norm_multiply_dropout", "layer_norm", "embedding_dot"]
-    ran = ours(lambda: compiled(*tensors).sum().backward())
+    ran = kernels_run(lambda: compiled(*tensors).sum().backward())
     assert {f"{name}_backward" for name in names} <= ran
     block.eps = 0.7
     assert_same(compiled, block, *tensors, tolerance=1e-9)
@@ -96,7 +91,7 @@ def test_backward_has_the_mask_of_forward(device, how):
     with torch._functorch.config.patch(activation_memory_budget=0.0 if how == "budget" else 1.0):
         assert_mask_matches_backward(compiled, device)
         tensors = leaves((64, 32), (64, 32), device=device, dtype=torch.float32)
-        assert "norm_multiply_dropout_forward" in ours(lambda: compiled(*tensors))
+        assert "norm_multiply_dropout_forward" in kernels_run(lambda: compiled(*tensors))
 
 
 def test_cuda_graphs_draw_a_new_mask_at_each_replay(gpu):
@@ -165,7 +160,7 @@ def test_options_of_our_own():
     options = {"fusegrad.skip": ["norm_multiply_dropout"], **ALWAYS}
     compiled = torch.compile(gate, backend="fusegrad", options=options)
     compiled(x, x, 0)
-    assert ours(lambda: compiled(x, x, 0)) == {"layer_norm_forward"}
+    assert kernels_run(lambda: compiled(x, x, 0)) == {"layer_norm_forward"}
     for wrong in ({"fusegrad.skip": "gate"}, {"fusegrad.all": True}, {"no_such_option": 1}):
         with pytest.raises(RuntimeError, match=next(iter(wrong))):
             torch.compile(gate, backend="fusegrad", options=wrong)(x, x)
@@ -219,7 +214,7 @@ def test_the_plain_hstu_model(device, table_first):
     torch.testing.assert_close(
         model_step(model, lambda: compiled(*batch)), model_step(model, lambda: model(*batch))
     )
-    ran = ours(lambda: model_step(model, lambda: compiled(*batch)))
+    ran = kernels_run(lambda: model_step(model, lambda: compiled(*batch)))
     assert {"embedding_dot_backward", "embedding_dense_backward"} <= ran
 
 
@@ -245,7 +240,7 @@ def test_transformers(device, name):
         return model_step(model, lambda: function(input_ids=tokens, labels=tokens).loss)
 
     torch.testing.assert_close(step(compiled), step(model), rtol=1e-4, atol=2e-6)
-    assert {"add_norm_backward", "embedding_dense_backward"} <= ours(lambda: step(compiled))
+    assert {"add_norm_backward", "embedding_dense_backward"} <= kernels_run(lambda: step(compiled))
 
 
 def test_a_patched_model_is_judged_as_the_plain_one(device):
@@ -263,10 +258,10 @@ def test_a_patched_model_is_judged_as_the_plain_one(device):
     assert len(plain) == 4
     rewritten = Rewritten(fusegrad.patch(model), always=False)
     assert [each[::2] for each in rewritten.assert_same(x).findings] == plain
-    assert "linear_forward" not in ours(lambda: rewritten(x))
+    assert "linear_forward" not in kernels_run(lambda: rewritten(x))
     by_name = Rewritten(fusegrad.nn.Linear(8, 8).to(x), always=False)
     by_name(x)
-    assert ours(lambda: by_name(x)) == {"linear_forward"}
+    assert kernels_run(lambda: by_name(x)) == {"linear_forward"}
 
 
 def pre_norm(x, update, matrix, ratio):

@@ -9,15 +9,18 @@ from .._torch_private import inductor, inductor_draws_as_eager, reset_cuda_graph
 from .passes import Policy, rewrite_graph
 
 OPERATORS = (
-    *("norm_multiply_dropout", "add_norm", "layer_norm", "rms_norm", "embedding", "embedding_dot"),
-    *(
-        "slices",
-        "matmul",
-        "linear",
-        "embedding_dense_backward",
-        "slice_backward",
-        "matmul_backward",
-    ),
+    "norm_multiply_dropout",
+    "add_norm",
+    "layer_norm",
+    "rms_norm",
+    "embedding",
+    "embedding_dot",
+    "slices",
+    "matmul",
+    "linear",
+    "embedding_dense_backward",
+    "slice_backward",
+    "matmul_backward",
 )
 
 

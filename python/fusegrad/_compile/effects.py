@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
 
 from .._torch_private import is_plain_fake, output_keywords, writes_arguments
 from .spellings import called, is_in_place, overwrites_temporary, read, spelled_name
@@ -14,8 +15,7 @@ _WRITERS = ("batch_norm", "instance_norm", "embedding_bag")
 _RESHAPERS = "t transpose swapaxes swapdims squeeze unsqueeze resize resize_as as_strided set"
 # Calls without a value that no operator here depends on; casts are explicit in every rewrite.
 _HARMLESS = ("autocast", "assert", "_check", "log_api_usage", "setitem")
-# Arguments may share memory in a later call, though they did not in the traced one.
-_ANY_INPUT = "any input"
+# Stands for the memory of a tensor whose storage is unknown.
 _EVERYTHING = "everything"
 
 
@@ -54,50 +54,40 @@ def _changes_mode(node: Node) -> bool:
     return not any(word in called(node) for word in _HARMLESS)
 
 
-def _values(arguments: Any) -> Any:
-    if isinstance(arguments, (tuple, list)):
-        return [_values(each) for each in arguments]
-    return example(arguments)
-
-
 class Effects:
     """The order, writes and changes of mode of a graph, before any rewrite."""
 
     def __init__(self, module: GraphModule) -> None:
         self.nodes: list[Node] = list(module.graph.nodes)
         self.place = {node: index for index, node in enumerate(self.nodes)}
-        self._inputs: set[object] = set()
-        self._inputs = self.memory(n for n in self.nodes if n.op in ("placeholder", "get_attr"))
+        inputs = (node for node in self.nodes if node.op in ("placeholder", "get_attr"))
+        self._inputs = self.storages(inputs) - {_EVERYTHING}
         self._writes = {
-            node: memory for node in self.nodes if (memory := self.memory(_written(module, node)))
-        }
-        self._written_apart = {
-            node: self.memory(_written(module, node), inputs_apart=True) for node in self._writes
+            node: found for node in self.nodes if (found := self.storages(_written(module, node)))
         }
         self._dual_levels = [self.place[n] for n in self.nodes if "dual_level" in called(n)]
         self._mode_changes = [node for node in self.nodes if _changes_mode(node)]
-        self.returned = self.memory(self.nodes[-1].all_input_nodes, inputs_apart=True)
+        self.returned = self.storages(self.nodes[-1].all_input_nodes)
 
-    def memory(self, arguments: Iterable[Any], inputs_apart: bool = False) -> set[object]:
-        """The storages behind them, which their views share."""
-        found: set[object] = set()
-        for tensor in tensors_in(_values(list(arguments))):
-            if not (is_plain_fake(tensor) and is_tensor(tensor)):
-                found.add(_EVERYTHING)
-                continue
-            storage = tensor.untyped_storage()
-            found.add(_ANY_INPUT if storage in self._inputs and not inputs_apart else storage)
-        return found
+    @staticmethod
+    def storages(arguments: Iterable[Any]) -> set[object]:
+        """Those behind the arguments, which their views share."""
+        return {
+            each.untyped_storage() if is_plain_fake(each) and is_tensor(each) else _EVERYTHING
+            for each in tensors_in(map_arg(list(arguments), example))
+        }
 
     def writers(self, nodes: Iterable[Node]) -> list[Node]:
         """The calls that may write to one of `nodes`, directly or through an alias."""
-        memory = self.memory(nodes) | {_EVERYTHING}
+        memory = self.storages(nodes) | {_EVERYTHING}
+        # Arguments may share memory in a later call, though they did not in the traced one.
+        if memory & self._inputs:
+            memory |= self._inputs
         return [node for node, written in self._writes.items() if written & memory]
 
     def is_written_after(self, node: Node, place: int) -> bool:
         """As autograd would notice in the traced call, had `node` been saved there."""
-        memory = self.memory([node], inputs_apart=True)
-        writes = self._written_apart.items()
+        memory, writes = self.storages([node]), self._writes.items()
         return any(self.place[writer] > place and written & memory for writer, written in writes)
 
     def in_forward_mode(self, place: int) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .._ops.layer_norm import default_rms_eps
 from .spellings import cast_source, either_way, name_of, read, sole_reader, subject, unwidened
 from .values import (
     dtype_of,
@@ -42,7 +43,7 @@ def _native(node: Node) -> Norm | None:
         return None
     rms, eps = name_of(node) == "rms_norm", number(call.eps)
     if call.eps is None:
-        eps = 2.0**-52 if dtype_of(call.input) == torch.float64 else 2.0**-23
+        eps = default_rms_eps(dtype_of(call.input))
     weight, bias = unwidened(call.weight), None if rms else unwidened(call.bias)
     rank = len(sizes) if isinstance(sizes := example(call.normalized_shape), (tuple, list)) else 1
     return Norm(node, unwidened(call.input), eps, rms, weight, bias, rank)

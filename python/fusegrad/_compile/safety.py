@@ -75,7 +75,7 @@ def _interference(rewrite: Rewrite, effects: Effects) -> str | None:
     )
     if writer := writer or effects.reshaper(involved):
         return f"{mention(writer)} may change one of its tensors in place"
-    if rewrite.makes_views and effects.memory(rewrite.inputs, inputs_apart=True) & effects.returned:
+    if rewrite.makes_views and effects.storages(rewrite.inputs) & effects.returned:
         return "a view is returned, and the caller may change it in place"
     if change := effects.mode_change_between(*span):
         return f"{mention(change)} lies between its steps"

@@ -9,12 +9,11 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from .._ops.slices import LARGEST
 from .gains import slices_shortfall
 from .rewrite import Builder, Rewrite
 from .spellings import read, readers, subject
 from .values import depends_on_data, example, holds_tensors, is_float, shape_of, trains
-
-_TO_THE_END = 2**63 - 1
 
 
 class _Slice(NamedTuple):
@@ -27,7 +26,7 @@ class _Slice(NamedTuple):
 
     def bounds(self, builder: Builder) -> tuple[Any, Any, Any]:
         start = 0 if self.start is None else self.start
-        end = _TO_THE_END if self.end is None else self.end
+        end = LARGEST if self.end is None else self.end
         if self.is_length:
             is_known = isinstance(start, int) and isinstance(end, int)
             end = start + end if is_known else builder.call(operator.add, start, end)

@@ -135,6 +135,10 @@ def _as_autocast_would(input: Tensor, float32_on: frozenset[str]) -> Tensor:
     return widen(input) if widens else input
 
 
+def default_rms_eps(dtype: torch.dtype | None) -> float:
+    return 2.0**-52 if dtype == torch.float64 else 2.0**-23
+
+
 def _sizes(shape: int | Sequence[int]) -> Sequence[int]:
     return shape if isinstance(shape, (tuple, list)) else (shape,)
 
@@ -169,5 +173,5 @@ def rms_norm(
         input = _as_autocast_would(input, _RMS_AUTOCASTS)
         weight = beside(weight, input.dtype)
     if eps is None:
-        eps = 2.0**-52 if getattr(input, "dtype", None) == torch.float64 else 2.0**-23
+        eps = default_rms_eps(getattr(input, "dtype", None))
     return _forward(input, weight, None, _sizes(normalized_shape), eps, True, weight_offset)[0]

@@ -114,7 +114,7 @@ class Operator:
 
     def __call__(self, *arguments: Any) -> Any:
         if not isinstance(arguments[0], Tensor):
-            raise self._not_a_tensor(arguments[0])
+            self.check.tensor(self._first_argument, arguments[0])
         if is_compiling():
             if is_dtensor(arguments[0]):
                 _tie_graph_to_rank()
@@ -152,10 +152,6 @@ class Operator:
             if isinstance(argument, Tensor) and argument.is_conj():
                 plain[index], mask = argument.conj(), mask ^ 1 << index
         return self._dispatch(*plain, mask)
-
-    def _not_a_tensor(self, given: object) -> Exception:
-        name, kind = self._first_argument, type(given).__name__
-        return self.check.error(f"'{name}' must be a tensor, but is {kind}")
 
     def on_shards(self, arguments: Sequence[Any]) -> Any:
         from .._distributed import run_on_shards

@@ -20,7 +20,7 @@ _many = Check("slices")
 _slice = torch.ops.aten.slice.Tensor
 _pad = torch.ops.aten.slice_backward.default
 
-_LARGEST = 2**63 - 1
+LARGEST = 2**63 - 1
 _RANGE = "SymInt[] input_sizes, int dim, SymInt? start, SymInt? end, SymInt step"
 _RANGES = "int dim, SymInt[] starts, SymInt[] ends, SymInt[] steps"
 
@@ -39,7 +39,7 @@ def _integer(check: Check, name: str, value: Any) -> int:
 def _range(check: Check, start: Any, end: Any, step: Any) -> Range:
     """Fills in the defaults, and brings Python's unbounded integers within 64 bits."""
     start = 0 if start is None else _integer(check, "start", start)
-    end = _LARGEST if end is None else _integer(check, "end", end)
+    end = LARGEST if end is None else _integer(check, "end", end)
     step = 1 if step is None else _integer(check, "step", step)
     if step <= 0:
         raise check.error(f"step must be positive, but is {step}")
@@ -47,7 +47,7 @@ def _range(check: Check, start: Any, end: Any, step: Any) -> Range:
 
 
 def _saturated(value: int) -> int:
-    return _LARGEST if value > _LARGEST else -_LARGEST if value < -_LARGEST else value
+    return LARGEST if value > LARGEST else -LARGEST if value < -LARGEST else value
 
 
 def _for_aten(size: int, start: int, end: int, step: int) -> Range:
@@ -83,7 +83,7 @@ def _sliced_shape(check: Check, sizes: Sequence[int], dim: int, *bounds: Any) ->
     size = sizes[dim]
 
     def clamped(bound: int) -> Any:
-        if bound == _LARGEST:
+        if bound == LARGEST:
             return size
         return most(bound + size, 0) if bound < 0 else least(bound, size)
 
