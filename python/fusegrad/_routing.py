@@ -1,4 +1,4 @@
-"""Decides between the kernels and the portable formulas."""
+"""Decides who serves a call: the kernels, the portable formulas or PyTorch's own functions."""
 
 import contextlib
 import functools
@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -13,8 +14,8 @@ from . import _native
 from ._torch_private import tracing_forward_mode, transforms_active
 
 PLAIN_TYPES = frozenset((Tensor, Parameter))
-# The attribute with which `patch` marks a module. Saved models hold it.
-PATCHED = "_fusegrad_patched"
+# PyTorch is retiring TorchScript.
+_is_tracing = getattr(torch.jit, "is_tracing", lambda: False)
 _portable_depth = 0
 
 
@@ -22,7 +23,7 @@ _portable_depth = 0
 def portable() -> Iterator[None]:
     """Runs the operators from plain ATen calls, as on a device that has no kernels here.
 
-    It holds for the whole process. Results and dropout masks are those of the kernels.
+    It holds for the whole process. Results are the kernels' up to rounding, and masks bit for bit.
     """
     global _portable_depth
     _portable_depth += 1
@@ -67,6 +68,40 @@ def is_dtensor(argument: object) -> bool:
         return False
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return kind is not None and isinstance(argument, kind)
+
+
+def _has_own_operators(kind: type) -> bool:
+    """Such a subclass knows ATen's operators only, unless it is a tracer's."""
+    for base in kind.__mro__:
+        if base is not Tensor and "__torch_dispatch__" in base.__dict__:
+            return not base.__module__.startswith("torch._subclasses.")
+    return False
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Whether it is dense, and leaves PyTorch's functions as they are."""
+    kind = type(tensor)
+    is_known = kind in PLAIN_TYPES or is_dtensor(tensor)
+    if not is_known and (
+        not issubclass(kind, Tensor) or overrides_pytorch(tensor) or _has_own_operators(kind)
+    ):
+        return False
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def are_ordinary(input: Tensor, *parameters: Tensor | None) -> bool:
+    """Whether a module may hand them to our operators in place of PyTorch's."""
+    # `torch.jit.trace`, and the ONNX export built on it, need PyTorch's own operators.
+    if _is_tracing() or not _is_ordinary(input):
+        return False
+    for parameter in parameters:
+        if parameter is None:
+            continue
+        if not _is_ordinary(parameter) or parameter.device != input.device:
+            return False
+        if is_dtensor(parameter) != is_dtensor(input):
+            return False
+    return True
 
 
 @functools.cache

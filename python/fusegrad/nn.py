@@ -12,7 +12,7 @@ from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
-from ._routing import PATCHED, PLAIN_TYPES, is_dtensor, overrides_pytorch
+from ._routing import are_ordinary, is_dtensor
 from ._torch_private import any_autocast_enabled
 
 # Saved models name these classes, so they must stay importable from here.
@@ -20,45 +20,14 @@ __all__ = ["Embedding", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
 
 # PyTorch is retiring TorchScript. It skips a branch only if `_is_scripting` is the whole condition.
 _is_scripting = getattr(torch.jit, "is_scripting", lambda: False)
-_is_tracing = getattr(torch.jit, "is_tracing", lambda: False)
+
+# The attribute with which `patch` marks a module. Saved models hold it.
+PATCHED = "_fusegrad_patched"
 
 # Below these many elements and multiplications, a kernel gains less than its call costs the host.
 _SMALL_NORM, _SMALL_PRODUCT = 2**23, 2**35
 # A product with fewer outputs than this waits for memory, and takes no less time.
 _THIN = 512
-
-
-def _has_own_operators(kind: type) -> bool:
-    """Such a subclass knows ATen's operators only, unless it is a tracer's."""
-    for base in kind.__mro__:
-        if base is not Tensor and "__torch_dispatch__" in base.__dict__:
-            return not base.__module__.startswith("torch._subclasses.")
-    return False
-
-
-def _is_ordinary(tensor: Tensor) -> bool:
-    """Whether it is dense, and leaves PyTorch's functions as they are."""
-    kind = type(tensor)
-    is_known = kind in PLAIN_TYPES or is_dtensor(tensor)
-    if not is_known and (
-        not issubclass(kind, Tensor) or overrides_pytorch(tensor) or _has_own_operators(kind)
-    ):
-        return False
-    return tensor.layout == torch.strided and not tensor.is_nested
-
-
-def _are_ordinary(input: Tensor, *parameters: Tensor | None) -> bool:
-    # `torch.jit.trace`, and the ONNX export built on it, need PyTorch's own operators.
-    if _is_tracing() or not _is_ordinary(input):
-        return False
-    for parameter in parameters:
-        if parameter is None:
-            continue
-        if not _is_ordinary(parameter) or parameter.device != input.device:
-            return False
-        if is_dtensor(parameter) != is_dtensor(input):
-            return False
-    return True
 
 
 def _mixes(input: Tensor, parameter: Tensor | None, under_autocast: Sequence[torch.dtype]) -> bool:
@@ -75,7 +44,7 @@ def _mixes(input: Tensor, parameter: Tensor | None, under_autocast: Sequence[tor
 
 
 def _suit_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    if not _are_ordinary(input, weight, bias):
+    if not are_ordinary(input, weight, bias):
         return False
     return _mixes(input, weight, FLOATS[:3]) and _mixes(input, bias, FLOATS[:3])
 
@@ -83,7 +52,7 @@ def _suit_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 def _suit_norm(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None
 ) -> bool:
-    if not _are_ordinary(input, weight, bias) or input.dtype not in FLOATS:
+    if not are_ordinary(input, weight, bias) or input.dtype not in FLOATS:
         return False
     return (
         (eps is None or eps >= 0) and _mixes(input, weight, FLOATS) and _mixes(input, bias, FLOATS)
@@ -91,7 +60,7 @@ def _suit_norm(
 
 
 def _suit_lookup(module: torch.nn.Embedding, input: Tensor, weight: Tensor) -> bool:
-    if not _are_ordinary(input, weight) or weight.dtype not in FLOATS:
+    if not are_ordinary(input, weight) or weight.dtype not in FLOATS:
         return False
     return not (module.sparse and is_dtensor(weight))
 

@@ -10,7 +10,6 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import nn
 from .._ops.checks import Check
-from .._routing import PATCHED
 from .rms_norms import fused_forward, rms_weight_name
 
 _Model = TypeVar("_Model", bound=Module)
@@ -105,7 +104,7 @@ def patch(model: _Model) -> _Model:
         kind = type(module)
         if _definer(kind, "forward") in _REPLACEMENTS:
             module.__class__ = _rewrapped(kind, None, wrappers)
-            vars(module)[PATCHED] = True
+            vars(module)[nn.PATCHED] = True
             _align_parameters(module)
         elif not isinstance(module, tuple(_REPLACEMENTS)) and (name := rms_weight_name(module)):
             module.__class__ = _rewrapped(kind, name, wrappers)

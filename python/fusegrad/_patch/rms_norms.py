@@ -16,7 +16,7 @@ from .._ops.checks import FLOATS
 from .._ops.layer_norm import rms_norm
 from .._ops.normalize import beside
 from .._ops.product import in_own_dtype
-from ..nn import _are_ordinary
+from .._routing import are_ordinary
 from .reading import Norm, Reading, read, stand_in
 from .symbols import Call, NotANorm, promoted
 
@@ -77,7 +77,7 @@ def rms_weight_name(module: Module) -> str | None:
 
 def _describe(x: Tensor, weight: Tensor) -> Call | None:
     """None for a call that is not for the kernels."""
-    if weight is None or not _are_ordinary(x, weight) or not (x.is_cuda or x.is_cpu):
+    if weight is None or not are_ordinary(x, weight) or not (x.is_cuda or x.is_cpu):
         return None
     if x.dtype not in FLOATS or weight.dtype not in FLOATS:
         return None

@@ -52,6 +52,7 @@ INPUT, WEIGHT, MEAN_SQUARE = Factor("input"), Factor("weight"), Factor("mean squ
 
 
 def promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    """`torch.promote_types` of two floats, which `OnlySymbols` would refuse."""
     if a == b:
         return a
     return torch.float64 if torch.float64 in (a, b) else torch.float32
