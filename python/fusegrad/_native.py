@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from ._ops.checks import dtype_name
+
 _FILE = "libfusegrad_torch.so"
 
 
@@ -48,7 +50,7 @@ def product_speedup(
     like: torch.Tensor, a: Sequence[int], b: Sequence[int], is_linear: bool, wanted: int
 ) -> float:
     """What the planner expects over plain GEMMs, for shapes `a` and `b` in the dtype of `like`."""
-    words = str(like.dtype).removeprefix("torch."), " ".join(map(str, a)), " ".join(map(str, b))
+    words = dtype_name(like.dtype), " ".join(map(str, a)), " ".join(map(str, b))
     texts = [each.encode() for each in words]
     with torch.cuda.device(like.get_device()):
         return float(_ask("fusegrad_product_speedup", *texts, is_linear, wanted, like.is_cuda))
