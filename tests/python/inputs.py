@@ -1,8 +1,12 @@
-"""Awkward tensors, and the Hypothesis strategies that choose among them."""
+"""Awkward tensors, the Hypothesis strategies that choose among them, and what a call runs."""
+
+import contextlib
 
 import torch
 from hypothesis import strategies as st
 from oracle import FLOATS, wide
+
+import fusegrad
 
 
 def _offset(tensor):
@@ -101,14 +105,28 @@ def draw_parameter(data, shape, dtype, device):
     return choice and draw_tensor(data, shape, choice, device)
 
 
-def operators_run(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        call()
-    return {event.name for event in profile.events()}
-
-
 def at_odd_address(tensor):
     """A CPU leaf with the same values, as from a checkpoint that is mapped into memory."""
     memory = bytearray(tensor.nbytes + 1)
     moved = torch.frombuffer(memory, dtype=tensor.dtype, offset=1).view(tensor.shape)
     return moved.copy_(tensor.detach()).requires_grad_(tensor.requires_grad)
+
+
+def on_path(path):
+    return fusegrad.portable() if path == "portable" else contextlib.nullcontext()
+
+
+def calls_made(call):
+    """The names that the profiler records, in order."""
+    with torch.autograd.profiler.profile() as recording:
+        call()
+    return [event.name for event in recording.function_events]
+
+
+def operators_run(call):
+    return set(calls_made(call))
+
+
+def kernels_run(call):
+    names = calls_made(call)
+    return {name.removeprefix("fusegrad::") for name in names if name.startswith("fusegrad::")}

@@ -8,13 +8,6 @@ from torch import nn
 import fusegrad
 
 
-def kernels_run(call):
-    with torch.autograd.profiler.profile() as recording:
-        call()
-    names = {event.name for event in recording.function_events}
-    return {name.removeprefix("fusegrad::") for name in names if name.startswith("fusegrad::")}
-
-
 def randomized(module):
     """Weights of one would hide a missing factor."""
     for parameter in module.parameters():

@@ -1,6 +1,5 @@
 """add_norm, out of place and in place."""
 
-import contextlib
 import itertools
 
 import inputs
@@ -40,8 +39,7 @@ def test_matches_the_formula(device, path, data):
     stream = data.draw(st.sampled_from([dtype, oracle.wide(dtype)]))
     tensors = [inputs.draw_tensor(data, shape, each, device) for each in (dtype, stream)]
     tensors += [inputs.draw_parameter(data, shape[-1:], dtype, device) for _ in range(2)]
-    route = fusegrad.portable() if path == "portable" else contextlib.nullcontext()
-    with route, prefer_plan(data.draw(inputs.plans(device))):
+    with inputs.on_path(path), prefer_plan(data.draw(inputs.plans(device))):
         assert_add_norm(
             tensors,
             scale=4,
@@ -94,8 +92,7 @@ def test_in_place_over_overlapping_views_gives_the_out_of_place_result(device, p
     ]
     views = [memory.as_strided(*placement) for placement in placements]
     options = {"dropout_ratio": data.draw(inputs.ratios), "seed": seed_on(device), "eps": 0.25}
-    route = fusegrad.portable() if path == "portable" else contextlib.nullcontext()
-    with route, prefer_plan(data.draw(inputs.plans(device))):
+    with inputs.on_path(path), prefer_plan(data.draw(inputs.plans(device))):
         y, total = fusegrad.add_norm(*(view.clone() for view in views), **options)
         expected = memory.clone()
         expected.as_strided(*placements[1]).copy_(total)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import Rewritten, assert_same, leaves
-from patching import kernels_run
+from inputs import kernels_run
 from torch.utils.checkpoint import checkpoint
 
 import fusegrad

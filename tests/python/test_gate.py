@@ -1,6 +1,5 @@
 """norm_multiply_dropout's values and first derivatives."""
 
-import contextlib
 import itertools
 
 import inputs
@@ -38,8 +37,7 @@ def test_matches_the_formula(device, path, data):
         size = data.draw(st.sampled_from([shape[-1], shape[-1], groups, None]))
         parameter_dtype = data.draw(st.sampled_from([dtype, oracle.wide(dtype)]))
         tensors.append(size and inputs.draw_tensor(data, (size,), parameter_dtype, device))
-    route = fusegrad.portable() if path == "portable" else contextlib.nullcontext()
-    with route, prefer_plan(data.draw(inputs.plans(device))):
+    with inputs.on_path(path), prefer_plan(data.draw(inputs.plans(device))):
         assert_gate(
             tensors,
             scale=4,

@@ -1,6 +1,5 @@
 """layer_norm and rms_norm, and their modules."""
 
-import contextlib
 import itertools
 import math
 
@@ -43,9 +42,8 @@ def test_matches_the_formula(device, path, data):
     for _ in range(2 if kind == "layer_norm" else 1):
         tensors.append(inputs.draw_parameter(data, shape, dtype, device))
     options = {} if kind == "layer_norm" else {"weight_offset": data.draw(st.sampled_from([0, 1]))}
-    route = fusegrad.portable() if path == "portable" else contextlib.nullcontext()
     lay_out = inputs.LAYOUTS[data.draw(inputs.layouts)]
-    with route, prefer_plan(data.draw(inputs.plans(device))):
+    with inputs.on_path(path), prefer_plan(data.draw(inputs.plans(device))):
         assert_norm(kind, tensors, shape, scale=4, lay_out=lay_out, eps=0.25, **options)
 
 

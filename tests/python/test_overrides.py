@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from inputs import kernels_run
 from torch._functorch import config
 from torch.nn import functional
 
@@ -70,6 +71,4 @@ def test_symbolic_trace(name, sizes, input):
 def test_a_subclass_that_overrides_nothing_keeps_the_kernels(compiled):
     module = fusegrad.nn.LayerNorm(4)
     run = torch.compile(module, backend="aot_eager", fullgraph=True) if compiled else module
-    with torch.autograd.profiler.profile() as recording:
-        run(torch.randn(2, 4).as_subclass(Plain))
-    assert "fusegrad::layer_norm_forward" in {event.name for event in recording.function_events}
+    assert "layer_norm_forward" in kernels_run(lambda: run(torch.randn(2, 4).as_subclass(Plain)))

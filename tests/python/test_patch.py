@@ -6,7 +6,8 @@ import pickle
 
 import pytest
 import torch
-from patching import Norm, assert_same_step, kernels_run, patched_copy, randomized
+from inputs import calls_made, kernels_run
+from patching import Norm, assert_same_step, patched_copy, randomized
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
@@ -283,9 +284,7 @@ def test_data_parallel_wrappers(device, mesh, wrap, patch_first):
     layers = copy.deepcopy(plain)
     model = wrap(fusegrad.patch(layers), mesh) if patch_first else wrap(layers, mesh)
     fusegrad.patch(model)
-    with torch.autograd.profiler.profile() as recording:
-        model(ids(device)).sum().backward()
-    names = [event.name for event in recording.function_events]
+    names = calls_made(lambda: model(ids(device)).sum().backward())
     assert names.count("fusegrad::layer_norm_backward") == 3
     assert names.count("fusegrad::linear_backward") == 3
     plain(ids(device)).sum().backward()

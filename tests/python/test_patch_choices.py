@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from inputs import at_odd_address
-from patching import kernels_run
+from inputs import at_odd_address, kernels_run
 
 import fusegrad
 

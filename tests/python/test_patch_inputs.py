@@ -5,8 +5,9 @@ import itertools
 
 import pytest
 import torch
+from inputs import kernels_run
 from oracle import FLOATS
-from patching import Norm, kernels_run, patched_copy, randomized
+from patching import Norm, patched_copy, randomized
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 

@@ -5,8 +5,9 @@ import itertools
 
 import pytest
 import torch
+from inputs import kernels_run
 from oracle import FLOATS
-from patching import Norm, assert_same_step, kernels_run, patched_copy, step
+from patching import Norm, assert_same_step, patched_copy, step
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint

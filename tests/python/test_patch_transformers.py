@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from patching import kernels_run, patched_copy
+from inputs import kernels_run
+from patching import patched_copy
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("_kernels_at_any_size")

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from every_call import CASES, Step, assert_same_bits, each_case
-from inputs import at_odd_address
-from patching import kernels_run
+from inputs import at_odd_address, kernels_run
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 

@@ -10,8 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from inputs import random
-from test_in_pytorch import operators_run
+from inputs import operators_run, random
 from torch.autograd import gradcheck, gradgradcheck
 
 import fusegrad

@@ -1,6 +1,5 @@
 """var_mean over any dimensions."""
 
-import contextlib
 import math
 
 import inputs
@@ -29,8 +28,7 @@ def test_matches_the_formula(device, path, data):
     x = inputs.draw_tensor(data, shape, data.draw(inputs.dtypes), device)
     order = data.draw(st.permutations(range(len(shape))))
     count = math.prod(shape[order[dim]] for dim in dims or range(len(shape)))
-    route = fusegrad.portable() if path == "portable" else contextlib.nullcontext()
-    with route, prefer_plan(data.draw(inputs.plans(device))):
+    with inputs.on_path(path), prefer_plan(data.draw(inputs.plans(device))):
         assert_var_mean(
             x.permute(order),
             dim=[dim - len(shape) * data.draw(st.booleans()) for dim in dims] or None,
@@ -92,7 +90,7 @@ def test_variance_of_a_row_far_from_zero(device):
 )
 def test_degenerate_cases_are_as_pytorchs(device, path, shape, dim, correction):
     x = random(shape, device=device)
-    with fusegrad.portable() if path == "portable" else contextlib.nullcontext():
+    with inputs.on_path(path):
         actual = fusegrad.var_mean(x, dim, correction=correction)
     expected = torch.var_mean(x, dim, correction=correction)
     torch.testing.assert_close(actual, expected, equal_nan=True)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from inputs import calls_made
 
 from hstu.loss import sampled_softmax_loss
 from hstu.model import Layer, ModelConfig, Recommender, time_buckets
@@ -78,9 +79,8 @@ def test_both_variants_start_from_the_same_state():
 
 
 def test_with_fusegrad_every_norm_is_fusegrads():
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        build("fusegrad").encode(ITEMS, TIMES)
-    names = [event.name for event in profile.events() if "::" in event.name]
+    calls = calls_made(lambda: build("fusegrad").encode(ITEMS, TIMES))
+    names = [name for name in calls if "::" in name]
     assert [name for name in names if "norm_" in name or "layer_norm" in name] == [
         "fusegrad::layer_norm_forward",
         "fusegrad::norm_multiply_dropout_forward",
@@ -91,9 +91,7 @@ def test_with_fusegrad_every_norm_is_fusegrads():
 
 def test_with_fusegrad_every_table_gradient_is_fusegrads():
     loss = build("fusegrad")(ITEMS, TIMES, ITEMS.roll(-1), torch.randint(1, 10, (1, 6, 4)))
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        loss.backward()
-    names = [event.name for event in profile.events()]
+    names = calls_made(loss.backward)
     assert "aten::embedding_dense_backward" not in names
     # The items' table, and two of biases in each layer.
     assert names.count("fusegrad::embedding_dense_backward") == 5
