@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from compiling import Rewritten, assert_same, leaves
 from inputs import kernels_run
+from language_models import tiny
 from torch.utils.checkpoint import checkpoint
 
 import fusegrad
@@ -218,19 +219,10 @@ def test_the_plain_hstu_model(device, table_first):
     assert {"embedding_dot_backward", "embedding_dense_backward"} <= ran
 
 
-def tiny(name):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    if name == "bert":
-        return transformers.BertForMaskedLM(transformers.BertConfig(intermediate_size=48, **sizes))
-    if name == "gpt2":
-        return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
-    return transformers.LlamaForCausalLM(transformers.LlamaConfig(intermediate_size=48, **sizes))
-
-
-@pytest.mark.parametrize("name", ["gpt2", "bert", "llama"])
+@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "BertForMaskedLM", "LlamaForCausalLM"])
 def test_transformers(device, name):
-    model, tokens = tiny(name).to(device).eval(), torch.randint(50, (3, 9), device=device)
+    model = tiny(name, vocab_size=50, hidden_size=32, intermediate_size=48, num_hidden_layers=2)
+    model, tokens = model.to(device).eval(), torch.randint(50, (3, 9), device=device)
     if device == "cuda":
         compiled = torch.compile(model, backend="fusegrad", options=ALWAYS)
     else:

@@ -3,25 +3,24 @@
 import pytest
 import torch
 from inputs import kernels_run
+from language_models import tiny
 from patching import patched_copy
 from torch import nn
 
 pytestmark = pytest.mark.usefixtures("_kernels_at_any_size")
 
-transformers = pytest.importorskip("transformers")
-
-LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
-ENCODER = {**LAYERS, "num_attention_heads": 2}
-DECODER = {**ENCODER, "num_key_value_heads": 1, "head_dim": 8}
+DECODER = {"num_key_value_heads": 1, "head_dim": 8}
 MODELS = {
-    "GPT2LMHeadModel": {"n_embd": 16, "n_layer": 1, "n_head": 2},
-    "BertForMaskedLM": ENCODER,
+    "GPT2LMHeadModel": {},
+    "BertForMaskedLM": {},
     "LlamaForCausalLM": DECODER,
     "MistralForCausalLM": DECODER,
     "Qwen3ForCausalLM": DECODER,
     "GemmaForCausalLM": DECODER,
     "T5ForConditionalGeneration": {
-        **{"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2},
+        "d_kv": 8,
+        "d_ff": 24,
+        "num_layers": 1,
         "decoder_start_token_id": 0,
     },
 }
@@ -31,10 +30,8 @@ def is_norm(module):
     return type(module).__name__.endswith("Norm")
 
 
-def tiny(name, device):
-    kind = getattr(transformers, name)
-    tokens = {"vocab_size": 32, "bos_token_id": 1, "eos_token_id": 2}
-    model = kind(kind.config_class(**tokens, **MODELS[name]))
+def with_varied_norms(name, device):
+    model = tiny(name, **MODELS[name])
     for norm in filter(is_norm, model.modules()):
         nn.init.uniform_(norm.weight, 0.5, 1.5)
     return model.to(device).train()
@@ -48,7 +45,7 @@ def loss_and_gradients(model, ids):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_same_loss_and_gradients(device, name):
-    theirs, ids = tiny(name, device), torch.randint(32, (2, 7), device=device)
+    theirs, ids = with_varied_norms(name, device), torch.randint(32, (2, 7), device=device)
     ours = patched_copy(theirs)
     torch.testing.assert_close(
         loss_and_gradients(ours, ids), loss_and_gradients(theirs, ids), rtol=1e-5, atol=2e-6
@@ -63,7 +60,7 @@ def test_same_loss_and_gradients(device, name):
 
 @pytest.mark.parametrize("name", ["LlamaForCausalLM", "T5ForConditionalGeneration"])
 def test_same_loss_under_autocast(device, name):
-    theirs, ids = tiny(name, device).eval(), torch.randint(32, (2, 7), device=device)
+    theirs, ids = with_varied_norms(name, device).eval(), torch.randint(32, (2, 7), device=device)
     with torch.autocast(device, torch.bfloat16):
         actual, expected = (m(input_ids=ids, labels=ids) for m in (patched_copy(theirs), theirs))
     assert actual.logits.dtype == expected.logits.dtype
