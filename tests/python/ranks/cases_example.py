@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from hstu import cli, train
 from hstu.errors import InputError
+from hstu.flags import choose_device
 from hstu.model import ModelConfig
 from hstu.sequences import split_histories
 from hstu.synthetic import generate_ratings
@@ -89,4 +90,4 @@ def test_each_rank_takes_its_own_gpu(mesh, monkeypatch, gpus, outcome):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
     monkeypatch.setenv("LOCAL_RANK", str(7 - dist.get_rank()))
-    assert cli._choose_device(None) == outcome.format(7 - dist.get_rank())
+    assert choose_device(None) == outcome.format(7 - dist.get_rank())
