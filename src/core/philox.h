@@ -65,6 +65,16 @@ FUSEGRAD_INLINE auto mask_block(uint64_t seed, Index row, Index byte) {
 FUSEGRAD_INLINE uint32_t draw_mask_byte(uint64_t seed, uint64_t row, uint64_t byte,
                                         uint32_t threshold) {
   const auto block = mask_block(seed, row, byte);
+#if __CUDA_ARCH__ >= 900
+  // This chip clamps both halves of a word at once, to 1 above the largest dropped draw or else 0.
+  const uint32_t dropped = (threshold - 1) * 0x10001U;
+  const uint32_t negated = ((1 - threshold) & 0xFFFFU) * 0x10001U;
+  uint32_t halves = 0;
+  for (int i = 3; i >= 0; --i) {
+    halves = 4 * halves + __viaddmin_u16x2(__vmaxu2(block.words[i], dropped), negated, 0x10001U);
+  }
+  return threshold == 0 ? 0xFFU : (halves + (halves >> 15)) & 0xFFU;
+#else
   // Comparing in the high half spares a mask for the low draw and a shift for the high one.
   const uint32_t bound = threshold << 16;
   uint32_t bits = 0;
@@ -73,6 +83,7 @@ FUSEGRAD_INLINE uint32_t draw_mask_byte(uint64_t seed, uint64_t row, uint64_t by
     if (block.words[i] >= bound) bits |= 2U << (2 * i);
   }
   return threshold > 0xFFFFU ? 0 : bits;
+#endif
 }
 
 }  // namespace fusegrad

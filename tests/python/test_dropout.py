@@ -172,3 +172,12 @@ def test_each_graph_replay_draws_a_new_mask(gpu, drop):
         assert torch.equal(d_u == 0, y == 0)
         masks.add(tuple((y == 0).flatten().tolist()))
     assert len(masks) == 3
+
+
+@pytest.mark.parametrize("steps", [0.25, 1, 2, 2**15, 2**15 + 1, 2**16 - 1, 2**16])
+def test_draws_at_the_threshold_are_kept(device, steps):
+    # Among so many draws, a 16-bit value occurs about eight times in each place of a byte.
+    arguments = 2**12, 2**10, steps / 2**16
+    with fusegrad.portable():
+        expected = torch.ops.fusegrad.dropout_mask(seed_on(device, 3), *arguments)
+    assert torch.equal(torch.ops.fusegrad.dropout_mask(seed_on(device, 3), *arguments), expected)
