@@ -6,6 +6,7 @@ set(host_sources
   core/layout.cpp
   core/overlap.cpp
   core/staging.cpp
+  core/sum.cpp
   core/tensor.cpp
   core/workspace.cpp
   ops/add_norm/op.cpp
@@ -20,12 +21,13 @@ set(host_sources
   ops/matmul/blas_plan.cpp
   ops/matmul/call.cpp
   ops/matmul/direct/plan.cpp
-  ops/matmul/direct/sum_rows.cpp
+  ops/matmul/direct/run.cpp
   ops/matmul/estimate.cpp
   ops/matmul/op.cpp
   ops/matmul/pieces.cpp
   ops/matmul/plan.cpp
   ops/matmul/product.cpp
+  ops/matmul/sum_rows.cpp
   ops/matmul/tiled/plan.cpp
   ops/matmul/tiled/run.cpp
   ops/matmul/vector.cpp
@@ -41,13 +43,14 @@ set(host_sources
   row/cpu/driver.cpp
   row/cpu/planner.cpp
   row/cuda/planner.cpp
-  row/plan_text.cpp)
+  row/plan_text.cpp
+  row/spec.cpp)
 # Compiled once per instruction set.
 set(simd_sources
   ops/add_norm/kernels.cpp
   ops/embedding/kernels.cpp
   ops/layer_norm/kernels.cpp
-  ops/matmul/direct/sum_rows_simd.cpp
+  ops/matmul/sum_rows_simd.cpp
   ops/matmul/vector_simd.cpp
   ops/matmul/widened_simd.cpp
   ops/norm_multiply_dropout/kernels.cpp
@@ -56,6 +59,7 @@ set(simd_sources
 # Compiled by nvcc or, for the tests, as C++ on the emulator.
 set(kernel_sources
   core/cuda/copy.cu
+  core/cuda/sum.cu
   ops/add_norm/kernels.cu
   ops/embedding/dot.cu
   ops/embedding/lookup.cu

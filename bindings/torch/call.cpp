@@ -207,12 +207,8 @@ Seed Call::seed(const OptionalTensor& given, double dropout_ratio) {
   }
   if (dropout_ratio == 0) return {};
 
-  using torch::stable::detail::from;
-  std::array stack{from(empty({DType::kInt64, {1}})), from(int64_t{0}),
-                   from(std::optional(kSeedLimit)), from(std::nullopt)};
-  TORCH_ERROR_CODE_CHECK(
-      torch_call_dispatcher("aten::random_", "from", stack.data(), TORCH_ABI_VERSION));
-  drawn_seed_ = torch::stable::detail::to<Tensor>(stack[0]);
+  drawn_seed_ = dispatch<Tensor>("aten::random_", "from", empty({DType::kInt64, {1}}), int64_t{0},
+                                 std::optional(kSeedLimit), std::nullopt);
   return {.pointer = static_cast<const int64_t*>(drawn_seed_->const_data_ptr())};
 }
 

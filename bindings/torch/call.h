@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -71,6 +72,14 @@ class Call {
   OptionalTensor drawn_seed_;
   mutable std::vector<Tensor> aligned_copies_;
 };
+
+// Calls one of PyTorch's operators.
+template <class Result, class... Arguments>
+Result dispatch(const char* name, const char* overload, const Arguments&... arguments) {
+  std::array stack{torch::stable::detail::from(arguments)...};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, overload, stack.data(), TORCH_ABI_VERSION));
+  return torch::stable::detail::to<Result>(stack[0]);
+}
 
 // Whether bit `index` of a backward operator's `wanted` argument is set.
 inline bool wants(int64_t wanted, int index) { return (wanted >> index & 1) != 0; }

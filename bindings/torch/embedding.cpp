@@ -1,7 +1,6 @@
 #include "fusegrad/embedding.h"
 
 #include "call.h"
-#include "ops/embedding/call.h"
 
 namespace fusegrad::bindings {
 namespace {
@@ -11,7 +10,7 @@ Tensor embedding_forward(const Tensor& weight, const Tensor& indices, int64_t pa
   const Call call("embedding", weight);
   const Embedding op{call.view("weight", weight), call.view("indices", indices)};
   const TensorSpec spec = infer(op);
-  embedding::check_padding(call.check(), padding_idx, op.weight.sizes[0]);
+  call.check().padding_idx(padding_idx, op.weight.sizes[0]);
   const Output out = call.output(spec);
   forward(call.context(), op, out.view);
   return out.tensor;

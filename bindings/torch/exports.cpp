@@ -6,7 +6,6 @@
 
 #include "core/check.h"
 #include "core/choices.h"
-#include "core/cuda/runtime.h"
 #include "fusegrad/info.h"
 #include "ops/matmul/estimate.h"
 
@@ -68,12 +67,9 @@ FUSEGRAD_EXPORT const char* fusegrad_product_speedup(const char* dtype_name, con
                                                      int on_gpu) {
   return answer([&] {
     using namespace fusegrad;
-    const DType dtype = float_named(dtype_name);
-    const matmul::Machine machine(
-        cuda::profile_for({.device = on_gpu != 0 ? Device::kCuda : Device::kCpu}), dtype,
-        on_gpu == 0 && cpu_lacks_multiply(dtype));
-    return text(matmul::expected_speedup({dtype, sizes_in(a), sizes_in(b), is_linear != 0,
-                                          (wanted & 1) != 0, (wanted & 2) != 0, (wanted & 4) != 0},
-                                         machine));
+    return text(
+        matmul::expected_speedup({float_named(dtype_name), sizes_in(a), sizes_in(b), is_linear != 0,
+                                  (wanted & 1) != 0, (wanted & 2) != 0, (wanted & 4) != 0},
+                                 on_gpu != 0 ? Device::kCuda : Device::kCpu));
   });
 }

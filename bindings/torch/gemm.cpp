@@ -1,18 +1,10 @@
 #include "gemm.h"
 
-#include <array>
 #include <utility>
 #include <vector>
 
 namespace fusegrad::bindings {
 namespace {
-
-template <class Result, class... Arguments>
-Result dispatch(const char* name, const char* overload, const Arguments&... arguments) {
-  std::array stack{torch::stable::detail::from(arguments)...};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, overload, stack.data(), TORCH_ABI_VERSION));
-  return torch::stable::detail::to<Result>(stack[0]);
-}
 
 void multiply(const Call& call, const GemmCall& gemm) {
   const bool is_batch = gemm.batches > 1;

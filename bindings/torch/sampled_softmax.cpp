@@ -10,7 +10,7 @@ namespace {
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> sampled_softmax_forward(
     const Tensor& queries, const Tensor& weight, const Tensor& positives, const Tensor& negatives,
     const OptionalTensor& weights, double temperature, bool normalize, int64_t padding_idx,
-    bool differentiates_queries) {
+    bool differentiates_queries, double eps) {
   const Call call("sampled_softmax_loss", queries);
   const SampledSoftmax op{call.view("queries", queries),
                           call.view("weight", weight),
@@ -20,7 +20,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> sampled_softmax_forward(
                           temperature,
                           normalize,
                           padding_idx,
-                          differentiates_queries};
+                          differentiates_queries,
+                          eps};
   const auto specs = infer(op);
   const Output loss = call.output(specs.loss);
   const Output candidates = call.output(specs.saved.candidates);
@@ -36,12 +37,14 @@ std::tuple<Tensor, Tensor> sampled_softmax_backward(const Tensor& d_loss, const 
                                                     const Tensor& weight, const Tensor& candidates,
                                                     const Tensor& slopes, const Tensor& scales,
                                                     const Tensor& query_slopes, bool normalize,
-                                                    int64_t padding_idx, int64_t wanted) {
+                                                    int64_t padding_idx, int64_t wanted,
+                                                    double eps) {
   const Call call("sampled_softmax_loss", queries);
   const SampledSoftmax op{.queries = call.view("queries", queries),
                           .weight = call.view("weight", weight),
                           .normalize = normalize,
-                          .padding_idx = padding_idx};
+                          .padding_idx = padding_idx,
+                          .eps = eps};
   const auto d_queries = call.output_if(wants(wanted, 0), op.queries);
   const auto d_weight = call.output_if(wants(wanted, 1), op.weight);
   backward(call.context(), op, call.view("d_loss", d_loss),

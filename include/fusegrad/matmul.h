@@ -1,7 +1,7 @@
 // Matrix products of any rank, and their gradients.
 //
-// Each is one contraction. Thin and tiny ones run on this library's GPU kernels, and the rest on
-// the GEMM that the caller passes in.
+// Each is one contraction. This library's kernels take the shapes that a BLAS is slow on, such as
+// thin, tiny and broadcast ones. The rest run on the GEMM that the caller passes in.
 #pragma once
 
 #include <cstdint>

@@ -9,8 +9,8 @@
 
 namespace fusegrad {
 
-// The logits are those of `EmbeddingDot`, with its default eps, over `temperature`. A negative
-// that equals its positive is left out. The loss is the mean over the T queries.
+// The logits are those of `EmbeddingDot` over `temperature`. A negative that equals its positive
+// is left out. The loss is the mean over the T queries.
 struct SampledSoftmax {
   // [T, width] and [rows, width], of one dtype.
   TensorView queries;
@@ -26,6 +26,8 @@ struct SampledSoftmax {
   int64_t padding_idx = kNoPadding;
   // Whether forward also takes the queries' gradient, which saves reading the rows again.
   bool differentiates_queries = false;
+  // With `normalize`, the least length that a row is divided by.
+  double eps = 1e-6;
 
   // What forward leaves for backward. The first three are [T, N + 1].
   template <class Tensor>
@@ -54,7 +56,7 @@ SampledSoftmax::Outputs<TensorSpec> infer(const SampledSoftmax& op);
 void forward(const Context& context, const SampledSoftmax& op,
              const SampledSoftmax::Outputs<OutputView>& outputs);
 
-// Of `op` it reads `queries`, `weight`, `normalize` and `padding_idx`; `saved` has the rest.
+// Of `op` it reads `queries`, `weight`, `normalize`, `padding_idx` and `eps`; `saved` has the rest.
 void backward(const Context& context, const SampledSoftmax& op, const TensorView& d_loss,
               const SampledSoftmax::Saved<TensorView>& saved,
               const EmbeddingDot::Gradients& gradients);

@@ -1,4 +1,4 @@
-"""Every use of PyTorch's private interfaces."""
+"""The library's uses of PyTorch's private interfaces. The benchmark keeps its own."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +12,10 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 # As `torch.compiler.disable`, but it imports the compiler only when first called.
 outside_compile: Callable[[Callable[..., Any]], Callable[..., Any]] = _disable_dynamo
+# What Dynamo records for `torch.nn.functional.pad`.
+native_pad = torch._C._nn.pad
+# The public constructor warns about its checks in PyTorch 2.11, even when told to skip them.
+unchecked_sparse_tensor = torch.ops.aten._sparse_coo_tensor_unsafe
 _functorch_active = torch._C._are_functorch_transforms_active
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 _will_execute = torch._C._will_engine_execute_node

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import functional
 
-from ._ops.checks import FLOATS, Check
+from ._ops.checks import AUTOCAST_DTYPES, FLOATS, HALVES, Check
 from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.linear import linear
@@ -40,13 +40,13 @@ def _mixes(input: Tensor, parameter: Tensor | None, under_autocast: Sequence[tor
         and parameter.dtype in under_autocast
     ):
         return True
-    return input.dtype in FLOATS[:2] and parameter.dtype == torch.float32
+    return input.dtype in HALVES and parameter.dtype == torch.float32
 
 
 def _suit_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if not are_ordinary(input, weight, bias):
         return False
-    return _mixes(input, weight, FLOATS[:3]) and _mixes(input, bias, FLOATS[:3])
+    return _mixes(input, weight, AUTOCAST_DTYPES) and _mixes(input, bias, AUTOCAST_DTYPES)
 
 
 def _suit_norm(

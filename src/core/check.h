@@ -80,6 +80,19 @@ struct Check {
     shape(name, tensor, expected.sizes);
     dtype(name, tensor, expected.dtype, expected.dtype);
   }
+
+  void eps(double value) const {
+    (*this)(value >= 0, "eps must not be negative or NaN, but is ", value);
+  }
+
+  void dropout_ratio(double value) const {
+    (*this)(value >= 0 && value <= 1, "dropout_ratio must be in [0, 1], but is ", value);
+  }
+
+  void padding_idx(int64_t value, int64_t rows) const {
+    (*this)(-1 <= value && value < rows, "padding_idx must be -1 or in [0, ", rows, "), but is ",
+            value);
+  }
 };
 
 }  // namespace fusegrad

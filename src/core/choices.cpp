@@ -1,6 +1,7 @@
 #include "core/choices.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cstdlib>
 #include <mutex>
 #include <sstream>
@@ -12,9 +13,9 @@ namespace {
 
 constexpr Check kCheck{"plan preferences"};
 constexpr std::string_view kKeys[] = {
-    "access", "chunk",      "clear",   "digit",  "isa",     "packs",    "prefetch",
-    "rotate", "rounds",     "route",   "splits", "stages",  "strategy", "lanes",
-    "form",   "row_blocks", "storage", "strip",  "threads", "tiles",    "widen"};
+    "access",  "chunk", "clear",   "digit",  "isa",      "packs", "prefetch", "rotate",
+    "rounds",  "route", "splits",  "stages", "strategy", "lanes", "form",     "row_blocks",
+    "storage", "strip", "threads", "tiles",  "widen",    "sums"};
 
 std::mutex current_mutex;
 Choices current;
@@ -32,7 +33,12 @@ Choices::Choices(std::string_view words) {
 
 std::optional<int> Choices::number(std::string_view key) const {
   const auto found = values_.find(key);
-  return found == values_.end() ? std::nullopt : std::optional(std::stoi(found->second));
+  if (found == values_.end()) return std::nullopt;
+  const std::string& digits = found->second;
+  int value = 0;
+  const auto [end, error] = std::from_chars(digits.data(), digits.data() + digits.size(), value);
+  kCheck(error == std::errc{} && *end == '\0', key, " must be a number, but is ", digits);
+  return value;
 }
 
 std::optional<Isa> Choices::isa() const {

@@ -81,9 +81,8 @@ void fill_bytes(const Context& context, void* data, int64_t bytes, uint8_t value
     if (context.device == Device::kCuda) return cuda::fill_bytes(context, data, bytes, value);
   }
   constexpr int64_t kBytesPerTask = 1 << 18;
-  for_each_task(context, ceil_div(bytes, kBytesPerTask), [&](int64_t task) {
-    const int64_t begin = task * kBytesPerTask;
-    std::memset(static_cast<char*>(data) + begin, value, std::min(kBytesPerTask, bytes - begin));
+  for_each_range(context, bytes, kBytesPerTask, [&](int64_t begin, int64_t end) {
+    std::memset(static_cast<char*>(data) + begin, value, end - begin);
   });
 }
 

@@ -73,8 +73,7 @@ StridedCopy plan_copy(const OutputView& to, const TensorView& from);
 template <class Run>
 void for_each_share(const Context& context, const StridedCopy& plan, Run run) {
   constexpr int64_t kUnits = 16384;
-  for_each_task(context, ceil_div(plan.units, kUnits),
-                [&](int64_t task) { run(task * kUnits, lesser((task + 1) * kUnits, plan.units)); });
+  for_each_range(context, plan.units, kUnits, run);
 }
 
 struct alignas(16) Bytes16 {

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <type_traits>
 
+#include "core/compiler.h"
 #include "fusegrad/context.h"
 #include "fusegrad/tensor.h"
 
@@ -49,6 +50,13 @@ void for_each_task(const Context& context, int64_t tasks, Run run) {
   } else {
     run_range(0, tasks);
   }
+}
+
+// Calls `run(begin, end)` for each piece of [0, count), all but the last of them `step` long.
+template <class Run>
+void for_each_range(const Context& context, int64_t count, int64_t step, Run run) {
+  for_each_task(context, ceil_div(count, step),
+                [&](int64_t task) { run(task * step, lesser((task + 1) * step, count)); });
 }
 
 }  // namespace fusegrad

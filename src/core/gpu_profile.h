@@ -8,6 +8,8 @@ namespace fusegrad {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr int kMaxClusterSize = 16;
+// The driver sets this much shared memory aside for each block.
+inline constexpr int kReservedSharedBytes = 1024;
 
 struct GpuProfile {
   int multiprocessors = 0;

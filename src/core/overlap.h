@@ -40,6 +40,9 @@ class AliasGroups {
     std::string aliases;
   };
 
+  // Room for any operator's arguments, since growing would cost each call several allocations.
+  AliasGroups() { arguments_.reserve(16); }
+
   // Inputs must be added before outputs, and a view must outlive this object.
   Verdict add(const char* name, const TensorView& view, Use use);
 

@@ -8,7 +8,9 @@
 namespace fusegrad {
 
 Staging::Staging(Check check, const Context& context)
-    : check_(check), context_(context), workspace_(context) {}
+    : check_(check), context_(context), workspace_(context) {
+  outputs_.reserve(8);
+}
 
 const void* Staging::read(const char* name, const TensorView& view, bool usable, Use use) {
   if (!usable) return gather(name, view);

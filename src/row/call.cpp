@@ -1,9 +1,11 @@
 #include "row/call.h"
 
 #include <utility>
+#include <vector>
 
 #include "core/copy.h"
 #include "core/layout.h"
+#include "core/sum.h"
 #include "row/dropout.h"
 #include "row/math.h"
 
@@ -220,49 +222,12 @@ void Call::finish(const Grid& grid) {
     }
     over_rows.push_back(per_column);
   }
-  sum(context_, over_rows);
-  sum(context_, over_groups);
+  add_up(context_, over_rows);
+  add_up(context_, over_groups);
   if (norm_.rows == 0 && norm_.dropout.placeholder != nullptr) {
     fill_zero(context_, norm_.dropout.placeholder, 1);
   }
   staging_.deliver();
-}
-
-void sum(const Context& context, std::span<const StridedSum> sums) {
-  if (sums.empty()) return;
-  if constexpr (kCudaBuilt) {
-    if (context.device == Device::kCuda) return gpu::sum(context, sums);
-  }
-  cpu::sum(context, sums);
-}
-
-Statistics<TensorSpec> statistics_spec(const TensorSpec& like, size_t row_dims, NormKind kind) {
-  TensorSpec var{accumulation_dtype(like.dtype), like.sizes};
-  var.sizes.resize(row_dims);
-  return {kind == NormKind::kLayer ? var : TensorSpec{var.dtype, {0}}, var};
-}
-
-void check_eps(const Check& check, double eps) {
-  check(eps >= 0, "eps must not be negative or NaN, but is ", eps);
-}
-
-void check_parameter_dtypes(const Check& check, DType dtype, const OptionalView& weight,
-                            const OptionalView& bias) {
-  if (weight) check.dtype("weight", *weight, dtype, accumulation_dtype(dtype));
-  if (bias) check.dtype("bias", *bias, dtype, accumulation_dtype(dtype));
-}
-
-void check_parameter_gradients(const Check& check, const OptionalView& weight,
-                               const OptionalView& bias, const ParameterGradients& gradients) {
-  const auto check_one = [&](const char* name, const OptionalOutput& gradient,
-                             const OptionalView& parameter) {
-    if (!gradient) return;
-    if (!parameter) check.fail(name, " must be left out when its parameter is");
-    check.shape(name, *gradient, parameter->sizes);
-    check.dtype(name, *gradient, parameter->dtype, accumulation_dtype(parameter->dtype));
-  };
-  check_one("d_weight", gradients.d_weight, weight);
-  check_one("d_bias", gradients.d_bias, bias);
 }
 
 }  // namespace fusegrad::row

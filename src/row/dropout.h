@@ -4,14 +4,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/check.h"
 #include "row/norm.h"
 
 namespace fusegrad::row {
-
-inline void check_dropout_ratio(const Check& check, double ratio) {
-  check(ratio >= 0 && ratio <= 1, "dropout_ratio must be in [0, 1], but is ", ratio);
-}
 
 // `mask` has the shape that dropout_mask_spec gives for these columns.
 inline Dropout make_dropout(double ratio, Seed seed, void* mask, int64_t columns, int parts = 1) {

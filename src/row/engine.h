@@ -12,21 +12,6 @@
 
 namespace fusegrad::row {
 
-// out[i] = the sum over j of in[i * output_stride + j * term_stride], in double and in a fixed
-// order. `in` has the accumulation type of `dtype`.
-struct StridedSum {
-  const void* in = nullptr;
-  void* out = nullptr;
-  DType dtype = DType::kFloat32;
-  int64_t outputs = 0;
-  int64_t output_stride = 1;
-  int64_t terms = 0;
-  int64_t term_stride = 0;
-};
-
-// On the context's device: one sum, or two of the same shape.
-void sum(const Context& context, std::span<const StridedSum> sums);
-
 namespace cpu {
 
 struct Task {
@@ -49,7 +34,6 @@ void run(const Context& context, Kernel kernel, const void* program, const Norm&
          const CpuPlan& plan, bool backward);
 void draw_mask(const Context& context, Isa isa, const Dropout& dropout, int64_t rows,
                int64_t columns);
-void sum(const Context& context, std::span<const StridedSum> sums);
 
 }  // namespace cpu
 
@@ -62,8 +46,6 @@ void run(const Context& context, const void* program, const Norm& norm, const Gp
 void draw_mask(const Context& context, const Dropout& dropout, int64_t rows);
 // Writes a rotated copy for each head (see rotation.h) of each parameter that the norm has.
 void rotate_parameters(const Context& context, const Norm& norm, void* weights, void* biases);
-// Takes one sum, or two of the same shape, in one launch.
-void sum(const Context& context, std::span<const StridedSum> sums);
 
 }  // namespace gpu
 }  // namespace fusegrad::row

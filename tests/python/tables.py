@@ -13,14 +13,14 @@ SKEWS = ["uniform", "zipf", "equal", "ascending", "ends"]
 ID_DTYPES = [torch.int32, torch.int64]
 
 _PLANS = [
-    "route=private",
-    "route=private access=1",
-    "route=sorted",
-    "route=sorted clear=table chunk=8 digit=3",
-    "route=sorted clear=absent chunk=4 rounds=3",
-    "route=sorted clear=table access=1 rounds=2",
-    "route=sorted clear=absent access=1 chunk=8",
-    "route=sorted clear=absent access=2 chunk=8 digit=3",
+    "sums=private",
+    "sums=private access=1",
+    "sums=sorted",
+    "sums=sorted clear=table chunk=8 digit=3",
+    "sums=sorted clear=absent chunk=4 rounds=3",
+    "sums=sorted clear=table access=1 rounds=2",
+    "sums=sorted clear=absent access=1 chunk=8",
+    "sums=sorted clear=absent access=2 chunk=8 digit=3",
 ]
 PLANS = {
     "cpu": [f"isa={isa} {plan}" for isa in ("baseline", "avx2", "avx512") for plan in _PLANS],

@@ -18,7 +18,7 @@ from torch.nn import functional
 import fusegrad
 
 id_shapes = st.sampled_from([(), (1,), (5,), (3, 7), (2, 3, 5), (33, 9), (2, 1, 150)])
-every_route = pytest.mark.parametrize("route", ["route=private", "route=sorted", "portable"])
+every_route = pytest.mark.parametrize("route", ["sums=private", "sums=sorted", "portable"])
 
 
 def small_integers(shape, dtype, device):
@@ -99,7 +99,7 @@ def test_id_counts_around_each_limit(device, skew, count):
 def test_table_sizes_around_each_count_of_digits(device, rows):
     for count in (500, 9000):
         ids = torch.cat([random_ids((count,), rows, device, skew) for skew in ("uniform", "ends")])
-        with taking("route=sorted"):
+        with taking("sums=sorted"):
             assert_exact_sums(small_integers((len(ids), 1), torch.float16, device), ids, rows)
 
 
@@ -111,7 +111,7 @@ def test_very_wide_rows(device, width):
     assert torch.equal(fusegrad.embedding(ids, grad), grad[ids])
 
 
-@pytest.mark.parametrize("route", ["route=private", "route=sorted"])
+@pytest.mark.parametrize("route", ["sums=private", "sums=sorted"])
 def test_the_error_does_not_grow_with_the_length_of_a_sum(device, route):
     grad = 1 + torch.rand(2**20, 2, device=device)
     ids = torch.zeros(2**20, dtype=torch.int32, device=device)

@@ -126,7 +126,7 @@ def test_bad_argument_is_named(device, path, name):
 
 
 @pytest.mark.parametrize(("name", "argument"), ID_ARGUMENTS)
-@pytest.mark.parametrize("route", ["route=private", "route=sorted", "portable"])
+@pytest.mark.parametrize("route", ["sums=private", "sums=sorted", "portable"])
 @pytest.mark.parametrize("bad", [5, -1, 2**32, -(2**63)])
 def test_bad_id_is_an_index_error_on_the_cpu(name, argument, route, bad):
     ids = GOOD[name][argument].clone()

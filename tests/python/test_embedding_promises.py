@@ -210,7 +210,7 @@ def test_same_bits_at_second_order(device, name):
 def test_stale_memory_never_shows(device, name, shape):
     factors, ids = problem(device, shape, 60, 8, skew="zipf")
     expected = step(formula(name), factors, ids)
-    for plan in ["route=private", "route=sorted clear=absent chunk=4", "route=sorted clear=table"]:
+    for plan in ["sums=private", "sums=sorted clear=absent chunk=4", "sums=sorted clear=table"]:
         for size in (8, 128, 960, 4500, 9000, 72000, 500_000):
             stale = [torch.full((size,), float("nan"), device=device) for _ in range(8)]
             del stale

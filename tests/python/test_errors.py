@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from inputs import on_path
 
 import fusegrad
 
@@ -41,7 +42,7 @@ def test_bad_argument_is_named(device, path, changes, message):
     arguments = {"x": torch.ones(3, 8), "u": torch.ones(3, 8), **changes}
     target = "meta" if path == "meta" else device
     arguments = {k: v.to(target) if torch.is_tensor(v) else v for k, v in arguments.items()}
-    route = fusegrad.portable() if path == "portable" else contextlib.nullcontext()
+    route = on_path(path)
     with route, pytest.raises(ValueError, match=re.escape(f"norm_multiply_dropout: {message}")):
         fusegrad.norm_multiply_dropout(**arguments)
 
@@ -135,19 +136,39 @@ def test_bad_argument_of_a_norm_is_named(device, path, call):
     name, arguments, options, message = call
     target = "meta" if path == "meta" else device
     arguments = [each.to(target) if torch.is_tensor(each) else each for each in arguments]
-    route = fusegrad.portable() if path == "portable" else contextlib.nullcontext()
+    route = on_path(path)
     with route, pytest.raises(ValueError, match=re.escape(f"{name}: {message}")):
         getattr(fusegrad, name)(*arguments, **options)
 
 
 @pytest.mark.parametrize(
-    ("name", "call"),
+    ("argument", "call"),
     [
-        ("residual", lambda x: fusegrad.add_norm(x, None)),
-        ("residual", lambda x: fusegrad.add_norm(x, None, inplace=True)),
-        ("u", lambda x: fusegrad.norm_multiply_dropout(x, None)),
+        ("add_norm: 'x'", lambda x: fusegrad.add_norm(None, x)),
+        ("add_norm: 'residual'", lambda x: fusegrad.add_norm(x, None)),
+        ("add_norm: 'residual'", lambda x: fusegrad.add_norm(x, None, inplace=True)),
+        ("norm_multiply_dropout: 'u'", lambda x: fusegrad.norm_multiply_dropout(x, None)),
+        ("layer_norm: 'input'", lambda x: fusegrad.layer_norm(None, 4)),
+        ("rms_norm: 'input'", lambda x: fusegrad.rms_norm(None, 4)),
     ],
 )
-def test_a_missing_tensor_is_named(name, call):
-    with pytest.raises(ValueError, match=f"'{name}' must be a tensor, but is NoneType"):
+@pytest.mark.parametrize(
+    "context", [contextlib.nullcontext, fusegrad.portable, lambda: torch.autocast("cpu")]
+)
+def test_a_missing_tensor_is_named(argument, call, context):
+    with context(), pytest.raises(ValueError, match=f"{argument} must be a tensor, but is None"):
         call(torch.ones(2, 4))
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "message"),
+    [
+        (2**61, 64, "rows times width must be at most 2^62"),
+        (0, 2**63 - 1, "rows times width must be at most 2^62"),
+        (-1, 8, "rows and width must not be negative, but are -1 and 8"),
+    ],
+)
+@pytest.mark.parametrize("path", ["kernels", "portable"])
+def test_a_mask_of_no_possible_size(device, path, rows, width, message):
+    with on_path(path), pytest.raises(ValueError, match=re.escape(f"dropout_mask: {message}")):
+        torch.ops.fusegrad.dropout_mask(torch.tensor([1], device=device), rows, width, 0.5)

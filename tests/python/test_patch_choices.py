@@ -15,8 +15,18 @@ def test_small_inputs_on_a_gpu_stay_with_pytorch(gpu, rows, count):
     assert kernels_run(lambda: fusegrad.patch(fusegrad.nn.LayerNorm(1024, device=gpu))(x))
 
 
-def test_parameters_at_odd_addresses_are_moved_once():
-    layer = torch.nn.Linear(4, 3)
+class OwnNorm(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * self.weight
+
+
+@pytest.mark.parametrize("make", [lambda: torch.nn.Linear(4, 3), OwnNorm])
+def test_parameters_at_odd_addresses_are_moved_once(make):
+    layer = make()
     values = layer.weight.detach().clone()
     weight = layer.weight = torch.nn.Parameter(at_odd_address(values))
     assert fusegrad.patch(layer).weight is weight

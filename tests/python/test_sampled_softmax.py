@@ -64,6 +64,7 @@ def test_matches_the_formula(device, data):
             temperature=data.draw(st.sampled_from([1.0, 0.2, 3.0])),
             normalize=data.draw(st.booleans()),
             padding_idx=tables.draw_padding(data, rows),
+            eps=data.draw(st.sampled_from([1e-6, 1e-6, 0.0, 2.0])),
         )
 
 

@@ -3,6 +3,7 @@
 import math
 
 import inputs
+import numpy
 import oracle
 import pytest
 import torch
@@ -103,3 +104,8 @@ def test_the_portable_sum_over_separate_dimensions_does_not_drift(device):
     with fusegrad.portable():
         assert_var_mean(x.permute(0, 1, 3, 2), dim=[0, 3])
         assert_var_mean(x, dim=[0, 3])
+
+
+def test_dim_may_be_any_integer():
+    x = torch.randn(3, 5)
+    torch.testing.assert_close(fusegrad.var_mean(x, numpy.int64(1)), torch.var_mean(x, 1))

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._ops.casts import widen
 from .._ops.embedding import with_divided_gradient
 from .._ops.ids import check_range, occurrences
-from .._ops.normalize import widen
 from .._ops.operator import records_gradients
 from .._ops.sampled_softmax import row_losses
 from .boundary import from_local
@@ -88,8 +88,8 @@ def _sampled_softmax(call: Call) -> Any:
     _, *saved = call.infer()
     by_query = dict.fromkeys(("queries", "positives", "negatives", "weights"), ("query",))
     call.split(by_query, [()] * len(call.outputs))
-    queries, weight, positives, negatives, weights, *options, _ = call.local.values()
-    losses = row_losses(queries, weight, positives, negatives, *options)[0]
+    queries, weight, positives, negatives, weights, *options, _, eps = call.local.values()
+    losses = row_losses(queries, weight, positives, negatives, *options, eps)[0]
     weights = torch.ones_like(losses) if weights is None else weights
     terms = torch.stack([(losses * weights).sum(), weights.sum()])
     layout, whole = call.output_layout(terms.shape, ()), call.whole(terms.shape)

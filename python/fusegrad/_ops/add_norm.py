@@ -8,20 +8,17 @@ import torch
 from torch import Tensor
 
 from .._torch_private import any_autocast_enabled
+from .casts import beside, empty_gradient, shaped_as, widen
 from .checks import FLOATS, Check
 from .dropout import apply_mask, draw_mask, empty_mask, with_seed
 from .normalize import (
     affine,
-    beside,
-    empty_gradient,
     empty_parameter_gradient,
     empty_statistics,
     normalize,
     normalize_backward,
     parameter_gradients,
-    shaped_as,
     statistics_as,
-    widen,
 )
 from .operator import Node, Operator, records_gradients
 
@@ -178,6 +175,8 @@ def add_norm(
     if not training:
         _check.dropout_ratio(dropout_ratio)
         dropout_ratio = 0.0
+    if not (isinstance(x, Tensor) and isinstance(residual, Tensor)):
+        _check.tensors(x=x, residual=residual)
     if any_autocast_enabled() and x.dtype in FLOATS:
         weight, bias = beside(weight, x.dtype), beside(bias, x.dtype)
         residual = residual if inplace else beside(residual, x.dtype)

@@ -1,14 +1,18 @@
 """Argument checks for fake tensors and the portable path, worded as the C++ ones are."""
 
 import itertools
+import operator
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+HALVES = (torch.float16, torch.bfloat16)
+AUTOCAST_DTYPES = (*HALVES, torch.float32)
+FLOATS = (*AUTOCAST_DTYPES, torch.float64)
 _OUT_OF_RANGE = re.compile(r"\w+: (dim|indices|positives|negatives|candidates) must be in ")
 
 
@@ -43,6 +47,25 @@ class Check:
     def tensor(self, name: str, given: object) -> None:
         if not isinstance(given, Tensor):
             raise self.error(f"'{name}' must be a tensor, but is {type(given).__name__}")
+
+    def tensors(self, **given: object) -> None:
+        for name, each in given.items():
+            self.tensor(name, each)
+
+    def integer(self, name: str, given: Any) -> Any:
+        """Returns it as an `int`, unless it is symbolic."""
+        if isinstance(given, (int, torch.SymInt)):
+            return given
+        if not hasattr(given, "__index__"):
+            raise self.error(f"{name} must be an integer, but is {type(given).__name__}")
+        return operator.index(given)
+
+    def number(self, name: str, given: object) -> None:
+        if isinstance(given, Tensor):
+            # The dispatcher would take its value, and silently drop its gradient.
+            raise self.error(f"{name} must be a number, but is a tensor")
+        if not isinstance(given, (float, int)) and not hasattr(given, "__float__"):
+            raise self.error(f"{name} must be a number, but is {type(given).__name__}")
 
     def not_distributed(self, name: str) -> ArgumentError:
         return self.error(

@@ -46,6 +46,12 @@ def empty_mask(like: Tensor, rows: int, width: int, ratio: float) -> Tensor:
 def _fake_mask(seed: Tensor, rows: int, width: int, ratio: float) -> Tensor:
     _check.seed(seed, seed)
     _check.dropout_ratio(ratio)
+    if isinstance(rows, int) and isinstance(width, int):
+        sizes = f"{rows} and {width}"
+        if min(rows, width) < 0:
+            raise _check.error(f"rows and width must not be negative, but are {sizes}")
+        if ratio > 0 and max(rows, 1) * width > 2**62:
+            raise _check.error(f"rows times width must be at most 2^62, but they are {sizes}")
     return empty_mask(seed, rows, width, ratio)
 
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from .._torch_private import outside_compile
+from .._torch_private import outside_compile, unchecked_sparse_tensor
+from .casts import widen
 from .checks import Check
 from .ids import (
     check_ids,
-    check_integer,
     check_padding,
     check_range,
     gather,
@@ -19,7 +19,6 @@ from .ids import (
     padding_row,
     without_gradient,
 )
-from .normalize import widen
 from .operator import Node, Operator, composite, records_gradients
 
 _check = Check("embedding")
@@ -119,9 +118,7 @@ def _sparse_backward(
         kept = rows != padding_idx
         rows, sums = rows[kept], sums[kept]
     shape = (num_weights, grad.shape[-1])
-    return torch.sparse_coo_tensor(
-        rows[None].long(), sums, shape, is_coalesced=True, check_invariants=False
-    )
+    return unchecked_sparse_tensor(rows[None].long(), sums, shape, is_coalesced=True)
 
 
 class Embedding(Node):
@@ -230,6 +227,6 @@ def embedding_dense_backward(
     """
     _check_backward.tensor("indices", indices)
     if not (isinstance(num_weights, int) and isinstance(padding_idx, int)):
-        check_integer(_check_backward, "num_weights", num_weights)
-        check_integer(_check_backward, "padding_idx", padding_idx)
+        _check_backward.integer("num_weights", num_weights)
+        _check_backward.integer("padding_idx", padding_idx)
     return _backward(grad, indices, num_weights, padding_idx, scale_grad_by_freq)

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .._torch_private import any_autocast_enabled
-from .checks import FLOATS, Check, accumulation_dtype
+from .casts import autocasts, empty_gradient, shaped_as, widen
+from .checks import AUTOCAST_DTYPES, HALVES, Check, accumulation_dtype
 from .embedding import embedding_dense_backward
 from .ids import (
     check_ids,
-    check_number,
     check_padding,
     check_range,
     gather,
@@ -19,7 +18,6 @@ from .ids import (
     occurrences,
     padding_row,
 )
-from .normalize import empty_gradient, shaped_as, widen
 from .operator import Node, Operator
 
 _check = Check("embedding_dot")
@@ -148,11 +146,11 @@ def _backward_formula(d_out: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return d_queries, d_weight
 
 
-def factor_gradients(
-    operator: Operator, of_queries: bool, of_weight: bool, *arguments: Any
+def _factor_gradients(
+    of_queries: bool, of_weight: bool, *arguments: Any
 ) -> tuple[Tensor | None, Tensor | None]:
-    """Calls a backward operator that ends in `int wanted`. An unwanted gradient is None."""
-    d_queries, d_weight = operator(*arguments, of_queries + 2 * of_weight)
+    """An unwanted gradient is None."""
+    d_queries, d_weight = dot_backward(*arguments, of_queries + 2 * of_weight)
     return d_queries if of_queries else None, d_weight if of_weight else None
 
 
@@ -172,7 +170,7 @@ class EmbeddingDot(Node):
             return (None,) * 4
         needs = ctx.needs_input_grad
         arguments = (d_out, *ctx.saved_tensors, *ctx.options)
-        return *factor_gradients(dot_backward, needs[0], needs[1], *arguments), None, None
+        return *_factor_gradients(needs[0], needs[1], *arguments), None, None
 
 
 class EmbeddingDotBackward(Node):
@@ -206,8 +204,7 @@ class EmbeddingDotBackward(Node):
             if needs[0] and all(factor is not None for factor in factors):
                 dots, _ = dot_forward(*factors, indices, *ctx.options, True)
                 d_d_out = dots if d_d_out is None else d_d_out + dots
-        gradients = factor_gradients(
-            dot_backward,
+        gradients = _factor_gradients(
             needs[1] and as_weight is not None,
             needs[2] and as_queries is not None,
             d_out,
@@ -238,18 +235,12 @@ dot_backward = Operator(
 )
 
 
-def _autocasts(queries: Tensor) -> bool:
-    if not any_autocast_enabled() or queries.dtype not in FLOATS[:3]:
-        return False
-    return not queries.is_meta and torch.is_autocast_enabled(queries.device.type)
-
-
 def in_one_dtype(check: Check, queries: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Widens the factors where they may differ. Narrowing a table would round its gradient."""
     check.tensor("queries", queries)
     check.tensor("weight", weight)
-    if queries.dtype != weight.dtype and queries.dtype in FLOATS[:3]:
-        if weight.dtype == torch.float32 or (weight.dtype in FLOATS[:2] and _autocasts(queries)):
+    if queries.dtype != weight.dtype and queries.dtype in AUTOCAST_DTYPES:
+        if weight.dtype == torch.float32 or (weight.dtype in HALVES and autocasts(queries)):
             return queries.float(), weight.float()
         check.dtype("weight", weight, queries.dtype, torch.float32)
     return queries, weight
@@ -272,9 +263,9 @@ def embedding_dot(
     factors = in_one_dtype(_check, queries, weight)
     _check.tensor("indices", indices)
     if not isinstance(eps, float):
-        check_number(_check, "eps", eps)
+        _check.number("eps", eps)
     padding = -1 if padding_idx is None else padding_row(_check, padding_idx, weight)
-    dtype = torch.get_autocast_dtype(queries.device.type) if _autocasts(queries) else queries.dtype
+    dtype = torch.get_autocast_dtype(queries.device.type) if autocasts(queries) else queries.dtype
     recast = dtype != factors[0].dtype
     dots, _ = dot_forward(*factors, indices, normalize, eps, padding, recast)
     return dots.to(dtype) if recast else dots

@@ -32,19 +32,6 @@ def check_range(check: Check, name: str, ids: Tensor, rows: int) -> None:
             raise check.error(f"{name} must be in [0, {rows}), but holds {int(outside[0])}")
 
 
-def check_integer(check: Check, name: str, given: object) -> None:
-    if not isinstance(given, int) and not hasattr(given, "__index__"):
-        raise check.error(f"{name} must be an integer, but is {type(given).__name__}")
-
-
-def check_number(check: Check, name: str, given: object) -> None:
-    if isinstance(given, Tensor):
-        # The dispatcher would take its value, and silently drop its gradient.
-        raise check.error(f"{name} must be a number, but is a tensor")
-    if not isinstance(given, (float, int)) and not hasattr(given, "__float__"):
-        raise check.error(f"{name} must be a number, but is {type(given).__name__}")
-
-
 def check_padding(check: Check, padding_idx: int, rows: int) -> None:
     if not -1 <= padding_idx < rows:
         raise check.error(f"padding_idx must be -1 or in [0, {rows}), but is {padding_idx}")
@@ -55,7 +42,7 @@ def padding_row(check: Check, padding_idx: int, weight: Tensor) -> int:
     check.tensor("weight", weight)
     check.dimensions("weight", weight, 2)
     if not isinstance(padding_idx, int):
-        check_integer(check, "padding_idx", padding_idx)
+        check.integer("padding_idx", padding_idx)
     rows = weight.shape[0]
     if not -rows <= padding_idx < rows:
         raise check.error(f"padding_idx must be in [{-rows}, {rows}), but is {padding_idx}")

@@ -7,20 +7,17 @@ import torch
 from torch import Tensor
 
 from .._torch_private import any_autocast_enabled, autocasts_to_float32
+from .casts import beside, empty_gradient, shaped_as, widen
 from .checks import Check
 from .normalize import (
     Normalized,
     affine,
-    beside,
-    empty_gradient,
     empty_parameter_gradient,
     empty_statistics,
     normalize,
     normalize_backward,
     parameter_gradients,
-    shaped_as,
     statistics_as,
-    widen,
 )
 from .operator import Node, Operator
 
@@ -151,7 +148,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
-    if any_autocast_enabled():
+    if any_autocast_enabled() and isinstance(input, Tensor):
         input = _as_autocast_would(input, _LAYER_AUTOCASTS)
         weight, bias = beside(weight, input.dtype), beside(bias, input.dtype)
     return _forward(input, weight, bias, _sizes(normalized_shape), eps, False, 0.0)[0]
@@ -169,9 +166,11 @@ def rms_norm(
 
     As there, `eps` defaults to the machine epsilon of float32, or of float64 for float64 input.
     """
+    if not isinstance(input, Tensor):
+        Check("rms_norm").tensor("input", input)
     if any_autocast_enabled():
         input = _as_autocast_would(input, _RMS_AUTOCASTS)
         weight = beside(weight, input.dtype)
     if eps is None:
-        eps = default_rms_eps(getattr(input, "dtype", None))
+        eps = default_rms_eps(input.dtype)
     return _forward(input, weight, None, _sizes(normalized_shape), eps, True, weight_offset)[0]

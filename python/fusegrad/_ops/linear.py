@@ -8,7 +8,8 @@ from torch.nn import functional
 
 from .._routing import overrides_pytorch
 from .._torch_private import any_autocast_enabled
-from .checks import FLOATS, Check
+from .casts import in_own_dtype, narrowed
+from .checks import HALVES, Check
 from .flops import register_flops
 from .matmul import matmul
 from .operator import Operator
@@ -18,10 +19,8 @@ from .product import (
     check_operands,
     empty_gradients,
     first_derivatives,
-    in_own_dtype,
     is_for_pytorch,
     laid_out,
-    narrowed,
     second_derivatives,
     shapes_error,
 )
@@ -133,8 +132,8 @@ def _composed(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return (product + bias).contiguous()
 
 
-def _beside(parameter: Tensor, input: Tensor) -> Tensor:
-    narrows = parameter.dtype == torch.float32 and input.dtype in FLOATS[:2]
+def _as_narrow_as(parameter: Tensor, input: Tensor) -> Tensor:
+    narrows = parameter.dtype == torch.float32 and input.dtype in HALVES
     return parameter.to(input.dtype) if narrows else parameter
 
 
@@ -154,8 +153,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if any_autocast_enabled():
         input, weight = narrowed(input), narrowed(weight)
         bias = None if bias is None else narrowed(bias)
-    weight = _beside(weight, input)
-    bias = None if bias is None else _beside(bias, input)
+    weight = _as_narrow_as(weight, input)
+    bias = None if bias is None else _as_narrow_as(bias, input)
     if weight.dim() == 1 or (bias is not None and bias.shape != weight.shape[:1]):
         return _composed(input, weight, bias)
     return _forward(input, weight, bias)

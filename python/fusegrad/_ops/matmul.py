@@ -8,21 +8,19 @@ from torch import Tensor
 
 from .._routing import overrides_pytorch
 from .._torch_private import any_autocast_enabled
+from .casts import autocasts, in_own_dtype, narrowed
 from .checks import Check
 from .flops import register_flops
 from .operator import Operator
 from .product import (
     Product,
     ProductGradients,
-    autocasts,
     check_operands,
     empty_gradients,
     first_derivatives,
-    in_own_dtype,
     is_for_pytorch,
     laid_out,
     masked_gradients,
-    narrowed,
     second_derivatives,
     shapes_error,
 )

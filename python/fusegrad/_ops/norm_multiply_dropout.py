@@ -7,18 +7,15 @@ import torch
 from torch import Tensor
 
 from .._torch_private import any_autocast_enabled
+from .casts import beside, empty_gradient, shaped_as, widen
 from .checks import FLOATS, Check
 from .dropout import apply_mask, draw_mask, empty_mask, with_seed
 from .normalize import (
     affine,
-    beside,
-    empty_gradient,
     empty_parameter_gradient,
     empty_statistics,
     normalize,
     normalize_backward,
-    shaped_as,
-    widen,
 )
 from .operator import Node, Operator
 
@@ -231,6 +228,8 @@ def norm_multiply_dropout(
     if not training:
         _check.dropout_ratio(dropout_ratio)
         dropout_ratio = 0.0
+    if not (isinstance(x, Tensor) and isinstance(u, Tensor)):
+        _check.tensors(x=x, u=u)
     if any_autocast_enabled() and x.dtype in FLOATS and u.dtype in FLOATS:
         dtype = torch.promote_types(x.dtype, u.dtype)
         x, u, weight, bias = x.to(dtype), u.to(dtype), beside(weight, dtype), beside(bias, dtype)

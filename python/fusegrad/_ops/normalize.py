@@ -1,11 +1,12 @@
 """The norm and its gradient in differentiable ATen calls, shared by the portable formulas."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .casts import shaped_as, widen
 from .checks import accumulation_dtype
 
 
@@ -16,17 +17,6 @@ class Normalized(NamedTuple):
     mean: Tensor
     var: Tensor
     inverse_deviation: Tensor
-
-
-def widen(tensor: Tensor) -> Tensor:
-    return tensor.to(accumulation_dtype(tensor.dtype))
-
-
-def beside(tensor: Tensor | None, dtype: torch.dtype) -> Any:
-    """Autocast mixes dtypes freely. This is `tensor` in one that may go with input of `dtype`."""
-    if tensor is None or tensor.dtype == dtype or not tensor.is_floating_point():
-        return tensor
-    return tensor.to(accumulation_dtype(dtype))
 
 
 def normalize(source: Tensor, eps: float, centered: bool = True) -> Normalized:
@@ -77,10 +67,6 @@ def parameter_gradients(
     return d_weight, d_bias
 
 
-def empty_gradient(like: Tensor, wanted: int) -> Tensor:
-    return like.new_empty(like.shape if wanted else 0)
-
-
 def empty_parameter_gradient(
     parameter: Tensor | None, like: Tensor, wanted: int, own_dtype: bool
 ) -> Tensor:
@@ -88,8 +74,3 @@ def empty_parameter_gradient(
         return like.new_empty(0, dtype=accumulation_dtype(like.dtype))
     dtype = parameter.dtype if own_dtype else accumulation_dtype(like.dtype)
     return like.new_empty(parameter.shape if wanted else 0, dtype=dtype)
-
-
-def shaped_as(values: Tensor, like: Tensor) -> Tensor:
-    """`values` as the kernel would return them: contiguous, in the shape and dtype of `like`."""
-    return values.reshape(like.shape).to(like.dtype).contiguous()

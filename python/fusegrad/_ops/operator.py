@@ -154,6 +154,7 @@ class Operator:
         return self._dispatch(*plain, mask)
 
     def on_shards(self, arguments: Sequence[Any]) -> Any:
+        # Only now, because importing DTensor is slow. Its rules in turn call the operators.
         from .._distributed import run_on_shards
 
         return run_on_shards(self, arguments)
@@ -163,6 +164,7 @@ class Operator:
         if type(first) not in PLAIN_TYPES and is_dtensor(first):
             return self.on_shards(arguments)
         if needs_formula(first):
+            self._check_required(arguments)
             return self.formula(*arguments)
         if not records_gradients(arguments):
             return self._kernel(arguments)
@@ -172,6 +174,11 @@ class Operator:
         # Autograd gives the very tensors that the node returns their history.
         self._attach(*arguments[:inputs], (arguments[inputs:], outputs))
         return outputs
+
+    def _check_required(self, arguments: Sequence[Any]) -> None:
+        for index, name in self._required.items():
+            if index < len(arguments):
+                self.check.tensor(name, arguments[index])
 
     def _kernel(self, arguments: Sequence[Any]) -> Any:
         for index in self._written:
@@ -184,9 +191,7 @@ class Operator:
             # Looking past the first argument only now keeps the search off every plain call.
             if any(map(is_dtensor, arguments)):
                 raise self.check.not_distributed(self._first_argument) from None
-            for index, name in self._required.items():
-                if index < len(arguments):
-                    self.check.tensor(name, arguments[index])
+            self._check_required(arguments)
             # A C++ exception's class varies with PyTorch's version, so the wording decides.
             message = str(error)
             if message.startswith("CUDA out of memory"):

@@ -4,19 +4,17 @@ A product and its two gradients are the three partial derivatives of `Σ grad * 
 linear in each tensor, so a derivative of one is another, with the incoming gradient as a factor.
 """
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch_private import any_autocast_enabled, gradients_asked_for
+from .._torch_private import gradients_asked_for
 from .checks import FLOATS, Check, dtype_name
 from .operator import Node, Operator
 
 _DTYPES = frozenset((*FLOATS, torch.complex64, torch.complex128))
-_AUTOCAST_DTYPES = FLOATS[:3]
 
 
 def is_for_pytorch(a: Tensor, b: Tensor) -> bool:
@@ -43,24 +41,6 @@ def check_operands(check: Check, **operands: Tensor | None) -> None:
 
 def shapes_error(check: Check, requirement: str, a: Tensor, b: Tensor) -> Exception:
     return check.error(f"{requirement}, but have shapes {list(a.shape)} and {list(b.shape)}")
-
-
-def autocasts(tensor: Tensor) -> bool:
-    if tensor.dtype not in _AUTOCAST_DTYPES or tensor.is_meta:
-        return False
-    return torch.is_autocast_enabled(tensor.device.type)
-
-
-def narrowed(tensor: Tensor) -> Tensor:
-    """As autocast hands it to a matrix product."""
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if autocasts(tensor) else tensor
-
-
-def in_own_dtype(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Keeps autocast from a formula's products, as it is kept from the kernels."""
-    if any_autocast_enabled() and autocasts(tensor):
-        return torch.autocast(tensor.device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def empty_gradients(a: Tensor, b: Tensor, wanted: int, transposed: int) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from .._routing import needs_formula
+from .casts import widen
 from .checks import Check, accumulation_dtype
 from .embedding_dot import (
     check_candidates,
@@ -16,20 +17,17 @@ from .embedding_dot import (
     dot_forward,
     empty_gradients,
     empty_scales,
-    factor_gradients,
     in_one_dtype,
 )
-from .ids import ID_DTYPES, check_number, check_range, padding_row
-from .normalize import widen
+from .ids import ID_DTYPES, check_range, padding_row
 from .operator import Node, Operator, records_gradients
 
 _check = Check("sampled_softmax_loss")
 _OPTIONS = "bool normalize=False, SymInt padding_idx=-1"
-_EPS = 1e-6
 
 
 def _fake_forward(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    positives, negatives, weights, temperature, normalize, padding_idx, of_queries = arguments
+    positives, negatives, weights, temperature, normalize, padding_idx, of_queries, eps = arguments
     wide, count = accumulation_dtype(queries.dtype), queries.shape[:1]
     check_factors(_check, queries, weight, padding_idx)
     check_candidates(_check, "negatives", negatives, queries)
@@ -38,6 +36,7 @@ def _fake_forward(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Ten
     _check.dtype("positives", positives, negatives.dtype, negatives.dtype)
     if weights is not None:
         _check.matches("weights", weights, queries.new_empty(count, dtype=wide))
+    _check.eps(eps)
     if not temperature > 0:
         raise _check.error(f"temperature must be positive, but is {temperature:g}")
     candidates = negatives.new_empty(negatives.shape[0], negatives.shape[1] + 1)
@@ -54,8 +53,8 @@ def _log_probabilities(
     queries: Tensor, weight: Tensor, candidates: Tensor, *options: Any
 ) -> tuple[Tensor, Tensor]:
     """Of each candidate; and the rows' scales."""
-    temperature, normalize, padding_idx = options
-    dots, scales = dot_forward(queries, weight, candidates, normalize, _EPS, padding_idx, True)
+    temperature, normalize, padding_idx, eps = options
+    dots, scales = dot_forward(queries, weight, candidates, normalize, eps, padding_idx, True)
     left_out = functional.pad(candidates[:, 1:] == candidates[:, :1], (1, 0))
     return (dots / temperature).masked_fill(left_out, -torch.inf).log_softmax(1), scales
 
@@ -82,10 +81,10 @@ def row_losses(
 
 def _forward_formula(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """Also the way to a gradient for `weights`; the dots then still come from their kernels."""
-    positives, negatives, weights, *options, of_queries = arguments
+    positives, negatives, weights, *options, of_queries, eps = arguments
     *_, query_slopes = _fake_forward(queries, weight, *arguments)
     losses, candidates, log_probabilities, scales = row_losses(
-        queries, weight, positives, negatives, *options
+        queries, weight, positives, negatives, *options, eps
     )
     loss = losses.mean() if weights is None else (losses * weights).sum() / weights.sum()
     temperature, normalize, padding_idx = options
@@ -93,15 +92,15 @@ def _forward_formula(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[
     if of_queries:
         factors = widen(queries.detach()), widen(weight.detach())
         query_slopes, _ = dot_backward(
-            slopes, *factors, candidates, scales, normalize, _EPS, padding_idx, 1
+            slopes, *factors, candidates, scales, normalize, eps, padding_idx, 1
         )
     return loss, candidates, slopes, scales, query_slopes
 
 
 def _fake_backward(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    queries, weight, candidates, slopes, scales, query_slopes, normalize, padding_idx, wanted = (
-        arguments
-    )
+    queries, weight, candidates, slopes, scales, query_slopes, *options = arguments
+    normalize, padding_idx, wanted, eps = options
+    _check.eps(eps)
     check_factors(_check, queries, weight, padding_idx)
     check_candidates(_check, "candidates", candidates, queries)
     like_slopes = queries.new_empty(candidates.shape, dtype=accumulation_dtype(queries.dtype))
@@ -117,9 +116,9 @@ def _fake_backward(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 
 def _backward_formula(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     _fake_backward(d_loss, *arguments)
-    queries, weight, candidates, slopes, scales, _, normalize, padding_idx, wanted = arguments
+    queries, weight, candidates, slopes, scales, _, normalize, padding_idx, wanted, eps = arguments
     return dot_backward(
-        d_loss * slopes, queries, weight, candidates, scales, normalize, _EPS, padding_idx, wanted
+        d_loss * slopes, queries, weight, candidates, scales, normalize, eps, padding_idx, wanted
     )
 
 
@@ -128,7 +127,8 @@ class SampledSoftmax(Node):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        queries, weight, ((_, _, weights, *ctx.options, _), (loss, *saved)) = arguments
+        queries, weight, ((_, _, weights, *options, _, eps), (loss, *saved)) = arguments
+        ctx.options = *options, eps
         ctx.save_for_backward(queries, weight, *saved, weights)
         ctx.set_materialize_grads(False)
         return loss
@@ -138,14 +138,15 @@ class SampledSoftmax(Node):
         if d_loss is None:
             return None, None, None
         queries, weight, candidates, slopes, *saved, weights = ctx.saved_tensors
-        temperature, *options = ctx.options
+        temperature, *options, eps = ctx.options
         if torch.is_grad_enabled():
             # The kernel's slopes have no history, and the next order needs theirs.
             log_probabilities, _ = _log_probabilities(queries, weight, candidates, *ctx.options)
             slopes = _slopes(log_probabilities, weights, temperature)
-        needs = ctx.needs_input_grad
+        of_queries, of_weight, _ = ctx.needs_input_grad
         arguments = (d_loss, queries, weight, candidates, slopes, *saved, *options)
-        return *factor_gradients(_backward, needs[0], needs[1], *arguments), None
+        d_queries, d_weight = _backward(*arguments, of_queries + 2 * of_weight, eps)
+        return d_queries if of_queries else None, d_weight if of_weight else None, None
 
 
 def _trains_weights(*arguments: Any) -> bool:
@@ -155,7 +156,8 @@ def _trains_weights(*arguments: Any) -> bool:
 
 _forward = Operator(
     "sampled_softmax_forward(Tensor queries, Tensor weight, Tensor positives, Tensor negatives, "
-    f"Tensor? weights, float temperature=1., {_OPTIONS}, bool differentiates_queries=False) "
+    f"Tensor? weights, float temperature=1., {_OPTIONS}, bool differentiates_queries=False, "
+    "float eps=1e-06) "
     "-> (Tensor loss, Tensor candidates, Tensor slopes, Tensor scales, Tensor query_slopes)",
     fake=_fake_forward,
     formula=_forward_formula,
@@ -164,8 +166,8 @@ _forward = Operator(
 )
 _backward = Operator(
     "sampled_softmax_backward(Tensor d_loss, Tensor queries, Tensor weight, Tensor candidates, "
-    f"Tensor slopes, Tensor scales, Tensor query_slopes, {_OPTIONS}, int wanted=3) "
-    "-> (Tensor d_queries, Tensor d_weight)",
+    f"Tensor slopes, Tensor scales, Tensor query_slopes, {_OPTIONS}, int wanted=3, "
+    "float eps=1e-06) -> (Tensor d_queries, Tensor d_weight)",
     fake=_fake_backward,
     formula=_backward_formula,
 )
@@ -181,6 +183,7 @@ def sampled_softmax_loss(
     normalize: bool = False,
     weights: Tensor | None = None,
     padding_idx: int | None = None,
+    eps: float = 1e-6,
 ) -> Tensor:
     """The cross-entropy of `positives [T]` against `negatives [T, N]`, both rows of `weight`.
 
@@ -191,8 +194,9 @@ def sampled_softmax_loss(
     queries, weight = in_one_dtype(_check, queries, weight)
     _check.tensor("positives", positives)
     _check.tensor("negatives", negatives)
-    if not isinstance(temperature, float):
-        check_number(_check, "temperature", temperature)
+    for name, value in (("temperature", temperature), ("eps", eps)):
+        if not isinstance(value, float):
+            _check.number(name, value)
     if positives.dtype != negatives.dtype:
         _check.dtype("positives", positives, *ID_DTYPES)
         _check.dtype("negatives", negatives, *ID_DTYPES)
@@ -205,4 +209,4 @@ def sampled_softmax_loss(
     arguments = (queries, weight, positives, negatives, weights, temperature, normalize, padding)
     # The GPU kernel takes the queries' gradient while it holds the rows.
     ahead = queries.is_cuda and records_gradients([queries]) and not _trains_weights(*arguments)
-    return _forward(*arguments, ahead and (is_compiling() or not needs_formula(queries)))[0]
+    return _forward(*arguments, ahead and (is_compiling() or not needs_formula(queries)), eps)[0]

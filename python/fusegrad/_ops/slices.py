@@ -1,18 +1,17 @@
 """Slices of a tensor, and their gradients in one pass."""
 
 import functools
-import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import SymInt, Tensor
+from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._routing import is_dtensor, needs_formula, traces_formulas
 from .._torch_private import transforms_active
+from .casts import widen
 from .checks import FLOATS, Check
-from .normalize import widen
 from .operator import Node, Operator, composite, records_gradients
 
 _one = Check("slice_backward")
@@ -28,19 +27,11 @@ _RANGES = "int dim, SymInt[] starts, SymInt[] ends, SymInt[] steps"
 Range = tuple[int, int, int]
 
 
-def _integer(check: Check, name: str, value: Any) -> int:
-    if isinstance(value, (int, SymInt)):
-        return value  # type: ignore[return-value]
-    if not hasattr(value, "__index__"):
-        raise check.error(f"{name} must be an integer, but is {type(value).__name__}")
-    return operator.index(value)
-
-
 def _range(check: Check, start: Any, end: Any, step: Any) -> Range:
     """Fills in the defaults, and brings Python's unbounded integers within 64 bits."""
-    start = 0 if start is None else _integer(check, "start", start)
-    end = LARGEST if end is None else _integer(check, "end", end)
-    step = 1 if step is None else _integer(check, "step", step)
+    start = 0 if start is None else check.integer("start", start)
+    end = LARGEST if end is None else check.integer("end", end)
+    step = 1 if step is None else check.integer("step", step)
     if step <= 0:
         raise check.error(f"step must be positive, but is {step}")
     return _saturated(start), _saturated(end), _saturated(step)
@@ -159,7 +150,7 @@ def slice_backward(
     _one.tensor("grad", grad)
     if out is not None:
         _one.tensor("out", out)
-    arguments = (grad, input_sizes, _integer(_one, "dim", dim), *_range(_one, start, end, step))
+    arguments = (grad, input_sizes, _one.integer("dim", dim), *_range(_one, start, end, step))
     if grad.dtype not in FLOATS:
         result = _one_formula(*arguments)
     # A tracer must see a write that has a gradient as the copy that it is.
@@ -265,7 +256,7 @@ def slices(input: Tensor, dim: int, ranges: Iterable[slice]) -> tuple[Tensor, ..
     must not be modified in place.
     """
     _many.tensor("input", input)
-    dim = _integer(_many, "dim", dim)
+    dim = _many.integer("dim", dim)
     _check_dim(_many, "the shape of input", input.shape, dim)
     if not isinstance(ranges, Iterable):
         raise _many.error(f"ranges must be a sequence of slices, but is {type(ranges).__name__}")

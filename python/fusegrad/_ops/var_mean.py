@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .casts import shaped_as, widen
 from .checks import Check
-from .normalize import shaped_as, widen
 from .operator import Node, Operator
 
 _check = Check("var_mean")
@@ -129,5 +129,5 @@ def var_mean(
     keepdim: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """As `torch.var_mean`: the variance and the mean over `dim`, or over all dimensions."""
-    dims = () if dim is None else (dim,) if isinstance(dim, int) else dim
+    dims = () if dim is None else dim if isinstance(dim, Sequence) else (dim,)
     return _forward(input, dims, 1.0 if correction is None else float(correction), keepdim)

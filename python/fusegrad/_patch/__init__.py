@@ -108,4 +108,5 @@ def patch(model: _Model) -> _Model:
             _align_parameters(module)
         elif not isinstance(module, tuple(_REPLACEMENTS)) and (name := rms_weight_name(module)):
             module.__class__ = _rewrapped(kind, name, wrappers)
+            _align_parameters(module)
     return model

@@ -12,10 +12,9 @@ from torch.compiler import is_compiling
 from torch.nn import Module, functional
 from torch.nn.utils import parametrize
 
+from .._ops.casts import beside, in_own_dtype
 from .._ops.checks import FLOATS
 from .._ops.layer_norm import rms_norm
-from .._ops.normalize import beside
-from .._ops.product import in_own_dtype
 from .._routing import are_ordinary
 from .reading import Norm, Reading, read, stand_in
 from .symbols import Call, NotANorm, promoted

@@ -8,7 +8,6 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from .._ops.checks import FLOATS
 from .._torch_private import autocasts_to_float32
 
 _AUTOCAST_WIDENS = {
@@ -96,7 +95,9 @@ class Symbol:
 
     def to(self, dtype: torch.dtype) -> "Symbol":
         # Rounding to some other 16-bit format is arithmetic of its own.
-        require(dtype in (self.call.input_dtype, self.call.weight_dtype, *FLOATS[2:]))
+        require(
+            dtype in (self.call.input_dtype, self.call.weight_dtype, torch.float32, torch.float64)
+        )
         return replace(self, dtype=dtype)
 
     type = to

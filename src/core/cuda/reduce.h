@@ -1,4 +1,4 @@
-// Reductions over the threads that share a `thread_y`.
+// Reductions across a block's x, or down its y.
 #pragma once
 
 #include <algorithm>
@@ -34,16 +34,31 @@ FUSEGRAD_DEVICE T sum_across(T value) {
   return reduce_across<kApart>(value, [](T a, T b) { return a + b; });
 }
 
-// Four sums, of which thread x gets number x % 4. Partners swap the halves that the other keeps,
-// which takes a third of the shuffles.
+// Of two sums over a pair of lanes, the one that `mask` picks for this lane. Partners swap the term
+// that the other keeps, so one shuffle serves both sums.
+template <class T>
+FUSEGRAD_DEVICE T trade(int mask, T low, T high) {
+  const bool keeps_high = (thread_x() & mask) != 0;
+  return (keeps_high ? high : low) + shuffle_xor(keeps_high ? low : high, mask);
+}
+
+// Four sums, of which thread x gets number x % 4.
 template <class T>
 FUSEGRAD_DEVICE T sum_four_across(const T (&values)[4]) {
-  const auto trade = [](T low, T high, int mask) {
-    const bool keeps_high = (thread_x() & mask) != 0;
-    return (keeps_high ? high : low) + shuffle_xor(keeps_high ? low : high, mask);
-  };
-  const T low = trade(values[0], values[1], 1);
-  return sum_across<4>(trade(low, trade(values[2], values[3], 1), 2));
+  const T low = trade(1, values[0], values[1]);
+  return sum_across<4>(trade(2, low, trade(1, values[2], values[3])));
+}
+
+// Leaves the threads with y = 0 holding the values of all y, joined by `merge(mine, other)`.
+// `threads_y` is a power of two. Each thread has a value of shared memory, in use until a barrier.
+template <class T, class Merge>
+FUSEGRAD_DEVICE void reduce_down(T& value, Merge merge) {
+  T* mine = reinterpret_cast<T*>(shared_memory()) + (thread_y() * threads_x() + thread_x());
+  for (int half = threads_y() / 2; half > 0; half /= 2) {
+    if (thread_y() >= half && thread_y() < 2 * half) *mine = value;
+    sync_block();
+    if (thread_y() < half) merge(value, mine[static_cast<ptrdiff_t>(half * threads_x())]);
+  }
 }
 
 // Blocks of `threads` for `teams` teams of about `wanted_lanes` threads each.

@@ -159,7 +159,7 @@ TileMap map_tiles(const TiledTensor& tensor) {
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(entry);
   }();
   constexpr int kRank = TiledTensor::kRank;
-  constexpr cuuint32_t kBox[kRank]{64, 64, 1, 1, 1};
+  constexpr cuuint32_t kBox[kRank]{kTileSize, kTileSize, 1, 1, 1};
   constexpr cuuint32_t kSteps[kRank]{1, 1, 1, 1, 1};
   cuuint64_t sizes[kRank];
   cuuint64_t stride_bytes[kRank];

@@ -44,6 +44,8 @@ inline const GpuProfile* profile_for([[maybe_unused]] const Context& context) {
   return nullptr;
 }
 
+inline constexpr int kTileSize = 64;
+
 // A tensor of 16-bit elements, innermost axis first, whose first two axes are cut into the tiles of
 // tiles.h. The first stride is 1; the address and the other strides are multiples of 16 bytes.
 struct TiledTensor {

@@ -8,7 +8,6 @@
 
 namespace fusegrad::cuda {
 
-inline constexpr int kTileSize = 64;
 // The threads that multiply together: four warps.
 inline constexpr int kGroupThreads = 128;
 

@@ -2,7 +2,7 @@
 #include "fusegrad/dropout_mask.h"
 #include "ops/add_norm/program.h"
 #include "row/call.h"
-#include "row/dropout.h"
+#include "row/spec.h"
 
 namespace fusegrad {
 namespace {
@@ -22,8 +22,8 @@ AddNorm::Outputs<TensorSpec> infer_from(const Op& op, const char* branch_name,
   if (op.weight) kCheck.shape("weight", *op.weight, {width});
   if (op.bias) kCheck.shape("bias", *op.bias, {width});
   row::check_parameter_dtypes(kCheck, branch.dtype, op.weight, op.bias);
-  row::check_eps(kCheck, op.eps);
-  row::check_dropout_ratio(kCheck, op.dropout_ratio);
+  kCheck.eps(op.eps);
+  kCheck.dropout_ratio(op.dropout_ratio);
   const auto statistics = row::statistics_spec(branch, branch.sizes.size() - 1, op.kind);
   return {branch, stream, statistics,
           dropout_mask_spec(statistics.var.numel(), width, op.dropout_ratio)};

@@ -8,6 +8,7 @@ namespace fusegrad {
 namespace {
 
 constexpr Check kCheck{"dropout_mask"};
+constexpr int64_t kMostBits = int64_t{1} << 62;
 
 void draw(const Context& context, const row::Dropout& dropout, int64_t rows, int64_t width) {
   if constexpr (kCudaBuilt) {
@@ -22,8 +23,11 @@ void draw(const Context& context, const row::Dropout& dropout, int64_t rows, int
 TensorSpec dropout_mask_spec(int64_t rows, int64_t width, double dropout_ratio) {
   kCheck(rows >= 0 && width >= 0, "rows and width must not be negative, but are ", rows, " and ",
          width);
-  row::check_dropout_ratio(kCheck, dropout_ratio);
-  return {DType::kUInt8, {dropout_ratio == 0 ? 1 : rows * ceil_div<int64_t>(width, 8)}};
+  kCheck.dropout_ratio(dropout_ratio);
+  if (dropout_ratio == 0) return {DType::kUInt8, {1}};
+  kCheck(width <= kMostBits / greater<int64_t>(rows, 1),
+         "rows times width must be at most 2^62, but they are ", rows, " and ", width);
+  return {DType::kUInt8, {rows * ceil_div<int64_t>(width, 8)}};
 }
 
 void dropout_mask(const Context& context, int64_t rows, int64_t width, double dropout_ratio,

@@ -7,8 +7,8 @@
 #include "core/copy.h"
 #include "core/cuda/runtime.h"
 #include "core/layout.h"
+#include "core/sum.h"
 #include "fusegrad/norm.h"
-#include "row/engine.h"
 
 namespace fusegrad::embedding {
 namespace {
@@ -16,10 +16,9 @@ namespace {
 bool all_allowed(const Context& context, const Ids& ids) {
   constexpr int64_t kIdsPerTask = 65536;
   std::atomic<bool> all = true;
-  for_each_task(context, ceil_div(ids.count, kIdsPerTask), [&](int64_t task) {
-    const int64_t end = std::min((task + 1) * kIdsPerTask, ids.count);
+  for_each_range(context, ids.count, kIdsPerTask, [&](int64_t begin, int64_t end) {
     bool allowed = true;
-    for (int64_t i = task * kIdsPerTask; i < end; ++i) allowed &= ids.allows(ids[i]);
+    for (int64_t i = begin; i < end; ++i) allowed &= ids.allows(ids[i]);
     if (!allowed) all = false;
   });
   return all;
@@ -38,11 +37,6 @@ TableSum part_of(TableSum sum, int64_t begin, int64_t end) {
 }
 
 }  // namespace
-
-void check_padding(const Check& check, int64_t padding_idx, int64_t rows) {
-  check(kNoPadding <= padding_idx && padding_idx < rows, "padding_idx must be -1 or in [0, ", rows,
-        "), but is ", padding_idx);
-}
 
 Call::Call(Check check, const Context& context, DType dtype, int64_t width)
     : staging(check, context), check_(check), context_(context), dtype_(dtype), width_(width) {}
@@ -145,8 +139,8 @@ void Call::sum_privately(const TableSum& sum, const Plan& plan, void* table) {
   const int64_t cells = sum.ids.limit * width_;
   pass.partials = staging.allocate(pass.blocks() * cells * size_of(accumulation_dtype(dtype_)));
   run(pass);
-  const row::StridedSum over_blocks{pass.partials, table, dtype_, cells, 1, pass.blocks(), cells};
-  row::sum(context_, {&over_blocks, 1});
+  const StridedSum over_blocks{pass.partials, table, dtype_, cells, 1, pass.blocks(), cells};
+  add_up(context_, {&over_blocks, 1});
 }
 
 void Call::sort_and_sum(const TableSum& sum, const Plan& plan, const Results& results,

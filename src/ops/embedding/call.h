@@ -11,8 +11,6 @@
 
 namespace fusegrad::embedding {
 
-void check_padding(const Check& check, int64_t padding_idx, int64_t rows);
-
 // result[v] = the sum of factors[p] * rows[p / group] over the positions p whose id is v. The
 // factors have no `scales`.
 struct TableSum {

@@ -1,4 +1,4 @@
-// The CPU passes that do no arithmetic on rows, and the threading of those that do.
+// The CPU passes that need no SIMD, and the threading of those that do.
 #include <algorithm>
 #include <cstring>
 #include <utility>
@@ -16,9 +16,7 @@ constexpr int64_t kTaskElements = 65536;
 // Calls `run(begin, end)` for pieces of [0, count), whose items have `elements` each.
 template <class Run>
 void for_each_piece(const Context& context, int64_t count, int64_t elements, Run run) {
-  const int64_t step = ceil_div(kTaskElements, std::max<int64_t>(elements, 4));
-  for_each_task(context, ceil_div(count, step),
-                [&](int64_t task) { run(task * step, std::min((task + 1) * step, count)); });
+  for_each_range(context, count, ceil_div(kTaskElements, std::max<int64_t>(elements, 4)), run);
 }
 
 template <class Pass>

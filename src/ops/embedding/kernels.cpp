@@ -1,14 +1,10 @@
 // The embedding passes' SIMD loops.
+#include "core/simd.h"
 #include "ops/embedding/passes.h"
 #include "ops/embedding/plan.h"
-#include "row/cpu/vector.h"
 
 namespace fusegrad::embedding::cpu {
 namespace FUSEGRAD_ISA_NAMESPACE {
-
-using row::cpu::FUSEGRAD_ISA_NAMESPACE::for_each_vector;
-using row::cpu::FUSEGRAD_ISA_NAMESPACE::Pack;
-using row::cpu::FUSEGRAD_ISA_NAMESPACE::Stored;
 
 // The vectors of sums that stay in registers.
 constexpr int kHeld = 8;
@@ -199,9 +195,8 @@ void run_range(DType dtype, const Pass& pass, int64_t begin, int64_t end) {
       dtype, [&](auto zero) { FUSEGRAD_ISA_NAMESPACE::run<decltype(zero)>(pass, begin, end); });
 }
 
-template void run_range<static_cast<Isa>(FUSEGRAD_ISA)>(DType, const SumRuns&, int64_t, int64_t);
-template void run_range<static_cast<Isa>(FUSEGRAD_ISA)>(DType, const Dot&, int64_t, int64_t);
-template void run_range<static_cast<Isa>(FUSEGRAD_ISA)>(DType, const Unnormalize&, int64_t,
-                                                        int64_t);
+template void run_range<kIsa>(DType, const SumRuns&, int64_t, int64_t);
+template void run_range<kIsa>(DType, const Dot&, int64_t, int64_t);
+template void run_range<kIsa>(DType, const Unnormalize&, int64_t, int64_t);
 
 }  // namespace fusegrad::embedding::cpu

@@ -1,4 +1,4 @@
-// The GPU passes that move whole rows.
+// The GPU passes that copy, zero or scale whole rows.
 #include <bit>
 
 #include "core/copy.h"

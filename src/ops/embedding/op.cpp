@@ -45,7 +45,7 @@ TensorSpec infer(const EmbeddingDenseBackward& op) {
   kBackwardCheck(!__builtin_mul_overflow(op.num_weights,
                                          op.grad.sizes.back() * size_of(op.grad.dtype), &bytes),
                  "num_weights must give a table of under 2^63 bytes, but is ", op.num_weights);
-  embedding::check_padding(kBackwardCheck, op.padding_idx, op.num_weights);
+  kBackwardCheck.padding_idx(op.padding_idx, op.num_weights);
   return {op.grad.dtype, {op.num_weights, op.grad.sizes.back()}};
 }
 

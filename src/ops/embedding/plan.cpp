@@ -26,14 +26,13 @@ int64_t floor_power(int64_t value) {
 // Each thread has a column of every row in shared memory. One wave of blocks takes all the ids,
 // unless a thread's sums would grow long.
 bool plan_private_tables(const Problem& problem, const GpuProfile& gpu, Plan& plan) {
-  constexpr int64_t kReservedBytes = 1024;
   const int64_t thread_bytes = problem.rows * size_of(accumulation_dtype(problem.dtype));
   const int64_t threads =
       std::min<int64_t>(floor_power(gpu.shared_bytes_per_block / thread_bytes), 128);
   // Fewer threads cannot keep enough loads in flight to beat the sort.
   if (threads < 64 || threads < problem.width) return false;
   const int64_t resident = std::clamp<int64_t>(
-      gpu.shared_bytes_per_multiprocessor / (threads * thread_bytes + kReservedBytes), 1, 4);
+      gpu.shared_bytes_per_multiprocessor / (threads * thread_bytes + kReservedSharedBytes), 1, 4);
   const int64_t teams = threads / problem.width;
   const int64_t each = ceil_div(problem.ids, teams * resident * gpu.multiprocessors);
   plan.private_threads = static_cast<int>(threads);
@@ -57,9 +56,9 @@ int gpu_chunk(const Problem& problem, int access, const GpuProfile& gpu) {
   const int64_t longest = std::clamp<int64_t>(kTermsPerBlock * lanes / kRunThreads, 16, kMaxChunk);
   const int64_t filling = problem.ids * lanes / (kResidentThreads * gpu.multiprocessors);
   const int64_t chunk = std::clamp<int64_t>(floor_power(std::min(filling, longest)), 16, 128);
-  // Whole bags need no slots, and so no later level.
   // The lists of the narrowest teams already fill most of a small GPU's shared memory.
   const int64_t longest_bag = lanes > 1 ? 3 * longest / 2 : longest;
+  // Whole bags need no slots, and so no later level.
   const bool whole_bags =
       problem.bag > 0 && problem.bag <= std::min<int64_t>({longest_bag, 4 * chunk, kMaxChunk});
   return static_cast<int>(whole_bags ? problem.bag * std::max<int64_t>(chunk / problem.bag, 1)
@@ -110,7 +109,7 @@ int access_for(DType dtype, int64_t width, uint64_t address_bits, const Choices&
 Plan plan_for(const Problem& problem, const GpuProfile* gpu, const Choices& chosen) {
   Plan plan;
   const Route route =
-      chosen.one_of<Route>("route", kRouteNames)
+      chosen.one_of<Route>("sums", kRouteNames)
           .value_or(problem.width <= kWidestPrivate ? Route::kPrivate : Route::kSorted);
   if (route == Route::kPrivate && problem.plain &&
       (gpu != nullptr ? plan_private_tables(problem, *gpu, plan)

@@ -1,5 +1,5 @@
+#include "fusegrad/norm.h"
 #include "ops/embedding_dot/steps.h"
-#include "row/call.h"
 
 namespace fusegrad {
 namespace embedding_dot {
@@ -14,8 +14,8 @@ EmbeddingDot::Outputs<TensorSpec> infer(const Check& check, const EmbeddingDot& 
   check.integral(indices_name, op.indices);
   check.rank(indices_name, op.indices, 2);
   check.shape(indices_name, op.indices, {op.queries.sizes[0], op.indices.sizes[1]});
-  row::check_eps(check, op.eps);
-  embedding::check_padding(check, op.padding_idx, op.weight.sizes[0]);
+  check.eps(op.eps);
+  check.padding_idx(op.padding_idx, op.weight.sizes[0]);
   const DType wide = accumulation_dtype(dtype);
   return {{op.wide ? wide : dtype, op.indices.sizes},
           {wide, op.normalize ? op.indices.sizes : Dims{0}}};

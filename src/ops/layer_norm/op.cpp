@@ -3,6 +3,7 @@
 #include "fusegrad/layer_norm.h"
 #include "ops/layer_norm/program.h"
 #include "row/call.h"
+#include "row/spec.h"
 
 namespace fusegrad {
 namespace {
@@ -30,7 +31,7 @@ LayerNorm::Outputs<TensorSpec> infer(const LayerNorm& op) {
   if (op.weight) check.shape("weight", *op.weight, shape);
   if (op.bias) check.shape("bias", *op.bias, shape);
   row::check_parameter_dtypes(check, op.input.dtype, op.weight, op.bias);
-  row::check_eps(check, op.eps);
+  check.eps(op.eps);
   return {op.input, row::statistics_spec(op.input, row_dims(op), op.kind)};
 }
 

@@ -1,12 +1,9 @@
 #include "ops/matmul/blas.h"
 
-#include <algorithm>
-
 #include "core/copy.h"
-#include "core/layout.h"
 #include "core/workspace.h"
-#include "ops/matmul/direct/sum_rows.h"
 #include "ops/matmul/pieces.h"
+#include "ops/matmul/sum_rows.h"
 #include "ops/matmul/widened.h"
 
 namespace fusegrad::matmul::blas {
@@ -21,8 +18,8 @@ struct Rearranged {
 // Gives a tensor, such as `&Axis::a`, new strides in the plan, and memory for them.
 Rearranged rearrange(Plan& plan, int64_t Axis::*tensor, const void* data, DType dtype,
                      Workspace& workspace) {
-  std::vector<Axis>* rows = tensor == &Axis::b ? &plan.k : &plan.m;
-  std::vector<Axis>* columns = tensor == &Axis::a ? &plan.k : &plan.n;
+  std::vector<Axis>* rows = &rows_of(plan, tensor);
+  std::vector<Axis>* columns = &columns_of(plan, tensor);
   if (tensor != &Axis::c && plan.along_k[tensor == &Axis::a ? 0 : 1] != (columns == &plan.k))
     std::swap(rows, columns);
   std::vector<Axis*> axes;

@@ -39,6 +39,10 @@ struct Plan {
   double microseconds = 0;
 };
 
+// Which of a plan's sides are the rows and the columns of a tensor, such as `&Axis::a`.
+auto& rows_of(auto& plan, int64_t Axis::*tensor) { return tensor == &Axis::b ? plan.k : plan.m; }
+auto& columns_of(auto& plan, int64_t Axis::*tensor) { return tensor == &Axis::a ? plan.k : plan.n; }
+
 Plan plan_for(const Contraction& problem, const Machine& machine, const Choices& chosen = {});
 
 void run(const Context& context, const Gemm& gemm, const Contraction& problem, Plan plan);

@@ -78,9 +78,9 @@ double time_of_gemms(const Plan& plan, const Machine& machine, int alignment) {
     const double each = 64 * 128 * padded(k, 64) * processors / machine.products_per_time;
     arithmetic = std::ceil(tiles / processors) * std::max(each, 1.0 / 3);
   }
-  // Only rows of whole 16 bytes get the vendor's quick kernels.
-  // It writes an outer product at under half the memory's rate.
+  // The vendor writes an outer product at under half the memory's rate.
   const double waste = plan.k.empty() ? 3 : alignment == 8 ? 1 : 2;
+  // Only rows of whole 16 bytes get the vendor's quick kernels.
   const double slowdown = alignment == 8 ? 1 : alignment > 1 ? 2.5 : 6;
   const double one = machine.launch_time + std::max(memory * waste, arithmetic * slowdown);
   // In a loop, the host needs this long for each call.
@@ -118,8 +118,7 @@ struct Layout {
 
 // A copy has every element of its sides, also where the tensor repeats along them.
 double elements_of_copy(const Plan& plan, int64_t Axis::*tensor) {
-  double elements =
-      size_of(tensor == &Axis::b ? plan.k : plan.m) * size_of(tensor == &Axis::a ? plan.k : plan.n);
+  double elements = size_of(rows_of(plan, tensor)) * size_of(columns_of(plan, tensor));
   for (const std::vector<Axis>* outer : {&plan.loops, &plan.batch}) {
     for (const Axis& axis : *outer)
       elements *= static_cast<double>(axis.*tensor != 0 ? axis.size : 1);
@@ -195,8 +194,8 @@ std::optional<int64_t> stride_of(const std::vector<Axis>& axes, int64_t Axis::*t
 }
 
 std::optional<GemmCall::Matrices> matrices_of(const Plan& plan, int64_t Axis::*tensor) {
-  const std::vector<Axis>& row_axes = tensor == &Axis::b ? plan.k : plan.m;
-  const std::vector<Axis>& column_axes = tensor == &Axis::a ? plan.k : plan.n;
+  const std::vector<Axis>& row_axes = rows_of(plan, tensor);
+  const std::vector<Axis>& column_axes = columns_of(plan, tensor);
   const auto batch = stride_of(plan.batch, tensor);
   const auto row = stride_of(row_axes, tensor);
   const auto column = stride_of(column_axes, tensor);

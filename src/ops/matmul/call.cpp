@@ -5,7 +5,7 @@
 #include "core/copy.h"
 #include "core/cuda/runtime.h"
 #include "core/layout.h"
-#include "ops/matmul/direct/sum_rows.h"
+#include "ops/matmul/sum_rows.h"
 
 namespace fusegrad::matmul {
 namespace {
@@ -31,8 +31,7 @@ Call::Call(Check check, const Context& context, const Gemm& gemm, Named a, Named
       b_(b),
       staging_(check, context),
       product_(a.factor.dtype, a.factor.sizes, b.factor.sizes, b_is_transposed),
-      machine_(cuda::profile_for(context), a.factor.dtype,
-               context.device == Device::kCpu && cpu_lacks_multiply(a.factor.dtype)) {
+      machine_(context, a.factor.dtype) {
   check(static_cast<bool>(gemm), "gemm must be a function, but is empty");
 }
 

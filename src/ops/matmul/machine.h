@@ -1,19 +1,21 @@
 // The rates that the products' planners reckon with. Only their ratios matter.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
-#include "core/gpu_profile.h"
+#include "core/cpu.h"
+#include "core/cuda/runtime.h"
 #include "fusegrad/tensor.h"
 
 namespace fusegrad::matmul {
 
 // Times are in microseconds.
 struct Machine {
-  // A null `gpu` means the CPU, whose thread count plays no part.
-  Machine(const GpuProfile* gpu, DType dtype, bool lacks_multiply = false)
-      : gpu(gpu), element_bytes(size_of(dtype)), lacks_multiply(lacks_multiply) {
+  // For the current GPU, or the CPU, whose thread count plays no part.
+  Machine(const Context& context, DType dtype)
+      : gpu(cuda::profile_for(context)),
+        element_bytes(size_of(dtype)),
+        lacks_multiply(gpu == nullptr && cpu_lacks_multiply(dtype)) {
     if (gpu == nullptr) return;
     // Those of an H100's multiprocessor. float32 is reckoned at TF32's rate.
     bytes_per_time = 22e3 * gpu->multiprocessors;
@@ -33,6 +35,7 @@ struct Machine {
     return launch_time + time_to_move(elements);
   }
 
+  // Null for the CPU.
   const GpuProfile* gpu;
   int element_bytes;
   // A CPU that has no instructions to multiply this 16-bit dtype.

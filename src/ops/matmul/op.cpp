@@ -10,7 +10,7 @@ constexpr Check kMatmulCheck{"matmul"};
 constexpr Check kLinearCheck{"linear"};
 
 void check_factor(const Check& check, const char* name, const TensorSpec& factor, DType dtype) {
-  check(is_floating(factor.dtype) || matmul::is_complex(factor.dtype), name,
+  check(is_floating(factor.dtype) || is_complex(factor.dtype), name,
         " must be a floating-point or complex tensor, but is ", factor.dtype);
   check.dtype(name, factor, dtype, dtype);
   check(!factor.sizes.empty(), name, " must have at least one dimension, but has shape []");

@@ -6,7 +6,7 @@
 
 #include "core/copy.h"
 #include "core/workspace.h"
-#include "ops/matmul/direct/sum_rows.h"
+#include "ops/matmul/sum_rows.h"
 
 namespace fusegrad::matmul {
 namespace {

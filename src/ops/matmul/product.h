@@ -11,10 +11,6 @@
 
 namespace fusegrad::matmul {
 
-constexpr bool is_complex(DType dtype) {
-  return dtype == DType::kComplex64 || dtype == DType::kComplex128;
-}
-
 // `kOut` is the result in forward, and its gradient in backward.
 enum Role : uint8_t { kA, kB, kOut, kDA, kDB };
 inline constexpr int kRoles = 5;

@@ -6,7 +6,7 @@
 #include "core/choices.h"
 #include "core/workspace.h"
 #include "fusegrad/norm.h"
-#include "ops/matmul/direct/sum_rows.h"
+#include "ops/matmul/sum_rows.h"
 
 namespace fusegrad::matmul::vector {
 namespace {
@@ -69,10 +69,8 @@ void run(const Context& context, const Contraction& problem, const Plan& plan) {
   const int64_t tasks = plan.parts * each_part;
   const int64_t together = ceil_div(kElementsAtOnce, plan.columns * plan.terms);
   with_isa(chosen_isa(), [&](auto isa) {
-    for_each_task(context, ceil_div(tasks, together), [&](int64_t group) {
-      for (int64_t i = group * together; i < std::min((group + 1) * together, tasks); ++i) {
-        run_task<isa>(problem.dtype, task_at(i));
-      }
+    for_each_range(context, tasks, together, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) run_task<isa>(problem.dtype, task_at(i));
     });
   });
   if (is_split)

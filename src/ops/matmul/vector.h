@@ -26,7 +26,7 @@ std::optional<Plan> plan_for(const Contraction& problem);
 void run(const Context& context, const Contraction& problem, const Plan& plan);
 std::string describe(const Plan& plan);
 
-// One task, whose `n` and `k` are its own. Built once per instruction set.
+// One task, whose `n` and `k` are its own.
 struct Task {
   const void* a;
   const void* b;
@@ -37,6 +37,7 @@ struct Task {
   Axis k;
 };
 
+// Built once per instruction set.
 template <Isa kIsa>
 void run_task(DType dtype, const Task& task);
 

@@ -1,13 +1,9 @@
 // The SIMD loops of products with a vector.
+#include "core/simd.h"
 #include "ops/matmul/vector.h"
-#include "row/cpu/vector.h"
 
 namespace fusegrad::matmul::vector {
 namespace FUSEGRAD_ISA_NAMESPACE {
-
-using row::cpu::FUSEGRAD_ISA_NAMESPACE::for_each_vector;
-using row::cpu::FUSEGRAD_ISA_NAMESPACE::Pack;
-using row::cpu::FUSEGRAD_ISA_NAMESPACE::Stored;
 
 template <class T, class Out>
 void take_dots(const Task task) {
@@ -86,6 +82,6 @@ void run_task(DType dtype, const Task& task) {
   });
 }
 
-template void run_task<static_cast<Isa>(FUSEGRAD_ISA)>(DType, const Task&);
+template void run_task<kIsa>(DType, const Task&);
 
 }  // namespace fusegrad::matmul::vector

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/choices.h"
-#include "ops/matmul/direct/sum_rows.h"
+#include "ops/matmul/sum_rows.h"
 
 namespace fusegrad::matmul {
 namespace {

@@ -1,12 +1,9 @@
 // The SIMD loop that converts a block to float32 and back.
+#include "core/simd.h"
 #include "ops/matmul/widened.h"
-#include "row/cpu/vector.h"
 
 namespace fusegrad::matmul {
 namespace FUSEGRAD_ISA_NAMESPACE {
-
-using row::cpu::FUSEGRAD_ISA_NAMESPACE::for_each_vector;
-using row::cpu::FUSEGRAD_ISA_NAMESPACE::Stored;
 
 template <class To, class From>
 void convert(const StridedCopy& plan, int64_t begin, int64_t end) {
@@ -36,7 +33,6 @@ void convert_units(DType to, DType from, const StridedCopy& plan, int64_t begin,
   convert<float, float>(plan, begin, end);
 }
 
-template void convert_units<static_cast<Isa>(FUSEGRAD_ISA)>(DType, DType, const StridedCopy&,
-                                                            int64_t, int64_t);
+template void convert_units<kIsa>(DType, DType, const StridedCopy&, int64_t, int64_t);
 
 }  // namespace fusegrad::matmul

@@ -2,7 +2,7 @@
 #include "fusegrad/norm_multiply_dropout.h"
 #include "ops/norm_multiply_dropout/program.h"
 #include "row/call.h"
-#include "row/dropout.h"
+#include "row/spec.h"
 
 namespace fusegrad {
 namespace {
@@ -59,8 +59,8 @@ NormMultiplyDropout::Outputs<TensorSpec> infer(const NormMultiplyDropout& op) {
   check_parameter_shape("weight", op.weight, width, op.groups);
   check_parameter_shape("bias", op.bias, width, op.groups);
   row::check_parameter_dtypes(kCheck, op.x.dtype, op.weight, op.bias);
-  row::check_eps(kCheck, op.eps);
-  row::check_dropout_ratio(kCheck, op.dropout_ratio);
+  kCheck.eps(op.eps);
+  kCheck.dropout_ratio(op.dropout_ratio);
 
   TensorSpec y = op.x;
   y.sizes.back() *= count_parts(op);

@@ -1,11 +1,11 @@
 #include <algorithm>
 
 #include "core/copy.h"
+#include "core/sum.h"
 #include "fusegrad/norm.h"
 #include "fusegrad/sampled_softmax.h"
 #include "ops/embedding_dot/steps.h"
 #include "ops/sampled_softmax/softmax.h"
-#include "row/engine.h"
 
 namespace fusegrad {
 namespace {
@@ -19,6 +19,7 @@ EmbeddingDot dots_of(const SampledSoftmax& op, const TensorView& ids) {
           .weight = op.weight,
           .indices = ids,
           .normalize = op.normalize,
+          .eps = op.eps,
           .padding_idx = op.padding_idx,
           .wide = true};
 }
@@ -36,8 +37,8 @@ void run(const Context& context, DType wide, const Softmax& pass) {
     if (context.device == Device::kCuda) return sampled_softmax::gpu::run(context, wide, pass);
   }
   const auto step = ceil_div<int64_t>(8192, pass.group);
-  for_each_task(context, ceil_div(pass.queries, step), [&](int64_t task) {
-    for (int64_t i = task * step; i < std::min((task + 1) * step, pass.queries); ++i) {
+  for_each_range(context, pass.queries, step, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
       wide == DType::kFloat64 ? pass.take<double>(i, OneThread{})
                               : pass.take<float>(i, OneThread{});
     }
@@ -55,9 +56,9 @@ bool attend(const Context& context, DType dtype, const sampled_softmax::Attend& 
   return false;
 }
 
-void add_up(const Context& context, DType wide, const void* terms, int64_t count, void* total) {
-  const row::StridedSum sum{terms, total, wide, 1, 1, count, 1};
-  row::sum(context, {&sum, 1});
+void add_all(const Context& context, DType wide, const void* terms, int64_t count, void* total) {
+  const StridedSum sum{terms, total, wide, 1, 1, count, 1};
+  add_up(context, {&sum, 1});
 }
 
 }  // namespace
@@ -122,14 +123,14 @@ void forward(const Context& context, const SampledSoftmax& op,
   // Each query's share of the loss, then the sum of the weights.
   auto* losses = static_cast<char*>(staging.allocate((queries + 1) * size_of(wide)));
   void* total_weight = losses + queries * size_of(wide);
-  if (weights != nullptr) add_up(context, wide, weights, queries, total_weight);
+  if (weights != nullptr) add_all(context, wide, weights, queries, total_weight);
   const Softmax softmax{dot.ids, queries,      group,    1 / op.temperature,
                         weights, total_weight, dot.dots, losses};
   const bool attended = of_queries != nullptr &&
                         attend(context, dtype, {dot, softmax, static_cast<float*>(of_queries)});
   if (!attended) call.run(dot);
   run(context, wide, softmax);
-  add_up(context, wide, losses, queries, loss);
+  add_all(context, wide, losses, queries, loss);
   if (of_queries != nullptr && !attended) {
     call.sum_into_bags(dot.ids, dot.table, {dot.dots, wide, dot.scales}, queries, of_queries, wide);
   }

@@ -80,9 +80,8 @@ void assemble(const Pass& pass, const Box& box) {
 
 void run(const Context& context, const Pass& pass) {
   const Tiling tiling(pass.sizes, kTileElements);
-  for_each_task(context, ceil_div(tiling.count(), kTaskTiles), [&](int64_t task) {
-    const int64_t end = std::min((task + 1) * kTaskTiles, tiling.count());
-    for (int64_t tile = task * kTaskTiles; tile < end; ++tile) {
+  for_each_range(context, tiling.count(), kTaskTiles, [&](int64_t begin, int64_t end) {
+    for (int64_t tile = begin; tile < end; ++tile) {
       with_float_type(pass.dtype,
                       [&](auto zero) { assemble<decltype(zero)>(pass, tiling.box(tile)); });
     }

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "fusegrad/tensor.h"
-#include "ops/var_mean/program.h"
+#include "ops/var_mean/columns.h"
 
 namespace fusegrad::var_mean {
 

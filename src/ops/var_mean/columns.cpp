@@ -1,9 +1,10 @@
 // var_mean's column passes on the CPU, as plain loops that the compiler vectorises.
+#include "ops/var_mean/columns.h"
+
 #include <algorithm>
 #include <array>
 
 #include "core/cpu.h"
-#include "ops/var_mean/program.h"
 
 namespace fusegrad::var_mean::cpu {
 namespace {
@@ -93,11 +94,10 @@ void run(const Context& context, DType dtype, const DownColumns& pass) {
 }
 
 void run(const Context& context, DType dtype, const Merge& pass) {
-  const int64_t results = pass.shape.results();
-  for_each_task(context, ceil_div(results, kTaskColumns), [&](int64_t task) {
+  for_each_range(context, pass.shape.results(), kTaskColumns, [&](int64_t begin, int64_t end) {
     with_float_type(dtype, [&](auto zero) {
       using T = decltype(zero);
-      for (int64_t i = task * kTaskColumns; i < std::min((task + 1) * kTaskColumns, results); ++i) {
+      for (int64_t i = begin; i < end; ++i) {
         pass.sink.record<T>(i, pass.of<Wide<T>, double>(i, 0, 1));
       }
     });
@@ -105,12 +105,8 @@ void run(const Context& context, DType dtype, const Merge& pass) {
 }
 
 void run(const Context& context, DType dtype, const Gradient& pass) {
-  const int64_t numel = pass.shape.numel();
-  for_each_task(context, ceil_div(numel, kTaskElements), [&](int64_t task) {
-    with_float_type(dtype, [&](auto zero) {
-      differentiate<decltype(zero)>(pass, task * kTaskElements,
-                                    std::min((task + 1) * kTaskElements, numel));
-    });
+  for_each_range(context, pass.shape.numel(), kTaskElements, [&](int64_t begin, int64_t end) {
+    with_float_type(dtype, [&](auto zero) { differentiate<decltype(zero)>(pass, begin, end); });
   });
 }
 

@@ -2,8 +2,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "core/cuda/simt.h"
-#include "ops/var_mean/program.h"
+#include "core/cuda/reduce.h"
+#include "ops/var_mean/columns.h"
 
 namespace fusegrad::var_mean::gpu {
 namespace {
@@ -21,13 +21,7 @@ struct alignas(kAccess * sizeof(T) < 16 ? kAccess * sizeof(T) : 16) Run {
 // Leaves the threads with y = 0 holding the merge over y.
 template <class Real>
 FUSEGRAD_DEVICE void merge_down_block(Moments<Real>& moments) {
-  auto* mine = reinterpret_cast<Moments<Real>*>(cuda::shared_memory()) +
-               (cuda::thread_y() * cuda::threads_x() + cuda::thread_x());
-  for (int half = cuda::threads_y() / 2; half > 0; half /= 2) {
-    if (cuda::thread_y() >= half && cuda::thread_y() < 2 * half) *mine = moments;
-    cuda::sync_block();
-    if (cuda::thread_y() < half) moments.merge(mine[half * cuda::threads_x()]);
-  }
+  cuda::reduce_down(moments, [](auto& mine, const auto& other) { mine.merge(other); });
   cuda::sync_block();
 }
 
@@ -138,10 +132,10 @@ cuda::Launch block_for(int64_t columns, int64_t rows, int most) {
 
 }  // namespace
 
-int64_t slice_rows(const Shape& shape) {
+int64_t slice_rows(const Shape& shape, const GpuProfile& gpu) {
   // Eight blocks for each multiprocessor fill the chip twice over. A thread merges a bounded
   // number of chunks, which bounds the error.
-  const int64_t threads = int64_t{8} * kThreads * cuda::profile().multiprocessors;
+  const int64_t threads = int64_t{8} * kThreads * gpu.multiprocessors;
   const auto across = ceil_div<int64_t>(shape.columns(), kWidestAccess);
   const int64_t down = block_for(across, shape.strided, kWarpSize).threads_y;
   const int64_t chunks = ceil_div(shape.outer * across * shape.strided, threads * kChunkRows);

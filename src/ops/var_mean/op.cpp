@@ -5,7 +5,7 @@
 #include "core/staging.h"
 #include "fusegrad/var_mean.h"
 #include "ops/var_mean/arrangement.h"
-#include "ops/var_mean/program.h"
+#include "ops/var_mean/columns.h"
 #include "row/call.h"
 
 namespace fusegrad {
@@ -99,7 +99,9 @@ class Reduction {
  private:
   [[nodiscard]] int64_t rows_of_a_slice() const {
     if constexpr (kCudaBuilt) {
-      if (context_.device == Device::kCuda) return var_mean::gpu::slice_rows(arrangement.shape);
+      if (context_.device == Device::kCuda) {
+        return var_mean::gpu::slice_rows(arrangement.shape, cuda::profile());
+      }
     }
     return var_mean::cpu::slice_rows(arrangement.shape);
   }

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "row/cpu/vector.h"
+#include "core/simd.h"
 #include "row/norm.h"
 
 namespace fusegrad::row::cpu::FUSEGRAD_ISA_NAMESPACE {

@@ -192,7 +192,6 @@ Kernel kernel(DType dtype) {
 
 }  // namespace fusegrad::row::cpu
 
-#define FUSEGRAD_CPU_KERNELS(...)                                                    \
-  template fusegrad::row::cpu::Kernel                                                \
-  fusegrad::row::cpu::kernel<__VA_ARGS__, static_cast<fusegrad::Isa>(FUSEGRAD_ISA)>( \
+#define FUSEGRAD_CPU_KERNELS(...)                                                              \
+  template fusegrad::row::cpu::Kernel fusegrad::row::cpu::kernel<__VA_ARGS__, fusegrad::kIsa>( \
       fusegrad::DType)

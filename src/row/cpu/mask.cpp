@@ -1,11 +1,34 @@
 // Draws mask bytes a vector at a time; bit for bit what draw_mask_byte gives.
 #include "core/philox.h"
-#include "row/cpu/vector.h"
+#include "core/simd.h"
 #include "row/engine.h"
 
 namespace fusegrad::row::cpu {
 namespace FUSEGRAD_ISA_NAMESPACE {
 namespace {
+
+// A Philox word in the low half of each 64-bit lane, where one instruction can multiply it.
+struct VectorPhilox {
+  using Word = Vector<uint64_t>;
+
+  static FUSEGRAD_INLINE WideProduct<Word> multiply(Word word, uint32_t factor) {
+    const Word product = multiply_low_halves(word, factor);
+    return {product >> 32, product};
+  }
+
+  static FUSEGRAD_INLINE Word multiply_low_halves(Word word, uint32_t factor) {
+    const Word factors = Word{} + factor;
+#if FUSEGRAD_ISA == 2
+    return Word(_mm512_maskz_mul_epu32(0xFF, __m512i(word), __m512i(factors)));
+#elif FUSEGRAD_ISA == 1
+    return Word(_mm256_mul_epu32(__m256i(word), __m256i(factors)));
+#elif defined(__x86_64__)
+    return Word(_mm_mul_epu32(__m128i(word), __m128i(factors)));
+#else
+    return (word & 0xFFFFFFFFU) * factors;
+#endif
+  }
+};
 
 using Word = VectorPhilox::Word;
 constexpr int kBytes = sizeof(Word) / sizeof(uint64_t);
@@ -72,7 +95,6 @@ void draw_mask_rows(const Dropout& dropout, int64_t columns, int64_t begin, int6
   }
 }
 
-template void draw_mask_rows<FUSEGRAD_ISA_NAMESPACE::kIsa>(const Dropout&, int64_t, int64_t,
-                                                           int64_t);
+template void draw_mask_rows<kIsa>(const Dropout&, int64_t, int64_t, int64_t);
 
 }  // namespace fusegrad::row::cpu

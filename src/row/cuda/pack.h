@@ -4,7 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
-#include "core/cuda/simt.h"
+#include "core/cuda/run.h"
 #include "core/floats.h"
 #include "row/plan.h"
 
@@ -60,14 +60,14 @@ struct Stored {
   Word words[kRuns * kRunWords];
 
   FUSEGRAD_DEVICE void load_run(int run, const T* from) {
-    const Run loaded = *reinterpret_cast<const Run*>(from);
+    const Run loaded = Run::load(from);
     for (int i = 0; i < kRunWords; ++i) words[run * kRunWords + i] = loaded.words[i];
   }
 
   FUSEGRAD_DEVICE void store_run(int run, T* to) const {
     Run stored;
     for (int i = 0; i < kRunWords; ++i) stored.words[i] = words[run * kRunWords + i];
-    *reinterpret_cast<Run*>(to) = stored;
+    stored.store(to);
   }
 
   // For a pack of 16-bit floats that starts as zeros.
@@ -104,12 +104,7 @@ struct Stored {
   }
 
  private:
-  static constexpr int kRunBytes = kAccess * sizeof(T);
-
-  // Its alignment lets the compiler use one instruction for up to 16 bytes.
-  struct alignas(kRunBytes < 16 ? kRunBytes : 16) Run {
-    std::conditional_t<kRunBytes == 2, uint16_t, Word> words[kRunWords];
-  };
+  using Run = cuda::Run<T, kAccess>;
 };
 
 // Any bundle of Stored values and mask bits, as the registers that hold it.

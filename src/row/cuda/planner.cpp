@@ -12,8 +12,6 @@ namespace {
 constexpr int kSmallBlockThreads = 64;
 constexpr int kBlockThreads = 256;
 constexpr int kMaxBlocksPerMultiprocessor = 16;
-// The driver sets this much shared memory aside for each block.
-constexpr int kReservedSharedBytes = 1024;
 // A thread sums this many rows' parameter gradients at most, which bounds their error.
 constexpr int64_t kMaxRowsPerTeam = 1024;
 // Columns within a tile are 32-bit numbers, and a thread's count of them is an exact float.
@@ -100,6 +98,7 @@ class Planner {
     const int widest = rotates_ ? kPackSize : problem_.widest_access;
     const int limit = preferences_.access > 0 ? std::min(widest, preferences_.access) : widest;
     std::vector<GpuKernel> found;
+    found.reserve(kernels_.size());
     for (const GpuKernel& kernel : kernels_) {
       if (kernel.loops != loops || kernel.rotates != rotates_ || kernel.access > limit) continue;
       if (!found.empty() && kernel.access > found.front().access) found.clear();

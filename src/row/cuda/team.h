@@ -1,7 +1,7 @@
 // The threads that share a row: some lanes of a warp, several warps, or a cluster's blocks.
 #pragma once
 
-#include "core/cuda/simt.h"
+#include "core/cuda/reduce.h"
 #include "row/math.h"
 #include "row/plan.h"
 
@@ -98,14 +98,10 @@ class Team {
 
   // Shuffles are scarce when many warps reduce at once. So lanes first trade sums, until each has
   // only the one at its place in a slot, and one shuffle then serves them all.
-  static FUSEGRAD_DEVICE T trade(int mask, T low, T high) {
-    const bool is_high = (lane() & mask) != 0;
-    return (is_high ? high : low) + cuda::shuffle_xor(is_high ? low : high, mask);
-  }
   static FUSEGRAD_DEVICE T share_out(T a) { return a; }
-  static FUSEGRAD_DEVICE T share_out(T a, T b) { return trade(1, a, b); }
+  static FUSEGRAD_DEVICE T share_out(T a, T b) { return cuda::trade(1, a, b); }
   static FUSEGRAD_DEVICE T share_out(T a, T b, T c) {
-    return trade(2, trade(1, a, b), trade(1, c, c));
+    return cuda::trade(2, cuda::trade(1, a, b), cuda::trade(1, c, c));
   }
 
   template <int kPlaces>

@@ -46,15 +46,15 @@ struct OwnedIds {
 inline std::vector<Backend> embedding_backends() {
   std::vector<Backend> backends;
   for (const char* isa : {"baseline", "avx2", "avx512"}) {
-    for (const char* plan : {"", " route=sorted chunk=4 digit=2 clear=absent"}) {
+    for (const char* plan : {"", " sums=sorted chunk=4 digit=2 clear=absent"}) {
       backends.push_back({Device::kCpu, text("isa=", isa, plan)});
     }
   }
   for (const bool reversed : {false, true}) {
     backends.push_back({Device::kCuda, "", reversed});
-    backends.push_back({Device::kCuda, "route=sorted chunk=5 digit=4 clear=absent", reversed});
+    backends.push_back({Device::kCuda, "sums=sorted chunk=5 digit=4 clear=absent", reversed});
   }
-  backends.push_back({Device::kCuda, "route=sorted access=2 clear=table rounds=3"});
+  backends.push_back({Device::kCuda, "sums=sorted access=2 clear=table rounds=3"});
   return backends;
 }
 

@@ -5,7 +5,7 @@
 #include "core/check.h"
 #include "emulator/simt.h"
 #include "ops/matmul/direct/direct.h"
-#include "ops/matmul/direct/sum_rows.h"
+#include "ops/matmul/sum_rows.h"
 #include "support.h"
 
 namespace fusegrad::testing {

@@ -71,6 +71,8 @@ struct Work {
   int64_t steps;
 };
 
+Pass pass_of(const Contraction& problem, Form form, bool swaps);
+
 // The plan of the rows form, however many rows there are. It has no estimate.
 Plan plan_rows(const Pass& pass, const GpuProfile& gpu);
 

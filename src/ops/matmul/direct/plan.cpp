@@ -1,14 +1,12 @@
-// Chooses a direct kernel and the shape of its grid, and carries the choice out.
+// Chooses a direct kernel and the shape of its grid.
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
 #include <utility>
 
 #include "core/check.h"
-#include "core/workspace.h"
 #include "ops/matmul/direct/cost.h"
 #include "ops/matmul/direct/pass.h"
-#include "ops/matmul/direct/sum_rows.h"
 
 namespace fusegrad::matmul::direct {
 namespace {
@@ -26,29 +24,6 @@ constexpr int64_t kLongVector = int64_t{1} << 14;
 
 int power_above(int64_t value, int limit) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(value, 1, limit)));
-}
-
-Pass pass_of(const Contraction& problem, Form form, bool swaps) {
-  Pass pass{problem.dtype,          problem.a, problem.b, problem.c, problem.dtype,
-            {problem.n, problem.m}, problem.k};
-  std::copy(problem.batch.rbegin(), problem.batch.rend(), pass.kept.begin() + 2);
-  if (!problem.reduced.empty()) (pass.k.size == 1 ? pass.k : pass.reduced) = problem.reduced[0];
-  const auto settle = [&](Axis& axis) {
-    if (axis.size == 1) axis = {};
-    if (swaps) std::swap(axis.a, axis.b);
-  };
-  for (Axis& axis : pass.kept) settle(axis);
-  settle(pass.k);
-  settle(pass.reduced);
-  if (swaps) {
-    std::swap(pass.a, pass.b);
-    std::swap(pass.kept[0], pass.kept[1]);
-  }
-  if (form == Form::kOuter) {
-    std::ranges::sort(pass.kept, {},
-                      [](const Axis& axis) { return axis.size == 1 ? INT64_MAX : axis.c; });
-  }
-  return pass;
 }
 
 bool allows_access(const Pass& pass, Form form, int access) {
@@ -159,39 +134,30 @@ bool fits_counters(const Pass& pass, const Plan& plan) {
   return largest <= kCountLimit;
 }
 
-void launch(const Context& context, const Pass& pass, const Plan& plan) {
-  if constexpr (kCudaBuilt) {
-    switch (plan.form) {
-      case Form::kOuter: return launch_outer(context, pass, plan);
-      case Form::kRows: return launch_rows(context, pass, plan);
-      case Form::kDots: return launch_dots(context, pass, plan);
-    }
-  }
-}
-
-const void* moved(const void* data, int64_t elements, DType dtype) {
-  return static_cast<const char*>(data) + elements * size_of(dtype);
-}
-
-// Launches the end of the vectors with single accesses, and leaves `pass` the rest.
-void take_tail(const Context& context, Pass& pass, const Plan& plan) {
-  Pass tail = pass;
-  const bool is_outer = plan.form == Form::kOuter;
-  Axis& along = is_outer ? pass.kept[0] : pass.k;
-  along.size -= plan.tail;
-  (is_outer ? tail.kept[0] : tail.k).size = plan.tail;
-  tail.a = moved(pass.a, along.size * along.a, pass.dtype);
-  tail.b = moved(pass.b, along.size, pass.dtype);
-  // The tail of a dot product is one more partial sum.
-  tail.c =
-      static_cast<char*>(pass.c) + (is_outer ? along.size : plan.splits) * size_of(pass.c_dtype);
-  launch(context, tail,
-         {.form = is_outer ? Form::kOuter : Form::kRows,
-          .tile = tile_of(Form::kRows, size_of(pass.dtype), 1),
-          .seating = {.far_units = kThreads}});
-}
-
 }  // namespace
+
+Pass pass_of(const Contraction& problem, Form form, bool swaps) {
+  Pass pass{problem.dtype,          problem.a, problem.b, problem.c, problem.dtype,
+            {problem.n, problem.m}, problem.k};
+  std::copy(problem.batch.rbegin(), problem.batch.rend(), pass.kept.begin() + 2);
+  if (!problem.reduced.empty()) (pass.k.size == 1 ? pass.k : pass.reduced) = problem.reduced[0];
+  const auto settle = [&](Axis& axis) {
+    if (axis.size == 1) axis = {};
+    if (swaps) std::swap(axis.a, axis.b);
+  };
+  for (Axis& axis : pass.kept) settle(axis);
+  settle(pass.k);
+  settle(pass.reduced);
+  if (swaps) {
+    std::swap(pass.a, pass.b);
+    std::swap(pass.kept[0], pass.kept[1]);
+  }
+  if (form == Form::kOuter) {
+    std::ranges::sort(pass.kept, {},
+                      [](const Axis& axis) { return axis.size == 1 ? INT64_MAX : axis.c; });
+  }
+  return pass;
+}
 
 Plan plan_rows(const Pass& pass, const GpuProfile& gpu) {
   Plan plan = begin_plan(pass, Form::kRows, {});
@@ -241,25 +207,6 @@ std::optional<Plan> plan_for(const Contraction& problem, const GpuProfile& gpu,
     if (best) break;
   }
   return best;
-}
-
-void run(const Context& context, const Pass& pass, const Plan& plan) {
-  Workspace workspace(context);
-  const int64_t partials = plan.splits + (plan.form == Form::kDots && plan.tail > 0 ? 1 : 0);
-  Pass first = pass;
-  if (partials > 1) {
-    first.c_dtype = pass.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-    first.c = workspace.allocate(partials * pass.results() * size_of(first.c_dtype));
-  }
-  if (plan.tail > 0) take_tail(context, first, plan);
-  launch(context, first, plan);
-  if (partials == 1) return;
-  matmul::run(context, SumRows{first.c, first.c_dtype, partials, pass.results(), pass.results(),
-                               pass.c, pass.c_dtype});
-}
-
-void run(const Context& context, const Contraction& problem, const Plan& plan) {
-  run(context, pass_of(problem, plan.form, plan.swaps), plan);
 }
 
 std::string describe(const Plan& plan) {

@@ -10,7 +10,7 @@
 
 namespace fusegrad::matmul::tiled {
 
-inline constexpr int kTile = 64;
+inline constexpr int kTile = cuda::kTileSize;
 
 // Where a block writes its part of a sum: the result itself if there is only one part.
 struct Parts {
@@ -86,8 +86,8 @@ struct Backward {
   Parts d_bias;
 };
 
-// The shared memory that holds no tiles: the ones, the barriers, and room to align.
 inline constexpr int kMaxStages = 8;
+// The shared memory that holds no tiles: the ones, the barriers, and room to align.
 inline constexpr int kSpareBytes = 1024 + 16 * kMaxStages + 1024;
 inline constexpr int kTileBytes = 2 * kTile * kTile;
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <span>
 
 #include "core/check.h"
 
@@ -44,9 +43,8 @@ bool has_kernels(DType dtype, const Machine& machine) {
 
 int stages_for(int stage_tiles, int other_tiles, int blocks, int enough, const Machine& machine,
                const Choices& chosen) {
-  constexpr int kReservedBytes = 1024;
   const int bytes =
-      machine.gpu->shared_bytes_per_multiprocessor / blocks - kReservedBytes - kSpareBytes;
+      machine.gpu->shared_bytes_per_multiprocessor / blocks - kReservedSharedBytes - kSpareBytes;
   const int most = std::min((bytes / kTileBytes - other_tiles) / stage_tiles, kMaxStages);
   return std::clamp(chosen.number("stages").value_or(enough), 1, most);
 }

@@ -1,7 +1,7 @@
 // Gives the tensor-core kernels their tile maps and their room for partial results.
 #include "core/compiler.h"
 #include "core/workspace.h"
-#include "ops/matmul/direct/sum_rows.h"
+#include "ops/matmul/sum_rows.h"
 #include "ops/matmul/tiled/plan.h"
 
 namespace fusegrad::matmul::tiled {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/cpu.h"
-#include "ops/matmul/direct/sum_rows.h"
+#include "ops/matmul/sum_rows.h"
 
 namespace fusegrad::matmul {
 

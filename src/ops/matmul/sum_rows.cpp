@@ -1,5 +1,5 @@
 // Cuts a row sum into launches or tasks.
-#include "ops/matmul/direct/sum_rows.h"
+#include "ops/matmul/sum_rows.h"
 
 #include <algorithm>
 #include <bit>
@@ -7,10 +7,11 @@
 #include "core/choices.h"
 #include "core/compiler.h"
 #include "core/cuda/runtime.h"
+#include "core/floats.h"
 #include "core/workspace.h"
+#include "fusegrad/norm.h"
 #include "ops/matmul/direct/pass.h"
-#include "ops/matmul/direct/sum_rows_simd.h"
-#include "ops/matmul/product.h"
+#include "ops/matmul/sum_rows_simd.h"
 
 namespace fusegrad::matmul {
 namespace {
@@ -62,7 +63,7 @@ void run_on_cpu(const Context& context, const SumRows& pass) {
   Workspace workspace(context);
   SumRows first = pass;
   if (bands > 1) {
-    first.out_dtype = pass.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+    first.out_dtype = accumulation_dtype(pass.dtype);
     first.out = workspace.allocate(bands * pass.columns * size_of(first.out_dtype));
   }
   with_isa(chosen_isa(), [&](auto isa) {

@@ -1,13 +1,10 @@
 // The row sum's SIMD loop.
-#include "ops/matmul/direct/sum_rows_simd.h"
+#include "ops/matmul/sum_rows_simd.h"
 
-#include "row/cpu/vector.h"
+#include "core/simd.h"
 
 namespace fusegrad::matmul {
 namespace FUSEGRAD_ISA_NAMESPACE {
-
-using row::cpu::FUSEGRAD_ISA_NAMESPACE::Pack;
-using row::cpu::FUSEGRAD_ISA_NAMESPACE::Stored;
 
 // Rows that are summed in registers before they join the running sums.
 constexpr int kBatch = 8;
@@ -82,6 +79,6 @@ void sum_task(const SumRows& task, int64_t fold) {
                   [&](auto zero) { FUSEGRAD_ISA_NAMESPACE::sum<decltype(zero)>(task, fold); });
 }
 
-template void sum_task<static_cast<Isa>(FUSEGRAD_ISA)>(const SumRows&, int64_t);
+template void sum_task<kIsa>(const SumRows&, int64_t);
 
 }  // namespace fusegrad::matmul

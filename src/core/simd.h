@@ -13,10 +13,9 @@
 
 #include "core/cpu.h"
 #include "core/floats.h"
-#include "core/philox.h"
 
 // Each build of this file has its own namespace, so the linker cannot mix them.
-namespace fusegrad::row::cpu::FUSEGRAD_ISA_NAMESPACE {
+namespace fusegrad::inline FUSEGRAD_ISA_NAMESPACE {
 
 inline constexpr Isa kIsa = static_cast<Isa>(FUSEGRAD_ISA);
 inline constexpr int kVectorBytes = 16 << FUSEGRAD_ISA;
@@ -213,27 +212,4 @@ FUSEGRAD_INLINE void for_each_vector(int64_t begin, int64_t end, Visit visit) {
   if (begin < end) visit(begin, static_cast<int>(end - begin));
 }
 
-// A Philox word in the low half of each 64-bit lane, where one instruction can multiply it.
-struct VectorPhilox {
-  using Word = Vector<uint64_t>;
-
-  static FUSEGRAD_INLINE WideProduct<Word> multiply(Word word, uint32_t factor) {
-    const Word product = multiply_low_halves(word, factor);
-    return {product >> 32, product};
-  }
-
-  static FUSEGRAD_INLINE Word multiply_low_halves(Word word, uint32_t factor) {
-    const Word factors = Word{} + factor;
-#if FUSEGRAD_ISA == 2
-    return Word(_mm512_maskz_mul_epu32(0xFF, __m512i(word), __m512i(factors)));
-#elif FUSEGRAD_ISA == 1
-    return Word(_mm256_mul_epu32(__m256i(word), __m256i(factors)));
-#elif defined(__x86_64__)
-    return Word(_mm_mul_epu32(__m128i(word), __m128i(factors)));
-#else
-    return (word & 0xFFFFFFFFU) * factors;
-#endif
-  }
-};
-
-}  // namespace fusegrad::row::cpu::FUSEGRAD_ISA_NAMESPACE
+}  // namespace fusegrad::inline FUSEGRAD_ISA_NAMESPACE
