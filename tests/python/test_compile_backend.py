@@ -216,7 +216,7 @@ def test_the_plain_hstu_model(device, table_first):
         model_step(model, lambda: compiled(*batch)), model_step(model, lambda: model(*batch))
     )
     ran = kernels_run(lambda: model_step(model, lambda: compiled(*batch)))
-    assert {"embedding_dot_backward", "embedding_dense_backward"} <= ran
+    assert {"sampled_softmax_backward", "embedding_dense_backward"} <= ran
 
 
 @pytest.mark.parametrize("name", ["GPT2LMHeadModel", "BertForMaskedLM", "LlamaForCausalLM"])

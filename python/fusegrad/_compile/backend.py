@@ -15,6 +15,7 @@ OPERATORS = (
     "rms_norm",
     "embedding",
     "embedding_dot",
+    "sampled_softmax_loss",
     "slices",
     "matmul",
     "linear",

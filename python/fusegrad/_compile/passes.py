@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from torch.fx import Graph, GraphModule, Node
 
 from .._routing import needs_formula, portable_requested
+from .dots import dot_rewrites
 from .effects import Effects, subgraphs
 from .gradients import gradient_rewrites
-from .lookups import dot_rewrites, lookup_rewrites
+from .lookups import lookup_rewrites
+from .losses import loss_rewrites
 from .norm_rules import norm_rewrites
 from .products import product_rewrites
 from .report import Finding
@@ -134,7 +136,8 @@ def _apply(module: GraphModule, rewrites: list[Rewrite], effects: Effects) -> No
 def _rules(policy: Policy) -> Iterator[Callable[[Node], Iterable[Rewrite]]]:
     """An earlier rule has the first claim on a node."""
     yield functools.partial(norm_rewrites, draws=policy.draws)
-    yield from (dot_rewrites, lookup_rewrites, slice_rewrites, product_rewrites, gradient_rewrites)
+    yield from (loss_rewrites, dot_rewrites, lookup_rewrites)
+    yield from (slice_rewrites, product_rewrites, gradient_rewrites)
 
 
 def rewrite_graph(module: GraphModule, policy: Policy) -> list[Finding]:

@@ -8,8 +8,17 @@ import torch
 from torch.fx import Node
 from torch.nn import functional
 
-from .._torch_private import is_plain_fake
-from .values import dtype_of, example, is_float, is_tensor, tensors_in
+from .._torch_private import is_plain_fake, native_pad
+from .values import (
+    dtype_of,
+    equal_sizes,
+    example,
+    is_float,
+    is_literal,
+    is_tensor,
+    shape_of,
+    tensors_in,
+)
 
 _REQUIRED = object()
 
@@ -22,9 +31,9 @@ _VARIANCE = _signature("input", dim=None, unbiased=True, keepdim=False, correcti
 # A call with any other argument, such as `alpha` or `out`, is not read.
 _SIGNATURES = {
     **dict.fromkeys(("add", "sub", "mul", "div", "pow", "matmul"), _signature("input other")),
-    **dict.fromkeys(("expand_as", "getitem"), _signature("input other")),
+    **dict.fromkeys(("expand_as", "getitem", "eq"), _signature("input other")),
     **dict.fromkeys(("sqrt", "rsqrt", "square", "reciprocal"), _signature("input")),
-    **dict.fromkeys(("sigmoid", "mT"), _signature("input")),
+    **dict.fromkeys(("sigmoid", "mT", "neg"), _signature("input")),
     "unsqueeze": _signature("input dim"),
     **dict.fromkeys(("mean", "sum"), _signature("input", dim=None, keepdim=False, dtype=None)),
     "var": _VARIANCE,
@@ -38,6 +47,12 @@ _SIGNATURES = {
     "normalize": _signature("input", p=2, dim=1, eps=1e-12),
     "norm": _signature("input", p=None, dim=None, keepdim=False),
     "clamp": _signature("input", min=None, max=None),
+    "masked_fill": _signature("input mask value"),
+    "where": _signature("condition input other"),
+    "pad": _signature("input pad", mode="constant", value=None),
+    "log_softmax": _signature("input dim"),
+    "logsumexp": _signature("input dim", keepdim=False),
+    "cross_entropy": _signature("input target", reduction="mean"),
     "transpose": _signature("input dim0 dim1"),
     "vecdot": _signature("input other", dim=-1),
     "linear": _signature("input weight", bias=None),
@@ -65,6 +80,7 @@ _SIGNATURES = {
 _SYNONYMS = {
     "multiply": "mul",
     "subtract": "sub",
+    "negative": "neg",
     **dict.fromkeys(("truediv", "divide", "true_divide"), "div"),
     **dict.fromkeys(("mm", "bmm"), "matmul"),
     **dict.fromkeys(("concat", "concatenate"), "cat"),
@@ -103,6 +119,7 @@ _AUGMENTED = {
     ]
 }
 VIEWS = ("view", "flatten", "unflatten", "transpose", "mT", "unsqueeze", "squeeze", "getitem")
+ZEROS = ("zeros", "zeros_like", "new_zeros")
 # These read a tensor's sizes and nothing else.
 _MEASURES = ("size", "sym_size", "shape", "dim", "numel", "sym_numel")
 
@@ -124,6 +141,7 @@ def spelled_name(node: Any) -> str | None:
     homes = (torch, functional, operator, torch.Tensor, torch.ops.aten)
     if not name or not (
         any(getattr(home, name, None) is packet for home in homes)
+        or target is native_pad
         or getattr(torch.linalg, name.removeprefix("linalg_"), None) is target
     ):
         return None
@@ -221,7 +239,7 @@ def operands(node: Node) -> list[Node]:
     """The nodes whose values it reads. In `a.type_as(b)`, b is only a template."""
     if name_of(node) in ("cast", "expand_as", "view"):
         return [subject(node)]
-    return node.all_input_nodes
+    return [] if name_of(node) in ZEROS else node.all_input_nodes
 
 
 def cast_source(node: Any) -> Node | None:
@@ -236,3 +254,21 @@ def unwidened(node: Any) -> Any:
     source = cast_source(node)
     widens = source and dtype_of(source).itemsize == 2 and dtype_of(node) == torch.float32
     return source if widens else node
+
+
+def squeezed(node: Any) -> Any:
+    """Looks through views that only add or drop dimensions of size one."""
+    if name_of(node) not in ("view", "flatten", "unsqueeze", "squeeze", "getitem"):
+        return node
+    source = subject(node)
+    # An index that is a tensor or a list may reorder the elements.
+    if call := read(node, "getitem"):
+        index = call.other if isinstance(call.other, tuple) else (call.other,)
+        if not all(each is None or each is ... or isinstance(each, (int, slice)) for each in index):
+            return node
+    if not (is_tensor(node) and is_tensor(source)) or dtype_of(node) != dtype_of(source):
+        return node
+    sizes = (
+        [size for size in shape_of(each) if not is_literal(size, 1)] for each in (node, source)
+    )
+    return squeezed(source) if equal_sizes(*sizes) else node

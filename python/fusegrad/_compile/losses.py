@@ -1,0 +1,219 @@
+"""The rewrite of a whole sampled softmax, whose kernel reads each candidate's row only once."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .._ops.checks import accumulation_dtype
+from .dots import as_matrix, in_one_dtype, looked_up_dots
+from .lookups import Lookup
+from .rewrite import Builder, Rewrite
+from .spellings import ZEROS, cast_source, either_way, name_of, read, squeezed
+from .values import (
+    dtype_of,
+    equal_sizes,
+    example,
+    is_float,
+    is_last_dim,
+    is_literal,
+    is_tensor,
+    number,
+    shape_of,
+    trains,
+)
+
+
+@dataclass(frozen=True)
+class _Logits:
+    """`dots / temperature`, and minus infinity where `mask` holds."""
+
+    dots: Any
+    temperature: float = 1.0
+    mask: Any = None
+
+
+@dataclass(frozen=True)
+class _Candidates:
+    """Logits of positives [..., 1] before negatives [..., N], without those that collide."""
+
+    query: Node
+    lookup: Lookup
+    positives: Node
+    negatives: Node
+    temperature: float
+
+
+def _masking(node: Any) -> tuple[Any, Any] | None:
+    """The values and the mask, if `node` puts minus infinity where that holds."""
+    if (call := read(node, "masked_fill")) and is_literal(call.value, -math.inf):
+        values, mask = call.input, call.mask
+    elif (call := read(node, "where")) and is_literal(call.input, -math.inf):
+        values, mask = call.other, call.condition
+    else:
+        return None
+    is_whole = is_float(values) and is_tensor(mask) and equal_sizes(*map(shape_of, (mask, values)))
+    return (values, squeezed(mask)) if is_whole else None
+
+
+def _peeled(logits: _Logits) -> _Logits:
+    """Moves the steps that led to `logits.dots` into the other fields."""
+    node = squeezed(logits.dots)
+    if source := cast_source(node):
+        return _peeled(replace(logits, dots=source))
+    if logits.mask is None and (masking := _masking(node)):
+        return _peeled(replace(logits, dots=masking[0], mask=masking[1]))
+    steps = [(values, factor, -1) for values, factor in either_way(node, "mul")]
+    if call := read(node, "div"):
+        steps.append((call.input, call.other, 1))
+    for values, factor, power in steps:
+        if is_float(values) and 0 < (number(factor) or 0) < math.inf:
+            return _peeled(
+                _Logits(values, logits.temperature * number(factor) ** power, logits.mask)
+            )
+    return replace(logits, dots=node)
+
+
+def _joined(node: Any) -> Sequence[Node] | None:
+    """A column and what follows it, if `node` joins them along its last dimension."""
+    call = read(node, "cat")
+    if not call or not isinstance(call.tensors, (tuple, list)) or len(call.tensors) != 2:
+        return None
+    fits = all(is_tensor(each) and is_last_dim(call.dim, each) for each in call.tensors)
+    return call.tensors if fits and is_literal(shape_of(call.tensors[0])[-1], 1) else None
+
+
+def _after_a_false_column(mask: Any) -> Any:
+    if (call := read(mask, "pad")) and call.pad in ((1, 0), [1, 0]) and call.mode == "constant":
+        return None if call.value else call.input
+    parts = _joined(mask)
+    return parts[1] if parts and name_of(parts[0]) in ZEROS else None
+
+
+def _marks_collisions(mask: Any, positives: Node, negatives: Node) -> bool:
+    return any(
+        ids is negatives
+        and squeezed(column) is squeezed(positives)
+        and equal_sizes(shape_of(column), [*shape_of(negatives)[:-1], 1])
+        for ids, column in either_way(mask, "eq")
+    )
+
+
+def _from_joined_ids(logits: _Logits, shape: Sequence[Any]) -> Iterator[_Candidates]:
+    """One lookup takes the positives and the negatives."""
+    for dots, lookup in looked_up_dots(logits.dots):
+        ids = _joined(lookup.ids)
+        if not ids or dots.in_pairs or not equal_sizes(shape_of(lookup.ids), shape):
+            continue
+        if _marks_collisions(_after_a_false_column(logits.mask), ids[0], ids[1]):
+            yield _Candidates(dots.query, lookup, ids[0], ids[1], logits.temperature)
+
+
+def _from_joined_logits(logits: _Logits, shape: Sequence[Any]) -> Iterator[_Candidates]:
+    """Each has a lookup of its own."""
+    parts = _joined(logits.dots)
+    if not parts or not equal_sizes(shape_of(logits.dots), shape):
+        return
+    first, rest = (_peeled(_Logits(each, logits.temperature)) for each in parts)
+    masks_once = first.mask is None and (logits.mask is None or rest.mask is None)
+    if not masks_once or first.temperature != rest.temperature:
+        return
+    mask = rest.mask or _after_a_false_column(logits.mask)
+    for dots, lookup in looked_up_dots(rest.dots):
+        if dots.in_pairs or not equal_sizes(shape_of(lookup.ids), shape_of(parts[1])):
+            continue
+        for own_dots, own in looked_up_dots(first.dots):
+            is_alike = replace(own, ids=lookup.ids) == lookup
+            is_alike &= squeezed(own_dots.query) is squeezed(dots.query)
+            if is_alike and _marks_collisions(mask, own.ids, lookup.ids):
+                yield _Candidates(dots.query, lookup, own.ids, lookup.ids, rest.temperature)
+
+
+def _first_column_of(node: Any) -> Any:
+    call = read(node, "getitem")
+    if not call or not is_float(call.input) or not isinstance(call.other, tuple):
+        return None
+    everything = (slice(None),) * (example(call.input).dim() - 1)
+    return call.input if call.other in ((..., 0), (*everything, 0)) else None
+
+
+def _against_first_class(node: Any, reduction: str) -> Any:
+    """The logits, if `node` is `cross_entropy` of a matrix whose targets are all zero."""
+    call = read(node, "cross_entropy")
+    if not call or call.reduction != reduction:
+        return None
+    is_plain = name_of(call.target) in ZEROS and not is_float(call.target)
+    return call.input if is_plain and example(call.input).dim() == 2 else None
+
+
+def _row_losses(node: Any) -> tuple[Any, int] | None:
+    """Logits and a sign, if `node` is that times the cross-entropy of their first column."""
+    if (call := read(node, "neg")) and (inner := _row_losses(call.input)):
+        return inner[0], -inner[1]
+    if (call := read(_first_column_of(node), "log_softmax")) and is_last_dim(call.dim, call.input):
+        return call.input, -1
+    if (call := read(node, "sub")) and (total := read(call.input, "logsumexp")):
+        is_same = total.input is _first_column_of(call.other) and total.keepdim is False
+        return (total.input, 1) if is_same and is_last_dim(total.dim, total.input) else None
+    logits = _against_first_class(node, "none")
+    return (logits, 1) if logits else None
+
+
+def _reduced(node: Any, name: str) -> Any:
+    call = read(node, name)
+    return call.input if call and call.dim is None and call.dtype is None else None
+
+
+def _means(node: Node) -> Iterator[tuple[Any, int, Node | None]]:
+    """As `_row_losses`, with the weights of the mean that `node` is."""
+    if logits := _against_first_class(node, "mean"):
+        yield logits, 1, None
+    if found := _row_losses(_reduced(node, "mean")):
+        yield *found, None
+    if call := read(node, "div"):
+        for losses, weights in either_way(_reduced(call.input, "sum"), "mul"):
+            found = _row_losses(losses) if weights is _reduced(call.other, "sum") else None
+            if found and equal_sizes(shape_of(weights), shape_of(losses)):
+                yield *found, weights
+
+
+def _rewrite(node: Node, found: _Candidates, sign: int, weights: Node | None) -> Rewrite:
+    # The positives' own dots may have reshaped these in another way.
+    query, positives, lookup = squeezed(found.query), squeezed(found.positives), found.lookup
+
+    def build(builder: Builder) -> Sequence[Node]:
+        def flat(tensor: Node, dtype: torch.dtype) -> Node:
+            return builder.cast(builder.call("flatten", tensor), dtype)
+
+        rows = builder.call("reshape", query, -1, builder.call("size", lookup.table, 1))
+        queries, table = in_one_dtype(builder, rows, lookup.table, node)
+        ids = torch.promote_types(dtype_of(positives), dtype_of(found.negatives))
+        (loss,) = builder.outputs(
+            1,
+            torch.ops.fusegrad.sampled_softmax_forward.default,
+            *(queries, table, flat(positives, ids)),
+            builder.cast(as_matrix(builder, found.negatives), ids),
+            weights and flat(weights, accumulation_dtype(dtype_of(table))),
+            *(found.temperature, lookup.eps is not None, lookup.padding_idx),
+            example(node).is_cuda and trains(node) and trains(query),
+            lookup.eps or 0.0,
+        )
+        return [builder.cast(loss if sign > 0 else builder.call("neg", loss), dtype_of(node))]
+
+    mismatch = lookup.mismatch
+    if lookup.counts_from_end:
+        mismatch = "in `table[ids]`, a negative id can name the positive's row unnoticed"
+    elif trains(weights):
+        mismatch = "its weights need a gradient"
+    reads = [query, lookup.table, positives, found.negatives, weights]
+    return Rewrite("sampled_softmax_loss", [node], reads, build, mismatch)
+
+
+def loss_rewrites(node: Node) -> Iterator[Rewrite]:
+    for source, sign, weights in _means(node) if is_float(node) and not shape_of(node) else ():
+        logits, shape = _peeled(_Logits(source)), shape_of(source)
+        for found in (*_from_joined_ids(logits, shape), *_from_joined_logits(logits, shape)):
+            yield _rewrite(node, found, sign, weights)
