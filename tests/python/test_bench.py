@@ -11,7 +11,7 @@ import torch
 import fusegrad
 from fusegrad import bench
 from fusegrad.bench import _check, _embeddings, _measure, _runner, _selection
-from fusegrad.bench._model import Case, Linear, Near, Percent, Speedup, Work
+from fusegrad.bench._model import Case, Growth, Near, Percent, Speedup, Work
 from fusegrad.bench._table import table
 from fusegrad.bench._targets import judge
 
@@ -236,6 +236,13 @@ def test_a_shape_alone_times_the_norms_only():
     assert [operator.name for operator, _ in cases] == names
 
 
+def test_wall_times_are_not_held_to_the_targets(cli):
+    flags = "--op", GATE.name, "--case", "float32", "--peers", "none", "--json"
+    for extra, verdicts in [((), {"both"}), (("--wall",), set())]:
+        (result,) = json.loads(cli(*flags, *extra)[1])["results"]
+        assert (result["wall_time"], set(result["verdicts"])) == (True, verdicts)
+
+
 def test_embedding_on_a_cpu_times_backward_alone_at_each_skew(cli):
     status, out, _ = cli("--op", "embedding", "--shape", "30x8x500", "--peers", "eager", "--json")
     report = json.loads(out)
@@ -285,9 +292,9 @@ def test_wrong_gradient_of_a_table_is_caught(cli, monkeypatch, name, shape):
     [
         (Case((1,), most_bytes=1e9), 1, 9e8, {"memory": True}),
         (Case((1,), most_bytes=1e9), 1, 1e9, {"memory": False}),
-        (Case((1,), Linear("small", 10)), 99, 1001, {"forward": True, "memory": False}),
-        (Case((1,), Linear("small", 10)), 101, 999, {"forward": False, "memory": True}),
-        (Case((1,), Linear("not run", 10)), 1, 1, {"forward": None, "memory": None}),
+        (Case((1,), Growth("small", 10)), 99, 1001, {"forward": True, "memory": False}),
+        (Case((1,), Growth("small", 10)), 101, 999, {"forward": False, "memory": True}),
+        (Case((1,), Growth("not run", 10)), 1, 1, {"forward": None, "memory": None}),
     ],
 )
 def test_targets_for_memory_and_growth(case, time, peak, met):

@@ -60,6 +60,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--dtype", choices=_DTYPES, help="of --shape or --sweep (default bfloat16)")
     parser.add_argument(
+        "--wall",
+        action="store_true",
+        help="take the wall time of forward plus backward on a GPU too, without the targets",
+    )
+    parser.add_argument(
         "--device", type=_device, help="cpu, cuda or cuda:N (default: the GPU if there is one)"
     )
     parser.add_argument(
@@ -119,6 +124,9 @@ def _benchmark(arguments: argparse.Namespace) -> Report:
         names = dict.fromkeys(case.name for _, case in select(device, operators, [], shapes, dtype))
         raise _UsageError(f"--case matches none of: {', '.join(names)}")
 
+    if arguments.wall:
+        cases = [(operator, case.by_the_wall_clock()) for operator, case in cases]
+
     brief = device.type == "cpu" and not (operators or shapes or arguments.case or arguments.peers)
     if device.index is not None:
         torch.cuda.set_device(device)
@@ -128,7 +136,7 @@ def _benchmark(arguments: argparse.Namespace) -> Report:
 
 
 def _load(arguments: argparse.Namespace) -> Report:
-    for flag in ("op", "case", "dtype", "device", "peers"):
+    for flag in ("op", "case", "dtype", "wall", "device", "peers"):
         if getattr(arguments, flag):
             raise _UsageError(f"--{flag} does not apply to --load, which shows the whole run")
     try:

@@ -11,7 +11,18 @@ from torch.utils.checkpoint import checkpoint
 
 import fusegrad
 
-from ._model import Case, Linear, Operator, Percent, Problem, Speedup, Work, random_leaf
+from ._model import (
+    Case,
+    Growth,
+    Operator,
+    Percent,
+    Problem,
+    Speedup,
+    Work,
+    cancellation_in_rows,
+    random_leaf,
+    sum_eps,
+)
 
 _SKEWS = ("uniform", "zipf", "equal")
 _ZIPF_EXPONENT = 1.05
@@ -50,12 +61,8 @@ def _embedding(case: Case, device: torch.device) -> Problem:
         forward=forward if device.type == "cuda" else None,
         backward=Work(ids.nbytes + count * row_bytes + weight.nbytes),  # ids, d_y; d_weight
         # One row may sum all the ids' gradients, to nearly nothing, in a table of zeros.
-        absolute_tolerance=8 * _sum_eps(case.dtype) * math.sqrt(int(ids.bincount().max())),
+        absolute_tolerance=8 * sum_eps(case.dtype) * math.sqrt(int(ids.bincount().max())),
     )
-
-
-def _sum_eps(dtype: torch.dtype) -> float:
-    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps
 
 
 def _losses(queries: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
@@ -117,8 +124,7 @@ def _loss(case: Case, device: torch.device) -> Problem:
         definition=_loss_in_chunks,
         forward=Work(read),  # ids, queries, rows named
         backward=Work(read + queries.nbytes + weight.nbytes),  # those; d_queries, d_weight
-        # A row of width 1 normalises to its sign, so its gradient cancels to nothing.
-        absolute_tolerance=1e-3 if width < 4 else 0.0,
+        absolute_tolerance=cancellation_in_rows(width),
     )
 
 
@@ -167,7 +173,7 @@ EMBEDDINGS = (
             replace(_MOVIELENS, variant="table-first", target=None),
             Case(
                 (131_263, 256, 256_000, 128),
-                Linear(_MOVIELENS.name, factor=10),
+                Growth(_MOVIELENS.name, factor=10),
                 torch.float32,
                 wall_time=True,
                 with_peers=False,

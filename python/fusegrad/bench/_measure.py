@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ._check import check
-from ._model import Case, Function, Linear, Operator, Problem, as_tuple
+from ._model import Case, Function, Growth, Operator, Problem, as_tuple
 from ._report import Result
 from ._timing import Call, device_time_us, wall_times_us
 
@@ -170,7 +170,7 @@ def _time_on_the_host(
     def warm_up(name: str, function: Function) -> None:
         call = _call(phase, function, problem, d_outputs)
         call()
-        if on_gpu and (case.most_bytes or isinstance(case.target, Linear)):
+        if on_gpu and (case.most_bytes or isinstance(case.target, Growth)):
             inputs = sum(tensor.nbytes for tensor in problem.inputs.values())
             result["peak_bytes"][name] = inputs + _gpu_memory_growth(call)
         calls[name] = call

@@ -1,16 +1,18 @@
 """What an operator tells the benchmark: its cases, their targets and how to compute them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._ops.checks import accumulation_dtype, dtype_name
+
 Function = Callable[..., Tensor | tuple[Tensor, ...]]
 
 # Dense 16-bit matrix products on an H100, the device that the targets are stated for.
-_FLOPS_PER_SECOND = 790e12
+FLOPS_PER_SECOND = 790e12
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Near:
 
 
 @dataclass(frozen=True)
-class Linear:
+class Growth:
     """A target: at most `factor` times the time and memory of another case of the same operator."""
 
     case: str
@@ -52,7 +54,7 @@ class Case:
     """One row of the table."""
 
     shape: tuple[int, ...]
-    target: Percent | Speedup | Near | Linear | None = None
+    target: Percent | Speedup | Near | Growth | None = None
     dtype: torch.dtype = torch.bfloat16
     variant: str = ""
     # Time forward plus backward on the host's clock even on a GPU, as the CPU always does.
@@ -72,11 +74,15 @@ class Case:
 
     @property
     def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return dtype_name(self.dtype)
 
     @property
     def name(self) -> str:
         return f"{'x'.join(map(str, self.shape))} {self.dtype_name} {self.variant}".rstrip()
+
+    def by_the_wall_clock(self) -> "Case":
+        """Without its target and recorded figures, which may be of the device's time."""
+        return replace(self, wall_time=True, target=None, recorded={})
 
 
 class Work(NamedTuple):
@@ -86,7 +92,7 @@ class Work(NamedTuple):
     flops: int = 0
 
     def floor_us(self, copy_rate: float) -> float:
-        return 1e6 * max(self.bytes / copy_rate, self.flops / _FLOPS_PER_SECOND)
+        return 1e6 * max(self.bytes / copy_rate, self.flops / FLOPS_PER_SECOND)
 
 
 @dataclass(frozen=True)
@@ -150,6 +156,15 @@ class Operator:
 
 def random_leaf(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
+
+
+def sum_eps(dtype: torch.dtype) -> float:
+    return torch.finfo(accumulation_dtype(dtype)).eps
+
+
+def cancellation_in_rows(width: int) -> float:
+    """An `absolute_tolerance`: the gradient of a very narrow row's norm is nearly zero."""
+    return 1e-3 if width < 4 else 0.0
 
 
 def as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:

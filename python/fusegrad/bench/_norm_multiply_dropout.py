@@ -9,7 +9,18 @@ from torch.nn import functional
 
 import fusegrad
 
-from ._model import Case, Dropout, Near, Operator, Percent, Problem, Speedup, Work, random_leaf
+from ._model import (
+    Case,
+    Dropout,
+    Near,
+    Operator,
+    Percent,
+    Problem,
+    Speedup,
+    Work,
+    cancellation_in_rows,
+    random_leaf,
+)
 
 _RATIO = 0.1
 
@@ -58,7 +69,7 @@ def _build(case: Case, device: torch.device) -> Problem:
         forward=Work(2 * x.nbytes + y_bytes),  # x, u; y
         backward=Work(y_bytes + 4 * x.nbytes),  # d_y, x, u; d_x, d_u
         dropout=Dropout(_RATIO, kept),
-        absolute_tolerance=1e-3 if width < 4 else 0.0,
+        absolute_tolerance=cancellation_in_rows(width),
     )
 
 

@@ -8,7 +8,16 @@ from torch.nn import functional
 
 import fusegrad
 
-from ._model import Case, Operator, Percent, Problem, Speedup, Work, random_leaf
+from ._model import (
+    Case,
+    Operator,
+    Percent,
+    Problem,
+    Speedup,
+    Work,
+    cancellation_in_rows,
+    random_leaf,
+)
 
 _EPS = 1e-5
 
@@ -47,7 +56,7 @@ def _layer_norm(case: Case, device: torch.device) -> Problem:
         liger=_liger_layer_norm,
         forward=Work(2 * x.nbytes),  # x; y
         backward=Work(3 * x.nbytes),  # d_y, x; d_x
-        absolute_tolerance=1e-3 if row[0] < 4 else 0.0,
+        absolute_tolerance=cancellation_in_rows(row[0]),
     )
 
 
@@ -62,7 +71,7 @@ def _rms_norm(case: Case, device: torch.device) -> Problem:
         liger=_liger_rms_norm,
         forward=Work(2 * x.nbytes),  # x; y
         backward=Work(3 * x.nbytes),  # d_y, x; d_x
-        absolute_tolerance=1e-3 if row[0] < 4 else 0.0,
+        absolute_tolerance=cancellation_in_rows(row[0]),
     )
 
 
@@ -82,7 +91,7 @@ def _add_norm(case: Case, device: torch.device) -> Problem:
         liger=_liger_add_norm,
         forward=Work(4 * x.nbytes),  # x, residual; y, total
         backward=Work(4 * x.nbytes),  # d_y, d_total, total; one gradient for both inputs
-        absolute_tolerance=1e-3 if row[0] < 4 else 0.0,
+        absolute_tolerance=cancellation_in_rows(row[0]),
     )
 
 

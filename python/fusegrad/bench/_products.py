@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import fusegrad
 
-from ._model import Case, Function, Operator, Problem, Speedup, Work, random_leaf
+from ._model import Case, Function, Operator, Problem, Speedup, Work, random_leaf, sum_eps
 
 Shape = tuple[int, ...]
 
@@ -115,7 +115,6 @@ def _product(given: Case, device: torch.device) -> Problem:
     if case.bias:
         inputs["bias"] = random_leaf(case.other[:1], case.dtype, device)
     ours, formula, equation = _functions(case)
-    sum_eps = torch.finfo(torch.promote_types(case.dtype, torch.float32)).eps
     return Problem(
         inputs=inputs,
         row_inputs=_row_inputs(case),
@@ -125,7 +124,9 @@ def _product(given: Case, device: torch.device) -> Problem:
         forward=case.forward,
         backward=case.backward,
         # A lone sum may cancel to nearly nothing, and has no neighbours to set the scale.
-        absolute_tolerance=0.0 if case.result else 2 * sum_eps * math.sqrt(case.shape[0]),
+        absolute_tolerance=0.0
+        if case.result
+        else 2 * sum_eps(case.dtype) * math.sqrt(case.shape[0]),
     )
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ._model import Case, Linear, Near, Percent, Speedup
+from ._model import Case, Growth, Near, Percent, Speedup
 from ._report import Result, Verdict
 
 
@@ -19,10 +19,10 @@ def judge(case: Case, result: Result, earlier: Sequence[Result]) -> dict[str, Ve
                 verdicts[phase] = _near(near, result, phase, earlier)
             case Speedup() as speedup if speedup.phase in (None, phase):
                 verdicts[phase] = _speedup(speedup, result, phase)
-            case Linear() as linear:
-                other = _baseline(linear.case, result, earlier)
+            case Growth() as growth:
+                other = _baseline(growth.case, result, earlier)
                 base = other and other["time_us"]["fusegrad"][phase]
-                verdicts[phase] = _growth(linear, result["time_us"]["fusegrad"][phase], base)
+                verdicts[phase] = _growth(growth, result["time_us"]["fusegrad"][phase], base)
     if peak := result.get("peak_bytes", {}).get("fusegrad"):
         if case.most_bytes:
             verdicts["memory"] = Verdict(
@@ -30,7 +30,7 @@ def judge(case: Case, result: Result, earlier: Sequence[Result]) -> dict[str, Ve
                 measured=f"{peak / 1e9:.2f} GB",
                 met=peak < case.most_bytes,
             )
-        elif isinstance(case.target, Linear):
+        elif isinstance(case.target, Growth):
             other = _baseline(case.target.case, result, earlier)
             verdicts["memory"] = _growth(
                 case.target, peak, other and other["peak_bytes"]["fusegrad"]
@@ -45,7 +45,7 @@ def _baseline(case: str, result: Result, earlier: Sequence[Result]) -> Result | 
     return None
 
 
-def _growth(target: Linear, value: float, base: float | None) -> Verdict:
+def _growth(target: Growth, value: float, base: float | None) -> Verdict:
     wanted = f"at most {target.factor:g}x {target.case}"
     if base is None:
         return Verdict(target=wanted, measured="", met=None)
