@@ -119,7 +119,9 @@ def sampled_softmax_loss(
     queries, weight, positives, negatives, *, temperature=1.0, weights=None, **options
 ):
     positive = embedding_dot(queries, weight, positives[:, None], **options)
-    margins = (embedding_dot(queries, weight, negatives, **options) - positive) / temperature
+    # In parts, since a repeated negative's equal terms would drift in one long sum.
+    dots = [embedding_dot(queries, weight, part, **options) for part in negatives.split(16, 1)]
+    margins = (torch.cat(dots, 1) - positive) / temperature
     losses = (margins.exp() * (negatives != positives[:, None])).sum(1).log1p()
     return losses.mean() if weights is None else (losses * weights).sum() / weights.sum()
 
