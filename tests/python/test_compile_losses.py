@@ -7,6 +7,7 @@ from compiling import Rewritten, leaves
 
 INF = torch.inf
 FOUND = ["sampled_softmax_loss"]
+CROSS_ENTROPY = torch.nn.CrossEntropyLoss()
 
 
 def dots(q, w, ids, eps=1.5):
@@ -53,11 +54,17 @@ def weighted(logits, weights):
     return (weights * -F.log_softmax(logits, dim=-1)[..., 0]).sum() / weights.sum()
 
 
+def first(logits):
+    return logits.new_zeros(logits.shape[:-1].numel(), dtype=torch.long)
+
+
 LOGITS = [usual, apart, masked_by_cat, masked_last]
 LOSSES = {
     "weighted": weighted,
     "masked": lambda x, weights: weighted(x, weights > 0.3),
     "negated last": lambda x, _: -x.log_softmax(1)[:, 0].mean(),
+    "negated sum": lambda x, w: -(x.log_softmax(1, dtype=x.dtype)[:, 0] * w).sum() / w.sum(),
+    "a module": lambda x, _: CROSS_ENTROPY(x, first(x)),
     "logsumexp": lambda x, _: torch.mean(x.logsumexp(1) - x[:, 0]),
     "cross_entropy": lambda x, _: F.cross_entropy(x, x.new_zeros(len(x), dtype=torch.long)),
     "cross_entropy of rows": lambda x, weights: (
@@ -98,6 +105,35 @@ def test_any_rank_and_size_in_one_graph(device):
     assert (report.replaced, report.graphs) == (FOUND, 1)
 
 
+def test_logits_that_are_flattened(device):
+    function = rewritten(usual, lambda x, _: F.cross_entropy(x.flatten(0, 1), first(x)))
+    assert function.assert_same(*arguments(device, (2, 3))).replaced == FOUND
+
+
+def at_temperature(q, w, p, n, weights, temperature):
+    return weighted(
+        (joined_dots(q, w, p, n) / temperature).masked_fill(collisions(p, n), -INF), weights
+    )
+
+
+def test_a_schedule_of_temperatures_takes_one_more_graph(device):
+    function = Rewritten(at_temperature, then="aot_eager")
+    for temperature in (0.5, 0.4, 0.3):
+        report = function.assert_same(*arguments(device), temperature)
+    assert (report.replaced, report.graphs) == (FOUND * 2, 2)
+
+
+def test_a_learned_temperature(device):
+    function, (temperature,) = Rewritten(at_temperature), leaves((), device=device)
+    assert function.assert_same(*arguments(device), 1 + temperature.abs()).replaced == FOUND
+
+
+def test_a_variable_temperature_does_not_round_the_queries():
+    function = Rewritten(at_temperature)
+    function(*arguments(dtype=torch.bfloat16), torch.tensor(0.3))
+    assert function.report.replaced == ["embedding_dot"]
+
+
 def test_under_autocast(device):
     def logits(*given):
         with torch.autocast(device, torch.bfloat16):
@@ -125,6 +161,12 @@ OTHERS = {
     "two queries": (lambda q, *given: apart(q, *given, own_query=q.flip(0)), mean),
     "two tables": (lambda q, w, p, n: apart(q, w, p, n, own_table=w * 2), mean),
     "softmax down the columns": (usual, lambda x, _: x.log_softmax(0)[:, 0].mean()),
+    "a class weight": (usual, lambda x, _: F.cross_entropy(x, first(x), x.new_ones(7).cumsum(0))),
+    "smoothing": (
+        lambda q, w, p, n: usual(q, w, p, (p[:, None] + 1 + n % 6) % 7),
+        lambda x, _: F.cross_entropy(x, first(x), label_smoothing=0.1),
+    ),
+    "other rows": (usual, lambda x, _: mean(x.view(3, 14), _)),
     "a sum": (usual, lambda x, _: x.log_softmax(1)[:, 0].sum()),
     "another divisor": (usual, lambda x, w: (x.log_softmax(1)[:, 0] * w).sum() / (w + 1).sum()),
     "logits that are returned": (usual, lambda x, _: (mean(x, _), x.exp())),

@@ -12,11 +12,12 @@ from .._ops.checks import accumulation_dtype
 from .dots import as_matrix, in_one_dtype, looked_up_dots
 from .lookups import Lookup
 from .rewrite import Builder, Rewrite
-from .spellings import ZEROS, cast_source, either_way, name_of, read, squeezed
+from .spellings import ZEROS, cast_source, either_way, name_of, read, squeezed, subject
 from .values import (
     dtype_of,
     equal_sizes,
     example,
+    has_shape,
     is_float,
     is_last_dim,
     is_literal,
@@ -29,10 +30,11 @@ from .values import (
 
 @dataclass(frozen=True)
 class _Logits:
-    """`dots / temperature`, and minus infinity where `mask` holds."""
+    """`dots` after each of `scalings`, and minus infinity where `mask` holds."""
 
     dots: Any
-    temperature: float = 1.0
+    # Pairs of "mul" or "div" and a scalar.
+    scalings: tuple[tuple[str, Any], ...] = ()
     mask: Any = None
 
 
@@ -44,7 +46,7 @@ class _Candidates:
     lookup: Lookup
     positives: Node
     negatives: Node
-    temperature: float
+    scalings: tuple[tuple[str, Any], ...]
 
 
 def _masking(node: Any) -> tuple[Any, Any] | None:
@@ -59,6 +61,13 @@ def _masking(node: Any) -> tuple[Any, Any] | None:
     return (values, squeezed(mask)) if is_whole else None
 
 
+def _is_scale(factor: Any) -> bool:
+    """One that is a node stays unread: a guard would compile anew at each step of a schedule."""
+    if isinstance(factor, Node):
+        return isinstance(example(factor), (torch.SymInt, torch.SymFloat)) or has_shape(factor, [])
+    return isinstance(factor, (int, float)) and 0 < factor < math.inf
+
+
 def _peeled(logits: _Logits) -> _Logits:
     """Moves the steps that led to `logits.dots` into the other fields."""
     node = squeezed(logits.dots)
@@ -66,14 +75,12 @@ def _peeled(logits: _Logits) -> _Logits:
         return _peeled(replace(logits, dots=source))
     if logits.mask is None and (masking := _masking(node)):
         return _peeled(replace(logits, dots=masking[0], mask=masking[1]))
-    steps = [(values, factor, -1) for values, factor in either_way(node, "mul")]
+    steps = [("mul", *pair) for pair in either_way(node, "mul")]
     if call := read(node, "div"):
-        steps.append((call.input, call.other, 1))
-    for values, factor, power in steps:
-        if is_float(values) and 0 < (number(factor) or 0) < math.inf:
-            return _peeled(
-                _Logits(values, logits.temperature * number(factor) ** power, logits.mask)
-            )
+        steps.append(("div", call.input, call.other))
+    for name, values, factor in steps:
+        if is_float(values) and _is_scale(factor):
+            return _peeled(_Logits(values, (*logits.scalings, (name, factor)), logits.mask))
     return replace(logits, dots=node)
 
 
@@ -109,7 +116,7 @@ def _from_joined_ids(logits: _Logits, shape: Sequence[Any]) -> Iterator[_Candida
         if not ids or dots.in_pairs or not equal_sizes(shape_of(lookup.ids), shape):
             continue
         if _marks_collisions(_after_a_false_column(logits.mask), ids[0], ids[1]):
-            yield _Candidates(dots.query, lookup, ids[0], ids[1], logits.temperature)
+            yield _Candidates(dots.query, lookup, ids[0], ids[1], logits.scalings)
 
 
 def _from_joined_logits(logits: _Logits, shape: Sequence[Any]) -> Iterator[_Candidates]:
@@ -117,9 +124,9 @@ def _from_joined_logits(logits: _Logits, shape: Sequence[Any]) -> Iterator[_Cand
     parts = _joined(logits.dots)
     if not parts or not equal_sizes(shape_of(logits.dots), shape):
         return
-    first, rest = (_peeled(_Logits(each, logits.temperature)) for each in parts)
+    first, rest = (_peeled(_Logits(each, logits.scalings)) for each in parts)
     masks_once = first.mask is None and (logits.mask is None or rest.mask is None)
-    if not masks_once or first.temperature != rest.temperature:
+    if not masks_once or first.scalings != rest.scalings:
         return
     mask = rest.mask or _after_a_false_column(logits.mask)
     for dots, lookup in looked_up_dots(rest.dots):
@@ -129,7 +136,7 @@ def _from_joined_logits(logits: _Logits, shape: Sequence[Any]) -> Iterator[_Cand
             is_alike = replace(own, ids=lookup.ids) == lookup
             is_alike &= squeezed(own_dots.query) is squeezed(dots.query)
             if is_alike and _marks_collisions(mask, own.ids, lookup.ids):
-                yield _Candidates(dots.query, lookup, own.ids, lookup.ids, rest.temperature)
+                yield _Candidates(dots.query, lookup, own.ids, lookup.ids, rest.scalings)
 
 
 def _first_column_of(node: Any) -> Any:
@@ -145,7 +152,10 @@ def _against_first_class(node: Any, reduction: str) -> Any:
     call = read(node, "cross_entropy")
     if not call or call.reduction != reduction:
         return None
-    is_plain = name_of(call.target) in ZEROS and not is_float(call.target)
+    if name_of(call.target) not in ZEROS or is_float(call.target):
+        return None
+    is_plain = call.weight is None and call.size_average is None and call.reduce is None
+    is_plain &= number(call.label_smoothing) == 0 and number(call.ignore_index) not in (0, None)
     return call.input if is_plain and example(call.input).dim() == 2 else None
 
 
@@ -174,15 +184,29 @@ def _means(node: Node) -> Iterator[tuple[Any, int, Node | None]]:
     if found := _row_losses(_reduced(node, "mean")):
         yield *found, None
     if call := read(node, "div"):
-        for losses, weights in either_way(_reduced(call.input, "sum"), "mul"):
+        total, sign = (minus.input, -1) if (minus := read(call.input, "neg")) else (call.input, 1)
+        for losses, weights in either_way(_reduced(total, "sum"), "mul"):
             found = _row_losses(losses) if weights is _reduced(call.other, "sum") else None
             if found and equal_sizes(shape_of(weights), shape_of(losses)):
-                yield *found, weights
+                yield found[0], sign * found[1], weights
+
+
+def _before_flattening(node: Node) -> Node:
+    """Looks through a view that keeps the rows, as `cross_entropy` makes people write."""
+    if name_of(node) not in ("view", "flatten") or dtype_of(subject(node)) != dtype_of(node):
+        return node
+    return subject(node) if equal_sizes(shape_of(subject(node))[-1:], shape_of(node)[-1:]) else node
 
 
 def _rewrite(node: Node, found: _Candidates, sign: int, weights: Node | None) -> Rewrite:
     # The positives' own dots may have reshaped these in another way.
     query, positives, lookup = squeezed(found.query), squeezed(found.positives), found.lookup
+    # The operator's temperature is a constant, so one that varies scales the queries instead.
+    variable = [each for each in found.scalings if isinstance(each[1], Node)]
+    constant = [each for each in found.scalings if each not in variable]
+    temperature = math.prod(each if name == "div" else 1 / each for name, each in constant)
+    factors = [factor for _, factor in variable]
+    tensors = list(filter(is_tensor, factors))
 
     def build(builder: Builder) -> Sequence[Node]:
         def flat(tensor: Node, dtype: torch.dtype) -> Node:
@@ -190,6 +214,8 @@ def _rewrite(node: Node, found: _Candidates, sign: int, weights: Node | None) ->
 
         rows = builder.call("reshape", query, -1, builder.call("size", lookup.table, 1))
         queries, table = in_one_dtype(builder, rows, lookup.table, node)
+        for name, factor in variable:
+            queries = builder.call(name, queries, factor)
         ids = torch.promote_types(dtype_of(positives), dtype_of(found.negatives))
         (loss,) = builder.outputs(
             1,
@@ -197,8 +223,8 @@ def _rewrite(node: Node, found: _Candidates, sign: int, weights: Node | None) ->
             *(queries, table, flat(positives, ids)),
             builder.cast(as_matrix(builder, found.negatives), ids),
             weights and flat(weights, accumulation_dtype(dtype_of(table))),
-            *(found.temperature, lookup.eps is not None, lookup.padding_idx),
-            example(node).is_cuda and trains(node) and trains(query),
+            *(float(temperature), lookup.eps is not None, lookup.padding_idx),
+            example(node).is_cuda and trains(node) and any(map(trains, [query, *tensors])),
             lookup.eps or 0.0,
         )
         return [builder.cast(loss if sign > 0 else builder.call("neg", loss), dtype_of(node))]
@@ -208,12 +234,15 @@ def _rewrite(node: Node, found: _Candidates, sign: int, weights: Node | None) ->
         mismatch = "in `table[ids]`, a negative id can name the positive's row unnoticed"
     elif trains(weights):
         mismatch = "its weights need a gradient"
-    reads = [query, lookup.table, positives, found.negatives, weights]
+    elif variable and torch.promote_types(dtype_of(query), dtype_of(lookup.table)).itemsize == 2:
+        mismatch = "its temperature is not a constant, and would round the 16-bit queries"
+    reads = [query, lookup.table, positives, found.negatives, weights, *factors]
     return Rewrite("sampled_softmax_loss", [node], reads, build, mismatch)
 
 
 def loss_rewrites(node: Node) -> Iterator[Rewrite]:
     for source, sign, weights in _means(node) if is_float(node) and not shape_of(node) else ():
-        logits, shape = _peeled(_Logits(source)), shape_of(source)
+        rows = _before_flattening(source)
+        logits, shape = _peeled(_Logits(rows)), shape_of(rows)
         for found in (*_from_joined_ids(logits, shape), *_from_joined_logits(logits, shape)):
             yield _rewrite(node, found, sign, weights)
