@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <vector>
 
 #include "fusegrad/norm.h"
@@ -261,6 +262,11 @@ class Planner {
     double rate = held / (kPacksOfOverhead + packs);
     // So few lanes come back to each cache line many times.
     if (lanes < packs) rate /= 2;
+    if (plan.storage == Storage::kCluster) {
+      // More blocks on the others do not make up for multiprocessors that this size leaves idle.
+      const int size = plan.launch.cluster_size;
+      rate *= std::sqrt(static_cast<double>(gpu_.clusters[size] * size) / gpu_.multiprocessors);
+    }
     if (problem_.backward) {
       // A warp of many rotated rows, which lie apart, writes many partial sectors.
       if (plan.kernel.rotates && lanes <= 2 * packs) rate /= 2;
@@ -318,6 +324,10 @@ class Planner {
 };
 
 bool repays_rotation(const Problem& problem) {
+  // Backward does better on pairs of columns, while they keep most of half a warp busy.
+  const bool fills_lanes =
+      problem.width > 3 * kWidestUnrotated && problem.width < 4 * kWidestUnrotated;
+  if (problem.backward && problem.widest_access > 1 && fills_lanes) return false;
   return problem.width > (problem.backward ? 2 : 1) * kWidestUnrotated &&
          problem.rows >= kFewestRowsRotated &&
          problem.rows * problem.width >= kFewestElementsRotated;

@@ -69,6 +69,14 @@ TEST(GpuPlanner, StorageFollowsTheWidthAndTheChip) {
   EXPECT_EQ(plan(problem(4096, 65536, true), kA100).storage, Storage::kSplit);
 }
 
+TEST(GpuPlanner, PrefersClustersThatLeaveFewMultiprocessorsIdle) {
+  for (const int64_t width : {114688, 147456, 180224}) {
+    const GpuPlan chosen = plan_for_gpu(problem(1024, width),
+                                        gpu::kernels<layer_norm::Forward>(DType::kBFloat16), kH100);
+    EXPECT_GE(kH100.clusters[chosen.grid.tiles] * chosen.grid.tiles, 112) << describe(chosen);
+  }
+}
+
 TEST(GpuPlanner, NarrowRowsShareAWarp) {
   const GpuPlan narrow = plan(problem(1 << 20, 64));
   EXPECT_LT(narrow.launch.threads_x, kWarpSize);
@@ -102,6 +110,8 @@ TEST(GpuPlanner, RotatesLargeProblemsWhoseOperandsShareASkew) {
   EXPECT_EQ(plan_of(1 << 16, 1023).grid.row_blocks % kPackSize, 0);
   EXPECT_FALSE(plan_of(1 << 16, 1023, false).kernel.rotates);
   EXPECT_FALSE(plan_of(1 << 16, 1024).kernel.rotates);
+  EXPECT_TRUE(plan_of(1 << 16, 251).kernel.rotates);
+  EXPECT_FALSE(plan_of(1 << 16, 250).kernel.rotates);
   EXPECT_FALSE(plan_of(64, 1023).kernel.rotates);
   EXPECT_FALSE(plan_of(1 << 20, 63).kernel.rotates);
   EXPECT_FALSE(plan_of(1 << 10, 1000001).kernel.rotates);
@@ -124,6 +134,7 @@ TEST(CpuPlanner, NeverExceedsTheMachinesInstructionSet) {
 
 TEST(Preferences, RefuseAnUnknownChoice) {
   EXPECT_THROW(preferences_in(Choices("storage=tape")), std::invalid_argument);
+  EXPECT_THROW(preferences_in(Choices("tiles=x")), std::invalid_argument);
   EXPECT_THROW(Choices("colour=red"), std::invalid_argument);
 }
 
