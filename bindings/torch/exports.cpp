@@ -67,9 +67,11 @@ FUSEGRAD_EXPORT const char* fusegrad_product_speedup(const char* dtype_name, con
                                                      int on_gpu) {
   return answer([&] {
     using namespace fusegrad;
-    return text(
-        matmul::expected_speedup({float_named(dtype_name), sizes_in(a), sizes_in(b), is_linear != 0,
-                                  (wanted & 1) != 0, (wanted & 2) != 0, (wanted & 4) != 0},
-                                 on_gpu != 0 ? Device::kCuda : Device::kCpu));
+    const DType dtype = float_named(dtype_name);
+    const auto machine =
+        matmul::Machine::of({.device = on_gpu != 0 ? Device::kCuda : Device::kCpu}, dtype);
+    return text(matmul::expected_speedup({dtype, sizes_in(a), sizes_in(b), is_linear != 0,
+                                          (wanted & 1) != 0, (wanted & 2) != 0, (wanted & 4) != 0},
+                                         machine));
   });
 }

@@ -31,7 +31,7 @@ Call::Call(Check check, const Context& context, const Gemm& gemm, Named a, Named
       b_(b),
       staging_(check, context),
       product_(a.factor.dtype, a.factor.sizes, b.factor.sizes, b_is_transposed),
-      machine_(context, a.factor.dtype) {
+      machine_(Machine::of(context, a.factor.dtype)) {
   check(static_cast<bool>(gemm), "gemm must be a function, but is empty");
 }
 

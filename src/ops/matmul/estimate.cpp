@@ -83,8 +83,7 @@ double plain_time(Outline outline, const Machine& machine) {
 
 }  // namespace
 
-double expected_speedup(const Outline& outline, Device device) {
-  const Machine machine({.device = device}, outline.dtype);
+double expected_speedup(const Outline& outline, const Machine& machine) {
   return plain_time(outline, machine) / planned_time(outline, machine);
 }
 

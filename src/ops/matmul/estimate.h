@@ -1,8 +1,8 @@
 // Whether a product is worth taking from a framework, judged from its shapes alone.
 #pragma once
 
-#include "fusegrad/context.h"
 #include "fusegrad/tensor.h"
+#include "ops/matmul/machine.h"
 
 namespace fusegrad::matmul {
 
@@ -19,6 +19,6 @@ struct Outline {
 
 // Of the planned forward and backward, over plain GEMMs on operands that are expanded to the whole
 // batch. The planned time includes the host's for the calls.
-double expected_speedup(const Outline& outline, Device device);
+double expected_speedup(const Outline& outline, const Machine& machine);
 
 }  // namespace fusegrad::matmul

@@ -11,11 +11,9 @@ namespace fusegrad::matmul {
 
 // Times are in microseconds.
 struct Machine {
-  // For the current GPU, or the CPU, whose thread count plays no part.
-  Machine(const Context& context, DType dtype)
-      : gpu(cuda::profile_for(context)),
-        element_bytes(size_of(dtype)),
-        lacks_multiply(gpu == nullptr && cpu_lacks_multiply(dtype)) {
+  // A null `gpu` means the CPU, whose thread count plays no part.
+  Machine(const GpuProfile* gpu, DType dtype, bool lacks_multiply = false)
+      : gpu(gpu), element_bytes(size_of(dtype)), lacks_multiply(lacks_multiply) {
     if (gpu == nullptr) return;
     // Those of an H100's multiprocessor. float32 is reckoned at TF32's rate.
     bytes_per_time = 22e3 * gpu->multiprocessors;
@@ -24,6 +22,12 @@ struct Machine {
                                                     : 0.2e6) *
                         gpu->multiprocessors;
     launch_time = 3;
+  }
+
+  // The current GPU, or this CPU.
+  static Machine of(const Context& context, DType dtype) {
+    return {cuda::profile_for(context), dtype,
+            context.device == Device::kCpu && cpu_lacks_multiply(dtype)};
   }
 
   [[nodiscard]] double time_to_move(double elements) const {
@@ -35,7 +39,6 @@ struct Machine {
     return launch_time + time_to_move(elements);
   }
 
-  // Null for the CPU.
   const GpuProfile* gpu;
   int element_bytes;
   // A CPU that has no instructions to multiply this 16-bit dtype.
