@@ -15,7 +15,8 @@
 #include "core/floats.h"
 
 // Each build of this file has its own namespace, so the linker cannot mix them.
-namespace fusegrad::inline FUSEGRAD_ISA_NAMESPACE {
+namespace fusegrad {
+inline namespace FUSEGRAD_ISA_NAMESPACE {
 
 inline constexpr Isa kIsa = static_cast<Isa>(FUSEGRAD_ISA);
 inline constexpr int kVectorBytes = 16 << FUSEGRAD_ISA;
@@ -212,4 +213,5 @@ FUSEGRAD_INLINE void for_each_vector(int64_t begin, int64_t end, Visit visit) {
   if (begin < end) visit(begin, static_cast<int>(end - begin));
 }
 
-}  // namespace fusegrad::inline FUSEGRAD_ISA_NAMESPACE
+}  // namespace FUSEGRAD_ISA_NAMESPACE
+}  // namespace fusegrad
