@@ -13,6 +13,28 @@ namespace FUSEGRAD_ISA_NAMESPACE {
 // Sums run over this many columns in the accumulation type, and across chunks in double.
 inline constexpr int64_t kChunk = 1024;
 
+// A sum in three parts that take turns, so that an addition need not wait for the one before it.
+template <class Real>
+class Sum {
+ public:
+  using Value = Pack<Real>;
+
+  FUSEGRAD_INLINE void add(Value term) { pass_on(next_ + term); }
+  FUSEGRAD_INLINE void add_product(Value a, Value b) { pass_on(fma(a, b, next_)); }
+  [[nodiscard]] FUSEGRAD_INLINE Real total() const { return (next_ + later_ + last_).total(); }
+
+ private:
+  FUSEGRAD_INLINE void pass_on(Value sum) {
+    next_ = later_;
+    later_ = last_;
+    last_ = sum;
+  }
+
+  Value next_;
+  Value later_;
+  Value last_;
+};
+
 FUSEGRAD_INLINE Span tile_of(const Norm& norm, const Grid& grid, int64_t row, int64_t group,
                              int tile) {
   const int64_t first = group * norm.width;
@@ -31,22 +53,22 @@ FUSEGRAD_INLINE Moments<double> moments_of(const Program& program, const Norm& n
     const auto count = static_cast<double>(chunk.end - begin);
     const double inverse_count = 1 / count;
 
-    Value sum;
+    Sum<Real> sum;
     Vector<Real>* source = sources;
     for_each_vector<T>(norm, chunk, [&](const auto& at) {
       const Value value = program.source(at, program.prepare(at, program.load(at)));
-      sum = sum + value;
+      sum.add(value);
       *source++ = value.lanes;
     });
     const Real pivot = norm.centered ? sum.total() * static_cast<Real>(inverse_count) : 0;
 
-    Value distances;
-    Value squares;
+    Sum<Real> distances;
+    Sum<Real> squares;
     source = sources;
     for_each_vector<T>(norm, chunk, [&](const auto& at) {
       const Value distance = at.live(Value(*source++) - pivot);
-      distances = distances + distance;
-      squares = fma(distance, distance, squares);
+      distances.add(distance);
+      squares.add_product(distance, distance);
     });
     moments.merge(Moments<double>::around(pivot, count, inverse_count, distances.total(),
                                           squares.total(), norm.centered));
