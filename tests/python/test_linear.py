@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from products import exact, orders, random, step
+from products import assert_matches, exact, orders, random, step
 from torch.nn import functional
 
 import fusegrad
@@ -68,3 +68,14 @@ def test_module_exports_with_any_row_count():
     exported = torch.export.export(layer, (torch.randn(3, 6),), dynamic_shapes=({0: rows},))
     x = torch.randn(11, 6)
     torch.testing.assert_close(exported.module()(x), functional.linear(x, layer.weight, layer.bias))
+
+
+@pytest.mark.usefixtures("_blas_sums_in_float32")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("outputs", [1, 2, 3])
+def test_a_narrow_head_is_rounded_once(device, dtype, outputs):
+    for rows, inputs in [(1, 64), (3, 256), (8, 24), (64, 50), (1000, 256)]:
+        for layout in ["contiguous", "reversed dims", "offset"]:
+            parameters = [random(shape, dtype, device) for shape in [(outputs, inputs), (outputs,)]]
+            x = random((rows, inputs), dtype, device, layout)
+            assert_matches("linear", [x, *parameters], note=f"{rows}x{inputs} {layout}")

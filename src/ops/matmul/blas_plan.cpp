@@ -143,6 +143,12 @@ double time_of(const Plan& plan, const Contraction& problem, const Machine& mach
          machine.time_of_pass(static_cast<double>(partials) * (machine.element_bytes == 2 ? 3 : 1));
 }
 
+// With so few aligned columns, the vendor's 16-bit kernels round a sum before they add its bias.
+bool pads_for_bias(const Contraction& problem, const Machine& machine) {
+  return problem.bias != nullptr && machine.gpu != nullptr && machine.element_bytes == 2 &&
+         problem.n.size < 8 && problem.k.size % 8 == 0;
+}
+
 // Fills in the copies, the padding and the time.
 void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
   const bool is_narrow = machine.element_bytes == 2;
@@ -154,8 +160,9 @@ void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
     const auto lacking = std::ranges::count(plan.batch, 0, tensor);
     if (lacking != 0 && (lacking != std::ssize(plan.batch) || is_limited)) return;
   }
-  const bool minds_alignment =
-      is_narrow && machine.gpu != nullptr && !plan.m.empty() && !plan.n.empty() && !plan.k.empty();
+  const bool pads = pads_for_bias(problem, machine);
+  const bool minds_alignment = pads || (is_narrow && machine.gpu != nullptr && !plan.m.empty() &&
+                                        !plan.n.empty() && !plan.k.empty());
   const Layout layouts[]{{plan, &Axis::a, problem.a, minds_alignment},
                          {plan, &Axis::b, problem.b, minds_alignment},
                          {plan, &Axis::c, problem.c, minds_alignment}};
@@ -177,10 +184,10 @@ void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
   aligned.copies[1] |= aligned.padded_n != n;
   aligned.copies[2] |= aligned.padded_m != m;
   aligned.microseconds = time_of(aligned, problem, machine, 8);
-  // From a misaligned address, the vendor's GEMM rounds the product before it adds a bias.
+  // From a misaligned address too, the product would be rounded before its bias is added.
   const auto addresses =
       reinterpret_cast<uintptr_t>(problem.a) | reinterpret_cast<uintptr_t>(problem.b);
-  const bool must_align = problem.bias != nullptr && addresses % 16 != 0;
+  const bool must_align = pads || (problem.bias != nullptr && addresses % 16 != 0);
   if (must_align || 1.1 * aligned.microseconds < plan.microseconds) plan = std::move(aligned);
 }
 
@@ -201,7 +208,9 @@ std::optional<GemmCall::Matrices> matrices_of(const Plan& plan, int64_t Axis::*t
   const auto column = stride_of(column_axes, tensor);
   if (!batch || !row || !column || *batch < 0) return std::nullopt;
   const int64_t rows = Contraction::size_of(row_axes);
-  const int64_t columns = Contraction::size_of(column_axes);
+  // A single column has a stride that matters once it is padded.
+  const int64_t columns =
+      std::max(Contraction::size_of(column_axes), tensor == &Axis::a ? 1 : plan.padded_n);
   if ((columns == 1 || *column == 1) && (rows == 1 || *row >= columns)) {
     return GemmCall::Matrices{nullptr, *batch, rows == 1 ? columns : *row, 1};
   }
@@ -235,7 +244,7 @@ Plan plan_for(const Contraction& problem, const Machine& machine, const Choices&
     }
     if (!possible) continue;
     if (problem.m.size > 1) plan.m.push_back(problem.m);
-    if (problem.n.size > 1) plan.n.push_back(problem.n);
+    if (problem.n.size > 1 || pads_for_bias(problem, machine)) plan.n.push_back(problem.n);
     if (problem.k.size > 1) plan.k.push_back(problem.k);
     assess(plan, problem, machine);
     const std::pair rank{!as_wanted, plan.microseconds};
