@@ -79,3 +79,10 @@ def test_a_narrow_head_is_rounded_once(device, dtype, outputs):
             parameters = [random(shape, dtype, device) for shape in [(outputs, inputs), (outputs,)]]
             x = random((rows, inputs), dtype, device, layout)
             assert_matches("linear", [x, *parameters], note=f"{rows}x{inputs} {layout}")
+
+
+@pytest.mark.usefixtures("_blas_sums_in_float32")
+def test_the_portable_path_rounds_once_with_a_strided_bias(device):
+    x, weight = (random(shape, torch.float16, device) for shape in [(16, 8), (24, 8)])
+    with fusegrad.portable():
+        assert_matches("linear", [x, weight, random((24,), torch.float16, device, "every other")])

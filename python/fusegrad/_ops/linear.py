@@ -53,8 +53,9 @@ def _rows(tensor: Tensor) -> Tensor:
 
 def _forward_formula(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     shape = _checked_shape(input, weight, bias)
+    # Only to a matrix, and from a contiguous bias, does PyTorch add before it rounds.
+    bias = None if bias is None else bias.contiguous()
     with in_own_dtype(input):
-        # Only for a matrix is PyTorch sure to add the bias before it rounds.
         return functional.linear(_rows(input), weight, bias).reshape(shape).contiguous()
 
 
