@@ -1,7 +1,10 @@
 """What `linear` adds to the products: its rarer forms, float32 parameters, and the module."""
 
+import itertools
+
 import pytest
 import torch
+from inputs import on_path
 from products import assert_matches, exact, orders, random, step
 from torch.nn import functional
 
@@ -72,13 +75,17 @@ def test_module_exports_with_any_row_count():
 
 @pytest.mark.usefixtures("_blas_sums_in_float32")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("outputs", [1, 2, 3])
-def test_a_narrow_head_is_rounded_once(device, dtype, outputs):
-    for rows, inputs in [(1, 64), (3, 256), (8, 24), (64, 50), (1000, 256)]:
-        for layout in ["contiguous", "reversed dims", "offset"]:
-            parameters = [random(shape, dtype, device) for shape in [(outputs, inputs), (outputs,)]]
-            x = random((rows, inputs), dtype, device, layout)
-            assert_matches("linear", [x, *parameters], note=f"{rows}x{inputs} {layout}")
+@pytest.mark.parametrize("outputs", [1, 3, 33])
+@pytest.mark.parametrize("path", ["kernels", "portable"])
+def test_a_thin_result_is_rounded_once(device, dtype, outputs, path):
+    sizes = [(1, 64), (1, 130), (3, 256), (8, 24), (64, 50), (1000, 256)][: 2 if outputs > 8 else 6]
+    layouts = [("contiguous",) * 2, ("transposed",) * 2, ("offset", "contiguous")]
+    for (rows, inputs), (of_x, of_weight) in itertools.product(sizes, layouts):
+        x = random((rows, inputs), dtype, device, of_x)
+        weight = random((outputs, inputs), dtype, device, of_weight)
+        tensors = [x, weight, random((outputs,), dtype, device)]
+        with on_path(path):
+            assert_matches("linear", tensors, note=f"{rows}x{inputs} {of_x}")
 
 
 @pytest.mark.usefixtures("_blas_sums_in_float32")

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from .._routing import overrides_pytorch
 from .._torch_private import any_autocast_enabled
-from .casts import in_own_dtype, narrowed
+from .casts import in_own_dtype, narrowed, widen
 from .checks import HALVES, Check
 from .flops import register_flops
 from .matmul import matmul
@@ -51,12 +51,19 @@ def _rows(tensor: Tensor) -> Tensor:
     return tensor[None].flatten(0, -2)
 
 
+def _is_thin(rows: int, columns: int) -> bool:
+    """Whether cuBLAS would round a 16-bit result twice. A symbolic size gets no guard."""
+    return (isinstance(rows, int) and rows == 1) or (isinstance(columns, int) and columns < 8)
+
+
 def _forward_formula(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     shape = _checked_shape(input, weight, bias)
     # Only to a matrix, and from a contiguous bias, does PyTorch add before it rounds.
-    bias = None if bias is None else bias.contiguous()
+    rows, bias = _rows(input), None if bias is None else bias.contiguous()
+    if bias is not None and _is_thin(rows.shape[0], weight.shape[0]) and input.dtype in HALVES:
+        rows, weight, bias = widen(rows), widen(weight), widen(bias)
     with in_own_dtype(input):
-        return functional.linear(_rows(input), weight, bias).reshape(shape).contiguous()
+        return functional.linear(rows, weight, bias).to(input.dtype).reshape(shape).contiguous()
 
 
 def _fake_backward(

@@ -143,10 +143,15 @@ double time_of(const Plan& plan, const Contraction& problem, const Machine& mach
          machine.time_of_pass(static_cast<double>(partials) * (machine.element_bytes == 2 ? 3 : 1));
 }
 
-// With so few aligned columns, the vendor's 16-bit kernels round a sum before they add its bias.
-bool pads_for_bias(const Contraction& problem, const Machine& machine) {
+// The vendor's 16-bit kernels for thin results round a sum before they add its bias. Padding the
+// thin side selects others.
+bool may_round_twice(const Contraction& problem, const Machine& machine) {
   return problem.bias != nullptr && machine.gpu != nullptr && machine.element_bytes == 2 &&
-         problem.n.size < 8 && problem.k.size % 8 == 0;
+         problem.k.size > 1;
+}
+
+bool pads_columns(const Contraction& problem, const Machine& machine) {
+  return may_round_twice(problem, machine) && problem.n.size < 8 && problem.k.size % 8 == 0;
 }
 
 // Fills in the copies, the padding and the time.
@@ -160,9 +165,8 @@ void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
     const auto lacking = std::ranges::count(plan.batch, 0, tensor);
     if (lacking != 0 && (lacking != std::ssize(plan.batch) || is_limited)) return;
   }
-  const bool pads = pads_for_bias(problem, machine);
-  const bool minds_alignment = pads || (is_narrow && machine.gpu != nullptr && !plan.m.empty() &&
-                                        !plan.n.empty() && !plan.k.empty());
+  const bool minds_alignment =
+      is_narrow && machine.gpu != nullptr && !plan.m.empty() && !plan.n.empty() && !plan.k.empty();
   const Layout layouts[]{{plan, &Axis::a, problem.a, minds_alignment},
                          {plan, &Axis::b, problem.b, minds_alignment},
                          {plan, &Axis::c, problem.c, minds_alignment}};
@@ -172,6 +176,10 @@ void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
   plan.along_k[1] = b.along_k;
   const int64_t m = plan.padded_m = Contraction::size_of(plan.m);
   const int64_t n = plan.padded_n = Contraction::size_of(plan.n);
+  if (m == 1 && may_round_twice(problem, machine)) {
+    plan.padded_m = 8;
+    plan.copies[0] = plan.copies[2] = true;
+  }
   const int alignment = std::min({a.alignment, b.alignment, c.alignment});
   plan.microseconds = time_of(plan, problem, machine, alignment);
   if (alignment == 8) return;
@@ -179,7 +187,7 @@ void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
   // Padding m and n can align every tensor, and unlike padding k it needs no zeros.
   Plan aligned = plan;
   for (int i = 0; i < 3; ++i) aligned.copies[i] |= layouts[i].alignment != 8;
-  aligned.padded_m = aligned.copies[0] && !a.along_k ? round_up<int64_t>(m, 8) : m;
+  if (aligned.copies[0] && !a.along_k) aligned.padded_m = round_up<int64_t>(m, 8);
   aligned.padded_n = round_up<int64_t>(n, 8);
   aligned.copies[1] |= aligned.padded_n != n;
   aligned.copies[2] |= aligned.padded_m != m;
@@ -187,7 +195,8 @@ void assess(Plan& plan, const Contraction& problem, const Machine& machine) {
   // From a misaligned address too, the product would be rounded before its bias is added.
   const auto addresses =
       reinterpret_cast<uintptr_t>(problem.a) | reinterpret_cast<uintptr_t>(problem.b);
-  const bool must_align = pads || (problem.bias != nullptr && addresses % 16 != 0);
+  const bool must_align =
+      pads_columns(problem, machine) || (problem.bias != nullptr && addresses % 16 != 0);
   if (must_align || 1.1 * aligned.microseconds < plan.microseconds) plan = std::move(aligned);
 }
 
@@ -243,8 +252,11 @@ Plan plan_for(const Contraction& problem, const Machine& machine, const Choices&
       as_wanted |= route == wanted;
     }
     if (!possible) continue;
-    if (problem.m.size > 1) plan.m.push_back(problem.m);
-    if (problem.n.size > 1 || pads_for_bias(problem, machine)) plan.n.push_back(problem.n);
+    // A side of one element needs an axis only to be padded.
+    if (problem.m.size > 1 || (plan.m.empty() && may_round_twice(problem, machine))) {
+      plan.m.push_back(problem.m);
+    }
+    if (problem.n.size > 1 || pads_columns(problem, machine)) plan.n.push_back(problem.n);
     if (problem.k.size > 1) plan.k.push_back(problem.k);
     assess(plan, problem, machine);
     const std::pair rank{!as_wanted, plan.microseconds};

@@ -84,9 +84,7 @@ void Call::forward(const OptionalView& bias, const OutputView& out) {
   const void* shift = bias ? staging_.read_contiguous("bias", *bias) : nullptr;
   void* data = write(kOut, "out", out);
   if (!has_no_terms()) {
-    // Left with one row, cuBLAS would round a 16-bit product before it adds the bias.
-    if (!bias || size_of(product_.dtype) > 2 || context_.device == Device::kCpu)
-      compute_repeats_once(kOut, kA, kB, bias.has_value());
+    compute_repeats_once(kOut, kA, kB, bias.has_value());
     Contraction problem = product_.contraction(kOut, kA, kB, bias.has_value());
     problem.bias = shift;
     run("forward", problem, plan_for(problem, machine_, choices()));

@@ -176,8 +176,13 @@ TEST_P(MatmulTest, PadsOddSidesOfLargeProducts) {
   expect_right(DType::kBFloat16, {131, 133}, {133, 135}, 0);
   expect_right(DType::kFloat16, {2, 131, 136}, {136, 128}, 1);
   expect_right_linear(DType::kBFloat16, {130, 136}, 137);
-  for (const Dims& sizes : {Dims{16, 24}, Dims{2, 3, 8}, Dims{1, 64}, Dims{8}}) {
-    for (const int64_t features : {1, 3}) expect_right_linear(DType::kFloat16, sizes, features);
+}
+
+TEST_P(MatmulTest, PadsThinResultsWithABias) {
+  for (const Dims& sizes : {Dims{16, 24}, Dims{2, 3, 8}, Dims{1, 64}, Dims{1, 130}, Dims{8}}) {
+    for (const int64_t features : {1, 3, 16, 33}) {
+      expect_right_linear(DType::kFloat16, sizes, features);
+    }
   }
 }
 
