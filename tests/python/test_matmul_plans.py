@@ -65,9 +65,11 @@ def check_in_turn(problems, dtypes, device, layouts, plans):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-def test_all_plans_agree_on_thin_products(device, dtype):
+@pytest.mark.parametrize("name", ["matmul", "linear"])
+def test_all_plans_agree_on_thin_products(device, name, dtype):
     layouts = [(ROWS,) * 3, (ROWS, COLUMNS, ROWS), (COLUMNS, ROWS, COLUMNS), ("offset",) * 3]
-    check_in_turn(THIN, [dtype], device, layouts, plans(device, "direct"))
+    problems = [each for each in THIN if each[0] == name]
+    check_in_turn(problems, [dtype], device, layouts, plans(device, "direct"))
 
 
 @pytest.mark.parametrize("strategy", ["tiled", "fused"])
