@@ -202,3 +202,13 @@ def test_autocast_leaves_float64_alone(device):
     with torch.autocast(device, torch.bfloat16):
         dots = fusegrad.embedding_dot(queries, queries, random_ids((4, 5), 4, device))
     assert dots.dtype == torch.float64
+
+
+@both_routes
+def test_a_small_tables_gradient_does_not_drift(device, route):
+    weight = torch.ones(3, 2, device=device, requires_grad=True)
+    queries = torch.full((1, 2), 0.1, device=device)
+    with taking(route):
+        dots = fusegrad.embedding_dot(queries, weight, torch.ones(1, 4096, device=device).long())
+        dots.sum().backward()
+    oracle.assert_rounded(weight.grad[1], 4096 * queries[0].double())

@@ -9,6 +9,7 @@ from .checks import Check
 ID_DTYPES = (torch.int32, torch.int64)
 # Outside every table, whatever offset `vmap` adds to it.
 _NO_ROW = -(2**40)
+_TERMS_OF_A_COPY, _ELEMENTS_OF_COPIES = 16, 2**22
 
 
 def is_concrete(tensor: Tensor) -> bool:
@@ -57,16 +58,30 @@ def without_gradient(tensor: Tensor) -> Tensor:
         return tensor.clone()
 
 
+def _copies_for_short_sums(table: Tensor, ids: Tensor) -> int:
+    """ATen adds a row's gradients one after another. Copies of a small table share them out."""
+    if not (is_concrete(ids) and table.requires_grad and torch.is_grad_enabled()):
+        return 1
+    return max(
+        min(ids.numel() // _TERMS_OF_A_COPY, _ELEMENTS_OF_COPIES // max(table.numel(), 1)), 1
+    )
+
+
 def gather(table: Tensor, ids: Tensor, padding_idx: int) -> Tensor:
     """ATen's lookup, unless the result is empty, which its derivatives do not all allow for."""
     if table.shape[1] == 0 or ids.numel() == 0:
         return table[ids]
-    if not transforms_active():
+    copies = _copies_for_short_sums(table, ids)
+    if copies == 1 and not transforms_active():
         return torch.embedding(table, ids, padding_idx)
-    # `vmap` joins stacked tables into one and offsets the ids, but not `padding_idx`. A bad id
-    # would land in a neighbouring table.
+    # Stacked tables, these or `vmap`'s, need offset ids, which `padding_idx` does not follow. A bad
+    # id would land in a neighbouring table.
     ids = ids.long()
-    rows = torch.embedding(table, ids.masked_fill((ids < 0) | (ids >= table.shape[0]), _NO_ROW))
+    places = ids.masked_fill((ids < 0) | (ids >= table.shape[0]), _NO_ROW)
+    if copies > 1:
+        turns = torch.arange(ids.numel(), device=ids.device).view(ids.shape) % copies
+        places, table = places + turns * table.shape[0], table.repeat(copies, 1)
+    rows = torch.embedding(table, places)
     if padding_idx < 0:
         return rows
     return torch.where((ids == padding_idx)[..., None], without_gradient(rows), rows)
