@@ -1,5 +1,6 @@
 """Dot products of queries with table rows, without gathering those rows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -146,11 +147,15 @@ def _backward_formula(d_out: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return d_queries, d_weight
 
 
-def _factor_gradients(
-    of_queries: bool, of_weight: bool, *arguments: Any
+def factor_gradients(
+    operator: Operator,
+    of_queries: bool,
+    of_weight: bool,
+    *arguments: Any,
+    after: Sequence[Any] = (),
 ) -> tuple[Tensor | None, Tensor | None]:
-    """An unwanted gradient is None."""
-    d_queries, d_weight = dot_backward(*arguments, of_queries + 2 * of_weight)
+    """Calls a backward operator with `int wanted` before `after`. An unwanted gradient is None."""
+    d_queries, d_weight = operator(*arguments, of_queries + 2 * of_weight, *after)
     return d_queries if of_queries else None, d_weight if of_weight else None
 
 
@@ -170,7 +175,7 @@ class EmbeddingDot(Node):
             return (None,) * 4
         needs = ctx.needs_input_grad
         arguments = (d_out, *ctx.saved_tensors, *ctx.options)
-        return *_factor_gradients(needs[0], needs[1], *arguments), None, None
+        return *factor_gradients(dot_backward, needs[0], needs[1], *arguments), None, None
 
 
 class EmbeddingDotBackward(Node):
@@ -204,7 +209,8 @@ class EmbeddingDotBackward(Node):
             if needs[0] and all(factor is not None for factor in factors):
                 dots, _ = dot_forward(*factors, indices, *ctx.options, True)
                 d_d_out = dots if d_d_out is None else d_d_out + dots
-        gradients = _factor_gradients(
+        gradients = factor_gradients(
+            dot_backward,
             needs[1] and as_weight is not None,
             needs[2] and as_queries is not None,
             d_out,

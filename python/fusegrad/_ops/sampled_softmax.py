@@ -17,6 +17,7 @@ from .embedding_dot import (
     dot_forward,
     empty_gradients,
     empty_scales,
+    factor_gradients,
     in_one_dtype,
 )
 from .ids import ID_DTYPES, check_range, padding_row
@@ -145,8 +146,7 @@ class SampledSoftmax(Node):
             slopes = _slopes(log_probabilities, weights, temperature)
         of_queries, of_weight, _ = ctx.needs_input_grad
         arguments = (d_loss, queries, weight, candidates, slopes, *saved, *options)
-        d_queries, d_weight = _backward(*arguments, of_queries + 2 * of_weight, eps)
-        return d_queries if of_queries else None, d_weight if of_weight else None, None
+        return *factor_gradients(_backward, of_queries, of_weight, *arguments, after=(eps,)), None
 
 
 def _trains_weights(*arguments: Any) -> bool:
