@@ -198,6 +198,15 @@ def test_compiles_for_a_number_of_queries_that_depends_on_data(device, of_querie
     torch.testing.assert_close(actual, expected)
 
 
+def test_on_the_cpu_negatives_do_not_round_to_the_size_of_the_positive():
+    # All rows are equal, so the negatives' terms cancel the positive's, which is the row itself.
+    row = torch.randn(1024)
+    query = torch.zeros(1, 1024, requires_grad=True)
+    ids = torch.zeros(1, dtype=torch.int64), torch.ones(1, 300, dtype=torch.int64)
+    fusegrad.sampled_softmax_loss(query, row.repeat(2, 1), *ids).backward()
+    assert (query.grad / row).abs().max() < 5 * torch.finfo().eps
+
+
 def test_many_equal_negatives_do_not_drift_in_float64(device):
     weight = torch.tensor([[0.9], [-0.7]], dtype=torch.float64, device=device)
     queries = torch.linspace(0.5, 1.5, 8, dtype=torch.float64, device=device)[:, None]

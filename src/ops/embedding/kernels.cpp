@@ -36,24 +36,32 @@ struct Summed {
   int64_t width;
   double inverse_count;
 
+  template <int kVectors>
+  FUSEGRAD_INLINE void add(const Term<Real>* term, int64_t column, int count,
+                           Pack<Real> (&sums)[kVectors]) const {
+    const void* ahead = term[kRowsAhead].row;
+    if (column == 0 && ahead != nullptr) prefetch_row(ahead, width * int64_t{sizeof(T)});
+    const T* row = static_cast<const T*>(term->row) + column;
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) {
+      sums[i] = fma(load(row + i * kLanes, count), term->factor, sums[i]);
+    }
+  }
+
   template <int kVectors, class Out>
   FUSEGRAD_INLINE void sum_columns(Out* out, int64_t column, int count) const {
     Pack<Real> sums[kVectors];
-    for (const Term<Real>* term = first; term < last;) {
+    for (const Term<Real>* term = first + 1; term < last;) {
       Pack<Real> batch[kVectors];
       for (const Term<Real>* end = term + lesser<int64_t>(kBatch, last - term); term < end;
            ++term) {
-        const void* ahead = term[kRowsAhead].row;
-        if (column == 0 && ahead != nullptr) prefetch_row(ahead, width * int64_t{sizeof(T)});
-        const T* row = static_cast<const T*>(term->row) + column;
-#pragma GCC unroll 8
-        for (int i = 0; i < kVectors; ++i) {
-          batch[i] = fma(load(row + i * kLanes, count), term->factor, batch[i]);
-        }
+        add(term, column, count, batch);
       }
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; ++i) sums[i] = sums[i] + batch[i];
     }
+    // A loss's first term, the positive's, outweighs all the others, which would round to its size.
+    if (first < last) add(first, column, count, sums);
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; ++i) {
       Stored<Out>::narrow(inverse_count == 1 ? sums[i] : divided(sums[i]))
