@@ -132,7 +132,7 @@ def _as_autocast_would(input: Tensor, float32_on: frozenset[str]) -> Tensor:
     return widen(input) if widens else input
 
 
-def default_rms_eps(dtype: torch.dtype | None) -> float:
+def default_rms_eps(dtype: torch.dtype) -> float:
     return 2.0**-52 if dtype == torch.float64 else 2.0**-23
 
 
