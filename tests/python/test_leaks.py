@@ -45,7 +45,7 @@ def growth(name, device, count):
 
 @pytest.fixture(scope="module")
 def new_process():
-    """After some GPU tests, a process's heap grows with each call, even of `torch.relu`."""
+    """Once a test has profiled the GPU, CUPTI may keep 24 bytes for each later kernel launch."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, context, initializer=torch.set_num_threads, initargs=(1,)) as pool:
         yield pool
