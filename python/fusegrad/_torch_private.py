@@ -1,6 +1,5 @@
-"""The library's uses of PyTorch's private interfaces. The benchmark keeps its own."""
+"""The operators' uses of PyTorch's private interfaces. The other layers keep their own."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +11,6 @@ below_autograd = torch._C._AutoDispatchBelowAutograd
 any_autocast_enabled = torch._C._is_any_autocast_enabled
 # As `torch.compiler.disable`, but it imports the compiler only when first called.
 outside_compile: Callable[[Callable[..., Any]], Callable[..., Any]] = _disable_dynamo
-# What Dynamo records for `torch.nn.functional.pad`.
-native_pad = torch._C._nn.pad
 # The public constructor warns about its checks in PyTorch 2.11, even when told to skip them.
 unchecked_sparse_tensor = torch.ops.aten._sparse_coo_tensor_unsafe
 _functorch_active = torch._C._are_functorch_transforms_active
@@ -134,54 +131,3 @@ def replay_last_draw_if_recomputed() -> None:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             node.meta.setdefault("recompute", CheckpointPolicy.PREFER_RECOMPUTE)
             return
-
-
-def inductor(mode: str | None, options: dict[str, Any]) -> Callable[..., Any]:
-    """The backend that `torch.compile` makes of these, whose settings reach backward too."""
-    return torch._TorchCompileInductorWrapper(mode, options, None)
-
-
-def inductor_draws_as_eager(options: dict[str, Any]) -> bool:
-    from torch._inductor import config
-
-    return bool(options.get("fallback_random", config.fallback_random))
-
-
-def reset_cuda_graphs() -> None:
-    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
-        trees.reset_cudagraph_trees()
-
-
-def is_plain_fake(value: object) -> bool:
-    """Whether a traced value stands for a tensor of no subclass, outside `torch.func`."""
-    return type(value) is torch._subclasses.FakeTensor
-
-
-def size_seen(size: int | torch.SymInt) -> Any:
-    """A size's value in the traced call, without a guard. None if it depends on data."""
-    return size if isinstance(size, int) else size.node.hint
-
-
-def has_meta_kernel(name: str) -> bool:
-    has_fake = torch._library.simple_registry.singleton.find(name).fake_impl.kernel is not None
-    return has_fake or torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta")
-
-
-def writes_arguments(target: object) -> bool | None:
-    """What a dispatcher operator's schema says. None for any other callable."""
-    if isinstance(target, torch._ops.OpOverloadPacket):
-        names = ["default"] if "default" in target.overloads() else target.overloads()
-        return all(writes_arguments(getattr(target, name)) for name in names)
-    return target._schema.is_mutable if isinstance(target, torch._ops.OpOverload) else None
-
-
-def uncompiled(function: Any) -> Any:
-    return getattr(function, "_orig_mod", function)
-
-
-def output_keywords(target: object) -> set[str]:
-    """The names under which an operator's overloads take tensors to write their results to."""
-    if not isinstance(target, torch._ops.OpOverloadPacket):
-        return set()
-    schemas = [getattr(target, name)._schema for name in target.overloads()]
-    return {argument.name for schema in schemas for argument in schema.arguments if argument.is_out}

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from .._torch_private import inductor, inductor_draws_as_eager, reset_cuda_graphs
 from .passes import Policy, rewrite_graph
+from .torch_private import inductor, inductor_draws_as_eager, reset_cuda_graphs
 
 OPERATORS = (
     "norm_multiply_dropout",

@@ -6,8 +6,8 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from .._torch_private import is_plain_fake, output_keywords, writes_arguments
 from .spellings import called, is_in_place, overwrites_temporary, read, spelled_name
+from .torch_private import is_plain_fake, output_keywords, writes_arguments
 from .values import example, is_tensor, tensors_in
 
 # These update an argument, though their names do not say so.

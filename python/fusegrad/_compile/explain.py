@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from .._torch_private import inductor_draws_as_eager, uncompiled
 from .report import Finding, Report
+from .torch_private import inductor_draws_as_eager, uncompiled
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -7,10 +7,10 @@ import torch
 from torch.fx import Node
 
 from .._native import product_speedup
-from .._torch_private import size_seen
 from .rewrite import Rewrite
 from .source import mention
 from .spellings import VIEWS, final_readers, name_of, readers
+from .torch_private import size_seen
 from .values import dtype_of, example, is_tensor, shape_of, trains
 
 # A norm's gains on a GPU, in reads or writes of its rows, as measured on an H100.

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from .._torch_private import has_meta_kernel
 from .rewrite import Builder, Rewrite
 from .spellings import read
+from .torch_private import has_meta_kernel
 from .values import example, is_float, is_tensor
 
 _ops = torch.ops.fusegrad

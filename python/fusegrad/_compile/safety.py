@@ -2,11 +2,11 @@
 
 from torch.fx import Node
 
-from .._torch_private import is_plain_fake
 from .effects import Effects
 from .rewrite import Rewrite
 from .source import mention
 from .spellings import called, is_in_place, operands, readers
+from .torch_private import is_plain_fake
 from .values import example, is_permuted, tensors_in
 
 # These see a tensor's own gradient, which a rewrite may route past it.

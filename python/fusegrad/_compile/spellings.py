@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.nn import functional
 
-from .._torch_private import is_plain_fake, native_pad
+from .torch_private import is_plain_fake, native_pad
 from .values import (
     dtype_of,
     equal_sizes,
