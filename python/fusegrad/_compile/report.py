@@ -18,7 +18,8 @@ class Report:
     """The result of `fusegrad.explain`, which prints as a table."""
 
     findings: list[Finding]
-    graphs: int
+    # None in a report that is not about compiled code.
+    graphs: int | None
 
     @property
     def replaced(self) -> list[str]:
@@ -30,8 +31,9 @@ class Report:
         return [each for each in self.findings if each.reason is not None]
 
     def __repr__(self) -> str:
-        graphs = "1 graph" if self.graphs == 1 else f"{self.graphs} graphs"
-        lines = [f"{len(self.replaced)} replaced, {len(self.left_alone)} left alone, in {graphs}"]
+        lines = [f"{len(self.replaced)} replaced, {len(self.left_alone)} left alone"]
+        if self.graphs is not None:
+            lines[0] += ", in 1 graph" if self.graphs == 1 else f", in {self.graphs} graphs"
         width = max((len(each.operator) for each in self.findings), default=0)
         rewritten = [each for each in self.findings if each.reason is None]
         for title, findings in (("Replaced", rewritten), ("Left alone", self.left_alone)):
