@@ -13,7 +13,7 @@ from ._ops.norm_multiply_dropout import norm_multiply_dropout
 from ._ops.sampled_softmax import sampled_softmax_loss
 from ._ops.slices import slice_backward, slices
 from ._ops.var_mean import var_mean
-from ._patch import patch
+from ._patch import explain_patch, patch, unpatch
 from ._routing import portable
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "embedding_dense_backward",
     "embedding_dot",
     "explain",
+    "explain_patch",
     "layer_norm",
     "linear",
     "matmul",
@@ -36,5 +37,6 @@ __all__ = [
     "sampled_softmax_loss",
     "slice_backward",
     "slices",
+    "unpatch",
     "var_mean",
 ]

@@ -1,25 +1,34 @@
 """Modules over fusegrad's operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.nn import functional
+from torch.nn import Module, functional
 
-from ._ops.checks import AUTOCAST_DTYPES, FLOATS, HALVES, Check
+from ._interception import ROUTES, is_watched
+from ._ops.checks import HALVES, Check
 from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
-from ._routing import are_ordinary, is_dtensor
+from ._scripting import scriptable_forward
+from ._suitability import (
+    as_rms_norm_saves,
+    suit_layer_norm,
+    suit_lookup,
+    suit_product,
+    suit_rms_norm,
+)
 from ._torch_private import any_autocast_enabled
 
 # Saved models name these classes, so they must stay importable from here.
 __all__ = ["Embedding", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
 
-# PyTorch is retiring TorchScript. It skips a branch only if `_is_scripting` is the whole condition.
-_is_scripting = getattr(torch.jit, "is_scripting", lambda: False)
+_Layer = TypeVar("_Layer", bound=type[Module])
+_SizeTest = Callable[[Any, Tensor], bool]
 
 # The attribute with which `patch` marks a module. Saved models hold it.
 PATCHED = "_fusegrad_patched"
@@ -30,117 +39,115 @@ _SMALL_NORM, _SMALL_PRODUCT = 2**23, 2**35
 _THIN = 512
 
 
-def _mixes(input: Tensor, parameter: Tensor | None, under_autocast: Sequence[torch.dtype]) -> bool:
-    """Whether the operators take this pair of dtypes. PyTorch's take some more."""
-    if parameter is None or parameter.dtype == input.dtype:
-        return True
-    if (
-        any_autocast_enabled()
-        and input.dtype in under_autocast
-        and parameter.dtype in under_autocast
-    ):
-        return True
-    return input.dtype in HALVES and parameter.dtype == torch.float32
+def _is_small_norm(_: Module, input: Tensor) -> bool:
+    return input.numel() < _SMALL_NORM
 
 
-def _suit_product(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    if not are_ordinary(input, weight, bias):
+def _is_small_product(module: torch.nn.Linear, input: Tensor) -> bool:
+    return input.numel() * max(module.out_features, _THIN) < _SMALL_PRODUCT
+
+
+def _needs_widening(module: Module, input: object) -> bool:
+    """Our operators take float32 parameters beside 16-bit input. Not all of PyTorch's do."""
+    if not isinstance(input, Tensor) or input.dtype not in HALVES or any_autocast_enabled():
         return False
-    return _mixes(input, weight, AUTOCAST_DTYPES) and _mixes(input, bias, AUTOCAST_DTYPES)
+    dtypes = {parameter.dtype for parameter in module.parameters()}
+    return dtypes == {torch.float32}
 
 
-def _suit_norm(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None
-) -> bool:
-    if not are_ordinary(input, weight, bias) or input.dtype not in FLOATS:
-        return False
-    return (
-        (eps is None or eps >= 0) and _mixes(input, weight, FLOATS) and _mixes(input, bias, FLOATS)
-    )
-
-
-def _suit_lookup(module: torch.nn.Embedding, input: Tensor, weight: Tensor) -> bool:
-    if not are_ordinary(input, weight) or weight.dtype not in FLOATS:
-        return False
-    return not (module.sparse and is_dtensor(weight))
-
-
-def _pytorch_is_faster(module: torch.nn.Module, input: Tensor, outputs: int = 0) -> bool:
+def _pytorch_is_faster(module: Module, input: object, is_small: _SizeTest | None) -> bool:
     """For a module that `patch` made, whose user asked for speed and not for these kernels.
 
     A compiler does better when it sees the steps, and on a GPU a small call waits for the host.
-    `outputs` is the number of a linear layer's.
     """
-    if PATCHED not in module.__dict__ or not isinstance(input, Tensor):
+    if is_small is None or not isinstance(input, Tensor):
         return False
-    if is_compiling():
-        return True
-    if not input.is_cuda:
-        return False
-    if outputs == 0:
-        return input.numel() < _SMALL_NORM
-    return input.numel() * max(outputs, _THIN) < _SMALL_PRODUCT
+    return is_compiling() or (input.is_cuda and is_small(module, input))
 
 
-def _look_up(module: torch.nn.Embedding, input: Tensor, weight: Tensor) -> Tensor:
-    if module.max_norm is not None:
-        torch.embedding_renorm_(
-            weight.detach(), input.contiguous(), module.max_norm, module.norm_type
-        )
-    return embedding(
-        input,
-        weight,
-        module.padding_idx,
-        scale_grad_by_freq=module.scale_grad_by_freq,
-        sparse=module.sparse,
-    )
+def _yields_to_pytorch(is_small: _SizeTest | None = None) -> Callable[[_Layer], _Layer]:
+    """Makes a layer run its base's `forward` when other code intercepts that, or it is faster."""
+
+    def decorate(kind: _Layer) -> _Layer:
+        base: Any = kind.__base__
+        fused, replaced_step = kind.forward, ROUTES[base].replaced_step
+
+        def run(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            input = args[0] if args else next(iter(kwargs.values()), None)
+            is_patched = PATCHED in module.__dict__
+            yields = (
+                is_watched(module)
+                or (is_patched and _pytorch_is_faster(module, input, is_small))
+                or replaced_step() is not None
+            )
+            # Somebody may have put this very `forward` on PyTorch's class.
+            if not yields or base.forward is kind.forward:
+                return fused(module, *args, **kwargs)
+            if not is_patched and args and _needs_widening(module, input):
+                return base.forward(module, args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+            return base.forward(module, *args, **kwargs)
+
+        for name, member in scriptable_forward(base, run).items():
+            setattr(kind, name, member)
+        return kind
+
+    return decorate
 
 
+@_yields_to_pytorch()
 class Embedding(torch.nn.Embedding):
     """`torch.nn.Embedding` on fusegrad's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight  # A parametrization makes a new tensor at every read.
-        if not _is_scripting():  # noqa: SIM102
-            if _suit_lookup(self, input, weight):
-                return _look_up(self, input, weight)
-        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
-        return functional.embedding(input, weight, self.padding_idx, *options)
+        if not suit_lookup(input, weight, self.sparse):
+            options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+            return functional.embedding(input, weight, self.padding_idx, *options)
+        if self.max_norm is not None:
+            input = input.contiguous()
+            torch.embedding_renorm_(weight.detach(), input, self.max_norm, self.norm_type)
+        return embedding(
+            input,
+            weight,
+            self.padding_idx,
+            scale_grad_by_freq=self.scale_grad_by_freq,
+            sparse=self.sparse,
+        )
 
 
+@_yields_to_pytorch(_is_small_norm)
 class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on fusegrad's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if not _is_scripting():  # noqa: SIM102
-            if not _pytorch_is_faster(self, input) and _suit_norm(input, weight, bias, self.eps):
-                return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
+        if suit_layer_norm(input, weight, bias, self.eps, PATCHED in self.__dict__):
+            return layer_norm(input, self.normalized_shape, weight, bias, self.eps)
         return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
+@_yields_to_pytorch(_is_small_product)
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` on fusegrad's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        if not _is_scripting():  # noqa: SIM102
-            if not _pytorch_is_faster(self, input, self.out_features) and _suit_product(
-                input, weight, bias
-            ):
-                return linear(input, weight, bias)
+        if suit_product(input, weight, bias, PATCHED in self.__dict__):
+            return linear(input, weight, bias)
         return functional.linear(input, weight, bias)
 
 
+@_yields_to_pytorch(_is_small_norm)
 class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on fusegrad's kernels."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight
-        if not _is_scripting():  # noqa: SIM102
-            if not _pytorch_is_faster(self, x) and _suit_norm(x, weight, None, self.eps):
-                return rms_norm(x, self.normalized_shape, weight, self.eps)
-        return functional.rms_norm(x, self.normalized_shape, weight, self.eps)
+        weight, is_patched = self.weight, PATCHED in self.__dict__
+        if not suit_rms_norm(x, weight, self.eps, is_patched):
+            return functional.rms_norm(x, self.normalized_shape, weight, self.eps)
+        if is_patched:
+            x, weight = as_rms_norm_saves(x, weight)
+        return rms_norm(x, self.normalized_shape, weight, self.eps)
 
 
 class NormMultiplyDropout(torch.nn.Module):

@@ -1,13 +1,22 @@
 """`fusegrad.patch` changes which kernels a model runs, and nothing else about it."""
 
 import copy
-import io
 import pickle
 
 import pytest
 import torch
 from inputs import calls_made, kernels_run
-from patching import Norm, assert_same_step, patched_copy, randomized
+from patching import (
+    Doubled,
+    Head,
+    Norm,
+    assert_same_step,
+    ids,
+    patched_copy,
+    randomized,
+    saved_and_loaded,
+    small_model,
+)
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
@@ -16,28 +25,6 @@ import fusegrad
 pytestmark = pytest.mark.usefixtures("_kernels_at_any_size")
 
 FORWARD_KERNELS = {"embedding_forward", "layer_norm_forward", "linear_forward"}
-
-
-class Head(nn.Linear):
-    def describe(self):
-        return f"{self.out_features} classes"
-
-
-class Doubled(nn.Module):
-    def forward(self, weight):
-        return 2 * weight
-
-
-def small_model(device="cpu"):
-    shared = nn.Linear(8, 8)
-    layers = [nn.Embedding(11, 8), nn.LayerNorm(8), shared, nn.RMSNorm(8), shared, Norm()]
-    model = nn.Sequential(*layers, Head(8, 11, bias=False))
-    model[-1].weight = model[0].weight
-    return randomized(model).to(device)
-
-
-def ids(device="cpu"):
-    return torch.tensor([[3, 0, 3], [10, 1, 5]], device=device)
 
 
 def is_patched(model):
@@ -65,11 +52,21 @@ def test_the_model_may_be_one_module(name, sizes):
     assert type(fusegrad.patch(getattr(nn, name)(*sizes))) is getattr(fusegrad.nn, name)
 
 
-def test_only_a_module_is_taken():
-    with pytest.raises(ValueError, match=r"patch: model must be a torch\.nn\.Module, but is dict"):
-        fusegrad.patch({})
+@pytest.mark.parametrize("name", ["patch", "unpatch", "explain_patch"])
+@pytest.mark.parametrize(("given", "words"), [({}, "dict"), (nn.Linear, "the class Linear")])
+def test_only_a_module_is_taken(name, given, words):
+    message = rf"^{name}: model must be a torch\.nn\.Module, but is {words}"
+    with pytest.raises(ValueError, match=message):
+        getattr(fusegrad, name)(given)
 
 
+def test_patch_warns_when_it_finds_nothing():
+    with pytest.warns(UserWarning, match=r"nothing in this ReLU.*explain_patch") as caught:
+        fusegrad.patch(nn.ReLU())
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
 def test_patching_twice_changes_nothing():
     model = small_model()
     parametrize.register_parametrization(model[1], "weight", Doubled())
@@ -113,12 +110,6 @@ def test_checkpoints_load_both_ways():
     assert_same_step(patched, plain, ids())
     plain.load_state_dict(randomized(patched).state_dict())
     assert_same_step(patched, plain, ids())
-
-
-def saved_and_loaded(model):
-    file = io.BytesIO()
-    torch.save(model, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 @pytest.mark.parametrize(
@@ -173,14 +164,16 @@ class Registered(nn.LayerNorm):
 
 @pytest.mark.parametrize("kind", [OwnForward, InheritsOwnForward, OwnPickle, Registered])
 def test_a_subclass_with_its_own_ways_is_left_alone(kind):
-    assert type(fusegrad.patch(kind(8))) is kind
+    with pytest.warns(UserWarning, match="changed nothing"):
+        assert type(fusegrad.patch(kind(8))) is kind
 
 
 @pytest.mark.parametrize("kind", [nn.LayerNorm, Norm])
 def test_an_instance_whose_forward_was_replaced_is_left_alone(kind):
     module = kind(8)
     module.forward = torch.neg
-    assert type(fusegrad.patch(module)) is kind
+    with pytest.warns(UserWarning, match="changed nothing"):
+        assert type(fusegrad.patch(module)) is kind
 
 
 @pytest.mark.parametrize("patch_first", [False, True])
@@ -291,6 +284,20 @@ def test_data_parallel_wrappers(device, mesh, wrap, patch_first):
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         gradient = ours.grad.to_local() if wrap is sharded else ours.grad
         torch.testing.assert_close(gradient, theirs.grad, rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_unpatch_under_sharding(device, mesh, patch_first):
+    plain = small_model(device)
+    model = sharded(patched_copy(plain) if patch_first else copy.deepcopy(plain), mesh)
+    classes = list(map(type, model))
+    fusegrad.unpatch(fusegrad.patch(model))
+    assert [type(model[index]).__bases__[-1] for index in (1, 3, 5)] == [
+        type(plain[index]) for index in (1, 3, 5)
+    ]
+    assert patch_first or list(map(type, model)) == classes
+    assert not kernels_run(lambda: model(ids(device)).sum().backward())
+    assert torch.equal(model(ids(device)), plain(ids(device)))
 
 
 def test_distributed_tensors(device, mesh):

@@ -1,4 +1,4 @@
-"""Whatever PyTorch's module accepts, the patched one accepts."""
+"""The patched module accepts what PyTorch's accepts, and no other dtypes."""
 
 import copy
 import itertools
@@ -124,6 +124,31 @@ def test_every_mix_of_dtypes(make, device, autocast):
         with torch.autocast(device, torch.bfloat16, enabled=autocast):
             accepted += agrees_if_accepted(module, lambda x=x: x, eps)
     assert accepted >= len(FLOATS)
+
+
+def output_dtype(module, x):
+    try:
+        return module(x).dtype
+    except RuntimeError:
+        return None
+
+
+@pytest.mark.parametrize("autocast_on", [None, "cpu", "cuda"])
+def test_the_same_mixes_of_dtypes_are_refused(make, device, autocast_on):
+    for input_dtype, weight_dtype, bias_dtype in itertools.product(FLOATS, repeat=3):
+        theirs = with_parameters(make(), lambda each, to=weight_dtype: each.to(to), ["weight"])
+        theirs = with_parameters(theirs, lambda each, to=bias_dtype: each.to(to), ["bias"])
+        x = input_for(theirs, device)
+        x = x.to(input_dtype) if x.is_floating_point() else x
+        with torch.autocast(autocast_on or "cpu", torch.bfloat16, enabled=bool(autocast_on)):
+            assert output_dtype(patched_copy(theirs), x) == output_dtype(theirs, x)
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_the_output_has_the_same_strides(make, device, order):
+    theirs, x = make(), torch.randn(8, 8, 8, device=device).permute(order)
+    x = x.abs().long().clamp(max=7) if isinstance(theirs, nn.Embedding) else x
+    assert patched_copy(theirs)(x).stride() == theirs(x).stride()
 
 
 def test_a_table_on_the_meta_device_takes_ids_from_the_cpu():

@@ -5,9 +5,17 @@ import itertools
 
 import pytest
 import torch
-from inputs import kernels_run
 from oracle import FLOATS
-from patching import Norm, assert_same_step, patched_copy, step
+from patching import (
+    NORMS,
+    Norm,
+    assert_same_step,
+    mean_square,
+    norm_with,
+    patched_copy,
+    runs_the_kernel,
+    step,
+)
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -15,37 +23,6 @@ from torch.utils.checkpoint import checkpoint
 import fusegrad
 
 pytestmark = pytest.mark.usefixtures("_kernels_at_any_size")
-
-
-def mean_square(x):
-    return x.pow(2).mean(-1, keepdim=True)
-
-
-def t5(self, x):
-    x = x * torch.rsqrt(mean_square(x.to(torch.float32)) + self.eps)
-    if self.weight.dtype in [torch.float16, torch.bfloat16]:
-        x = x.to(self.weight.dtype)
-    return self.weight * x
-
-
-def without_autocast(self, x):
-    with torch.autocast(x.device.type, enabled=False):
-        return self._norm(x) * self.weight
-
-
-NORMS = {
-    "llama": Norm.forward,
-    "t5": t5,
-    "gemma": lambda self, x: (self._norm(x.float()) * (1.0 + self.weight.float())).type_as(x),
-    "olmo": lambda self, x: (self.weight * self._norm(x.float())).to(x.dtype),
-    "no casts": lambda self, x: self._norm(x) * self.weight,
-    "no autocast": without_autocast,
-    "division": lambda self, x: x / torch.sqrt(torch.mean(x * x, -1, True) + 0.1) * self.weight,
-    "reciprocal": lambda self, x: 1 / (self.eps + mean_square(x)).sqrt() * self.weight * x,
-    "power": lambda self, x: x * (x.square().mean([-1], True) + self.eps) ** -0.5 * self.weight,
-    "functional": lambda self, x: functional.rms_norm(x, self.weight.shape, self.weight, self.eps),
-    "unweighted functional": lambda self, x: torch.rms_norm(x, (x.size(-1),)) * self.weight,
-}
 
 
 class HalvedGradient(torch.autograd.Function):
@@ -110,14 +87,6 @@ LOOK_ALIKES = {
 }
 
 
-def norm_with(forward, name="LlamaRMSNorm"):
-    return type(name, (Norm,), {"forward": forward})()
-
-
-def runs_the_kernel(module, x):
-    return kernels_run(lambda: module(x)) == {"layer_norm_forward"}
-
-
 @pytest.mark.parametrize("name", NORMS)
 def test_same_values_and_gradients(device, name):
     theirs = norm_with(NORMS[name], "Block").to(device)
@@ -148,7 +117,8 @@ def test_each_mix_of_dtypes_gives_the_dtype_of_its_own_code(device, name, autoca
 def test_a_look_alike_is_left_alone(name):
     module = norm_with(LOOK_ALIKES[name])
     kind, attributes, state = type(module), set(vars(module)), torch.get_rng_state()
-    assert type(fusegrad.patch(module)) is kind
+    with pytest.warns(UserWarning, match="changed nothing"):
+        assert type(fusegrad.patch(module)) is kind
     assert set(vars(module)) == attributes
     assert torch.equal(torch.get_rng_state(), state)
 

@@ -1,110 +1,85 @@
 """Finds out whether a module's own `forward` computes an RMS norm, by running it on symbols."""
 
-import inspect
-from collections.abc import Callable
-from types import FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn import Module
 
-from .symbols import (
-    INPUT,
-    MEAN_SQUARE,
-    WEIGHT,
-    Call,
-    NotANorm,
-    OnlySymbols,
-    Symbol,
-    refuse,
-    require,
-)
+from .assumptions import Assumptions
+from .refusal import NotANorm, require
+from .sandbox import Sandbox
+from .symbols import Symbol, SymbolicTorch, term_of
+from .terms import INPUT, MEAN_SQUARE, WEIGHT, Call, Factor, Progress, Term
 
-_ABSENT, _MUTABLE = object(), object()
-_IMMUTABLE = (bool, int, float, str, type(None), torch.dtype)
+NO_MEAN = "it takes no mean of squares"
 
 
 class Norm(NamedTuple):
+    """The kernel saves its input and weight. Where the module's code does not, it gets a copy."""
+
     eps: float
     weight_offset: float
     output_dtype: torch.dtype
+    copies_input: bool
+    copies_weight: bool
+    weight_reads: int
 
 
 class Reading(NamedTuple):
-    """What the code computes, for as long as the attributes that it read keep their values."""
+    """What the code computes, or why that is no RMS norm, for as long as the assumptions hold."""
 
     norm: Norm | None
-    settings: dict[str, object]
-
-    def holds_for(self, module: Module) -> bool:
-        for name, value in self.settings.items():
-            now = _setting(module, name)
-            if type(now) is not type(value) or now != value:
-                return False
-        return True
+    reason: str | None
+    assumptions: Assumptions
 
 
-def _is_immutable(value: object) -> bool:
-    if isinstance(value, tuple):
-        return all(map(_is_immutable, value))
-    return isinstance(value, _IMMUTABLE)
-
-
-def _setting(module: Module, name: str) -> object:
-    """An attribute, in a form that can be compared later and that keeps no tensor alive."""
-    value = getattr(module, name, _ABSENT)
-    if isinstance(value, MethodType) and value.__self__ is module:
-        return value.__func__
-    is_fixed = _is_immutable(value) or value is _ABSENT or isinstance(value, FunctionType)
-    return value if is_fixed else _MUTABLE
-
-
-def stand_in(module: Module, weight_name: str, weight: object, settings: dict[str, object]) -> Any:
-    """A read-only `self` with another weight. It notes in `settings` what is read from it."""
-
-    class StandIn:
-        __setattr__ = __delattr__ = refuse
-
-        def __getattribute__(self, name: str) -> object:
-            if name == weight_name:
-                return weight
-            if name == "__class__":  # `super()` asks.
-                return type(module)
-            require(name != "training")
-            defined = inspect.getattr_static(type(module), name, None)
-            if isinstance(defined, property):
-                return defined.__get__(self)
-            value = settings[name] = _setting(module, name)
-            if value is _ABSENT:
-                raise AttributeError(name)
-            if isinstance(defined, (FunctionType, staticmethod)) and name not in vars(module):
-                # A decorator may compile the method, or change its gradients.
-                require(not hasattr(value, "__wrapped__"))
-                return defined.__get__(self, type(module))
-            require(_is_immutable(value))
-            return value
-
-    return StandIn()
-
-
-def _as_norm(result: object) -> Norm | None:
-    if not isinstance(result, Symbol) or len(result.powers) != 3:
-        return None
+def _as_norm(result: Term | None, progress: Progress, weight_reads: int) -> Norm:
+    require(progress.took_a_mean, NO_MEAN)
+    if result is None:
+        raise NotANorm("it returns something other than one tensor")
     powers = {factor.name: power for factor, power in result.powers.items()}
+    require(
+        len(result.powers) == 3
+        and powers == {INPUT.name: 1, MEAN_SQUARE.name: -0.5, WEIGHT.name: 1},
+        "its result is not x * rsqrt(mean square + eps) * (weight + offset)",
+    )
     constants = {factor.name: float(factor.constant) for factor in result.powers}
-    if powers != {INPUT.name: 1, MEAN_SQUARE.name: -0.5, WEIGHT.name: 1}:
-        return None
-    eps = constants[MEAN_SQUARE.name]
-    return Norm(eps, constants[WEIGHT.name], result.dtype) if eps >= 0 else None
+    require(constants[MEAN_SQUARE.name] >= 0, "its eps is negative")
+    return Norm(
+        eps=constants[MEAN_SQUARE.name],
+        weight_offset=constants[WEIGHT.name],
+        output_dtype=result.dtype,
+        copies_input=result.requires_grad and INPUT not in result.saved,
+        copies_weight=result.requires_grad and WEIGHT not in result.saved,
+        weight_reads=weight_reads,
+    )
 
 
-def read(forward: Callable[..., Any], module: Module, weight_name: str, call: Call) -> Reading:
-    settings: dict[str, object] = {}
-    input = Symbol({INPUT: 1}, call.input_dtype, call)
-    weight = Symbol({WEIGHT: 1}, call.weight_dtype, call)
+def read(kind: type, module: Module, weight_name: str, call: Call) -> Reading:
+    """Reads `kind.forward`, with `module` as its `self`. None of the code's effects take place."""
+    assumptions, progress = Assumptions(), Progress(call, call.autocasts)
+    symbolic_torch = SymbolicTorch(progress, assumptions)
+    weight_reads = 0
+
+    def given(factor: Factor, dtype: torch.dtype, requires_grad: bool) -> Symbol:
+        tracked = requires_grad and call.grad_enabled
+        return Symbol(
+            Term({factor: 1}, dtype, progress, tracked, frozenset([factor])), symbolic_torch
+        )
+
+    def own_attribute(name: str) -> Symbol | None:
+        nonlocal weight_reads
+        require(name != "training", "it looks at self.training")
+        if name != weight_name:
+            return None
+        weight_reads += 1
+        return given(WEIGHT, call.weight_dtype, call.weight_requires_grad)
+
+    sandbox = Sandbox(module, assumptions, symbolic_torch.substitute, own_attribute)
     try:
-        with OnlySymbols():
-            result = forward(stand_in(module, weight_name, weight, settings), input)
-    except (NotANorm, Exception):  # Foreign code may fail on a symbol in any way.
-        result = None
-    return Reading(_as_norm(result), settings)
+        result = sandbox.run_forward(kind, given(INPUT, call.input_dtype, call.input_requires_grad))
+        return Reading(_as_norm(term_of(result), progress, weight_reads), None, assumptions)
+    except NotANorm as refusal:
+        return Reading(None, str(refusal), assumptions)
+    except Exception as error:  # Foreign code may fail on a symbol in any way.
+        return Reading(None, f"it takes a step that patch does not know ({error})", assumptions)

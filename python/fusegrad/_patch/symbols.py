@@ -1,194 +1,126 @@
-"""Stand-ins for tensors that follow the arithmetic of an RMS norm, and refuse any other."""
+"""PyTorch as the sandboxed code sees it: tensors that are symbols, and a few functions on them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import torch
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
+from torch import autocast, is_grad_enabled
+from torch.compiler import is_compiling
 
-from .._torch_private import autocasts_to_float32
+from .._interception import builtin_functions, is_own_function, is_own_method
+from .assumptions import Assumptions, is_constant
+from .refusal import NotANorm, require
+from .sandbox import StandIn, refuse_use
+from .terms import Progress, Term, rms_norm
 
-_AUTOCAST_WIDENS = {
-    name: autocasts_to_float32(f"aten::{name}")
-    for name in ("pow.Tensor_Scalar", "reciprocal", "rms_norm", "rsqrt", "sqrt")
-}
-
-
-class NotANorm(BaseException):
-    """Not an `Exception`, which the code being read might catch to take another route."""
-
-
-def require(condition: object) -> None:
-    if not condition:
-        raise NotANorm
+_FUNCTIONS = ("add", "div", "mean", "mul", "pow", "reciprocal", "rsqrt", "sqrt", "square")
+_ATTRIBUTES = (*_FUNCTIONS, "device", "dtype", "float", "shape", "size", "to", "type", "type_as")
+# These have no effect, and their results depend on their arguments alone.
+_PURE: tuple[Callable[..., Any], ...] = (abs, float, int, len, max, min, math.sqrt, torch.finfo)
 
 
-def refuse(*_: object) -> NoReturn:
-    raise NotANorm
+def _refusing(reason: str) -> Callable[..., NoReturn]:
+    def refuse(*_: object) -> NoReturn:
+        raise NotANorm(reason)
+
+    return refuse
 
 
-class Call(NamedTuple):
-    """All that a module's code may learn about its input and weight."""
+def _operator(name: str, step: Callable[[Term, Any], Term]) -> Callable[..., Any]:
+    def method(symbol: "Symbol", other: object) -> Any:
+        symbol._torch.assume_own_method(name)
+        return symbol._torch.apply(step, symbol, other)
 
-    input_dtype: torch.dtype
-    weight_dtype: torch.dtype
-    device: torch.device
-    width: int
-    autocast_dtype: torch.dtype | None
-    grad_enabled: bool
+    return method
 
 
-class Factor(NamedTuple):
-    """The input, the weight or a row's mean square, plus a constant."""
-
-    name: str
-    constant: float = 0.0
-
-
-INPUT, WEIGHT, MEAN_SQUARE = Factor("input"), Factor("weight"), Factor("mean square")
-
-
-def promoted(a: torch.dtype, b: torch.dtype) -> torch.dtype:
-    """`torch.promote_types` of two floats, which `OnlySymbols` would refuse."""
-    if a == b:
-        return a
-    return torch.float64 if torch.float64 in (a, b) else torch.float32
-
-
-@dataclass(frozen=True, eq=False)
 class Symbol:
-    """A product of powers of factors. Its methods are named and called as a tensor's are."""
+    """A `Term` with the face of a tensor."""
 
-    powers: dict[Factor, float]
-    dtype: torch.dtype
-    call: Call
+    def __init__(self, term: Term, symbolic_torch: "SymbolicTorch") -> None:
+        self._term, self._torch = term, symbolic_torch
 
+    def __getattr__(self, name: str) -> Any:
+        require(name in _ATTRIBUTES, f"it uses Tensor.{name}")
+        self._torch.assume_own_method(name)
+        value = getattr(self._term, name)
+        return self._torch.on_symbols(value) if callable(value) else value
+
+    __add__, __radd__ = _operator("__add__", Term.add), _operator("__radd__", Term.add)
+    __mul__, __rmul__ = _operator("__mul__", Term.mul), _operator("__rmul__", Term.mul)
+    __pow__, __truediv__ = _operator("__pow__", Term.pow), _operator("__truediv__", Term.div)
+    __rtruediv__ = _operator("__rtruediv__", lambda term, other: term.reciprocal().mul(other))
     # Without these Python would turn `x *= y`, which changes the caller's tensor, into `x * y`.
-    __iadd__ = __imul__ = __itruediv__ = __ipow__ = refuse
-    __bool__ = __getattr__ = refuse
+    __iadd__ = __imul__ = __itruediv__ = __ipow__ = _refusing("it changes a tensor in place")
+    __sub__ = __rsub__ = __neg__ = _refusing("it subtracts or negates a tensor")
+    __getitem__ = __len__ = _refusing("it indexes a tensor, or takes its length")
+    __bool__ = __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = _refusing(
+        "it looks at a tensor's values"
+    )
+    __hash__ = __repr__ = __format__ = _refusing("it prints or hashes a tensor")
 
-    @classmethod
-    def __torch_function__(cls, *_: object) -> NoReturn:
-        """Lets a symbol into PyTorch's functions, where `OnlySymbols` takes the call."""
-        raise NotANorm
 
-    def __post_init__(self) -> None:
-        # Gradients are off inside an `autograd.Function`, whose backward may be anything.
-        require(torch.is_grad_enabled() == self.call.grad_enabled)
+class SymbolicTorch:
+    """No call reaches PyTorch, so none draws a random number, warns or touches a device."""
 
-    @property
-    def device(self) -> torch.device:
-        return self.call.device
-
-    @property
-    def shape(self) -> tuple[int]:
-        """Code that has seen the input's shape may compute something else for another."""
-        require(self.powers == {WEIGHT: 1})
-        return (self.call.width,)
-
-    def size(self, dim: int | None = None) -> int | tuple[int]:
-        if dim == -1 and INPUT in self.powers:
-            return self.call.width
-        return self.shape if dim is None else self.shape[dim]
-
-    def to(self, dtype: torch.dtype) -> "Symbol":
-        # Rounding to some other 16-bit format is arithmetic of its own.
-        require(
-            dtype in (self.call.input_dtype, self.call.weight_dtype, torch.float32, torch.float64)
-        )
-        return replace(self, dtype=dtype)
-
-    type = to
-
-    def type_as(self, other: "Symbol") -> "Symbol":
-        return self.to(other.dtype)
-
-    def mul(self, other: Any) -> "Symbol":
-        if not isinstance(other, Symbol):
-            require(isinstance(other, (int, float)) and other == 1)
-            return self
-        powers = {
-            factor: self.powers.get(factor, 0) + other.powers.get(factor, 0)
-            for factor in self.powers | other.powers
+    def __init__(self, progress: Progress, assumptions: Assumptions) -> None:
+        self._progress, self._assumptions = progress, assumptions
+        steps = {getattr(builtin_functions, name): getattr(Term, name) for name in _FUNCTIONS}
+        steps[builtin_functions.rms_norm] = rms_norm
+        substitutes: dict[Any, Callable[..., Any]] = {
+            **{function: self.on_symbols(step) for function, step in steps.items()},
+            **{function: self._on_constants(function) for function in _PURE},
+            autocast: self._autocast,
+            is_grad_enabled: lambda: progress.call.grad_enabled,
+            is_compiling: lambda: False,  # While compiling, the module's own code runs.
         }
-        return Symbol(powers, promoted(self.dtype, other.dtype), self.call)
+        # By `id`, because the hash of an unknown object may run its code.
+        self._substitutes = {id(function): each for function, each in substitutes.items()}
 
-    def div(self, other: "Symbol") -> "Symbol":
-        return self.mul(other._raised(-1))
+    def substitute(self, function: object) -> Callable[..., Any] | None:
+        if is_own_function(function, "rms_norm"):
+            return self._substitutes.get(id(self._assumptions.entry(vars(torch), "rms_norm")))
+        return self._substitutes.get(id(function))
 
-    def add(self, other: Any) -> "Symbol":
-        ((factor, power),) = self.powers.items()
-        require(isinstance(other, (int, float)) and power == 1 and factor != INPUT)
-        return replace(self, powers={Factor(factor.name, factor.constant + other): 1})
+    def assume_own_method(self, name: str) -> None:
+        # A Parameter inherits its methods, so this sees a change to either class.
+        method = self._assumptions.attribute(torch.nn.Parameter, name)
+        require(is_own_method(method, name), f"Tensor.{name} has been replaced")
 
-    def mean(self, dim: Any, keepdim: bool = False) -> "Symbol":
-        require(self.powers == {INPUT: 2} and dim in (-1, (-1,), [-1]) and keepdim)
-        return replace(self, powers={MEAN_SQUARE: 1})
+    def on_symbols(self, step: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.apply(step, *args, **kwargs)
 
-    def pow(self, exponent: Any) -> "Symbol":
-        return self._as_autocast_gives("pow.Tensor_Scalar")._raised(exponent)
+    def apply(self, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = step(*map(_unwrapped, args), **{k: _unwrapped(v) for k, v in kwargs.items()})
+        return Symbol(result, self) if isinstance(result, Term) else result
 
-    def square(self) -> "Symbol":
-        return self.pow(2)
+    def _on_constants(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            are_constant = all(is_constant(_unwrapped(each)) for each in args)
+            require(are_constant and args, f"it calls {function.__name__} on a tensor or nothing")
+            return function(*args)
 
-    def sqrt(self) -> "Symbol":
-        return self._as_autocast_gives("sqrt")._raised(0.5)
+        return call
 
-    def rsqrt(self) -> "Symbol":
-        return self._as_autocast_gives("rsqrt")._raised(-0.5)
-
-    def reciprocal(self) -> "Symbol":
-        return self._as_autocast_gives("reciprocal")._raised(-1)
-
-    def __rtruediv__(self, other: Any) -> "Symbol":
-        return self.reciprocal().mul(other)
-
-    __mul__ = __rmul__ = mul
-    __add__ = __radd__ = add
-    __truediv__ = div
-    __pow__ = pow
-
-    def _raised(self, exponent: Any) -> "Symbol":
-        require(isinstance(exponent, (int, float)))
-        # The root of a square loses the sign.
-        require(exponent % 1 == 0 or all(each.name == MEAN_SQUARE.name for each in self.powers))
-        return replace(self, powers={each: power * exponent for each, power in self.powers.items()})
-
-    def _as_autocast_gives(self, operator: str) -> "Symbol":
-        kind = self.device.type
-        widens = kind in _AUTOCAST_WIDENS[operator] and torch.is_autocast_enabled(kind)
-        return self.to(promoted(self.dtype, torch.float32)) if widens else self
-
-    def float(self) -> "Symbol":
-        return self.to(torch.float32)
+    @contextlib.contextmanager
+    def _autocast(
+        self, device_type: str, dtype: object = None, enabled: bool = True
+    ) -> Iterator[None]:
+        require(not enabled, "it turns autocast on")
+        progress = self._progress
+        before = progress.autocasts
+        progress.autocasts = before and device_type != progress.call.device.type
+        yield
+        progress.autocasts = before
 
 
-def _rms_norm(
-    input: Symbol, normalized_shape: Any, weight: Symbol | None = None, eps: float | None = None
-) -> Symbol:
-    require(tuple(normalized_shape) == (input.call.width,))
-    input = input._as_autocast_gives("rms_norm")
-    if eps is None:
-        eps = torch.finfo(promoted(input.dtype, torch.float32)).eps
-    normed = input * (input.square().mean(-1, True) + eps).rsqrt()
-    return (normed if weight is None else normed * weight).type_as(input)
+def _unwrapped(value: Any) -> Any:
+    if type(value) is StandIn:
+        refuse_use(value)
+    return term_of(value) or value
 
 
-_METHODS = ("add", "div", "mean", "mul", "pow", "reciprocal", "rsqrt", "sqrt", "square")
-_FUNCTIONS: dict[Any, Callable[..., Symbol]] = {
-    **{getattr(torch, name): getattr(Symbol, name) for name in _METHODS},
-    functional.rms_norm: _rms_norm,
-    torch.rms_norm: _rms_norm,
-}
-
-
-class OnlySymbols(TorchFunctionMode):
-    """No call reaches PyTorch, so none draws a random number or touches a device."""
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Symbol:
-        require(func in _FUNCTIONS and args and isinstance(args[0], Symbol))
-        return _FUNCTIONS[func](*args, **(kwargs or {}))
+def term_of(value: object) -> Term | None:
+    return value._term if type(value) is Symbol else None

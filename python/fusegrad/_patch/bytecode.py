@@ -1,0 +1,78 @@
+"""Admits a function only if each of its instructions is known to stay inside the sandbox.
+
+Those listed here compute on local values, branch, call, or read a name or an attribute. The sandbox
+supplies everything that they can reach. None stores outside the function or catches an exception.
+"""
+
+import dis
+import functools
+import sys
+from types import CodeType
+
+_NEWEST_PYTHON = (3, 14)
+_HARMLESS = frozenset(
+    """
+    NOP RESUME EXTENDED_ARG NOT_TAKEN COPY_FREE_VARS PUSH_NULL POP_TOP COPY SWAP
+    DUP_TOP DUP_TOP_TWO ROT_TWO ROT_THREE ROT_FOUR
+    LOAD_CONST LOAD_SMALL_INT LOAD_GLOBAL LOAD_DEREF LOAD_ATTR LOAD_METHOD LOAD_SUPER_ATTR
+    LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_LOAD_FAST LOAD_FAST_BORROW LOAD_FAST_BORROW_LOAD_FAST_BORROW
+    STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST DELETE_FAST UNPACK_SEQUENCE
+    BINARY_OP BINARY_ADD BINARY_SUBTRACT BINARY_MULTIPLY BINARY_TRUE_DIVIDE BINARY_POWER
+    BINARY_SUBSCR BINARY_SLICE INPLACE_ADD INPLACE_SUBTRACT INPLACE_MULTIPLY INPLACE_TRUE_DIVIDE
+    UNARY_NEGATIVE UNARY_NOT TO_BOOL COMPARE_OP CONTAINS_OP
+    BUILD_TUPLE BUILD_LIST BUILD_SET BUILD_SLICE BUILD_MAP LIST_EXTEND LIST_TO_TUPLE DICT_MERGE
+    BUILD_STRING FORMAT_VALUE FORMAT_SIMPLE FORMAT_WITH_SPEC CONVERT_VALUE
+    JUMP_FORWARD JUMP_ABSOLUTE JUMP_BACKWARD JUMP_BACKWARD_NO_INTERRUPT
+    JUMP_IF_FALSE_OR_POP JUMP_IF_TRUE_OR_POP
+    POP_JUMP_IF_FALSE POP_JUMP_IF_TRUE POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
+    POP_JUMP_FORWARD_IF_FALSE POP_JUMP_FORWARD_IF_TRUE
+    POP_JUMP_FORWARD_IF_NONE POP_JUMP_FORWARD_IF_NOT_NONE
+    PRECALL KW_NAMES CALL CALL_KW CALL_METHOD CALL_FUNCTION CALL_FUNCTION_KW CALL_FUNCTION_EX
+    RETURN_VALUE RETURN_CONST RAISE_VARARGS LOAD_ASSERTION_ERROR LOAD_COMMON_CONSTANT
+    SETUP_WITH BEFORE_WITH LOAD_SPECIAL WITH_EXCEPT_START POP_BLOCK POP_EXCEPT RERAISE
+    """.split()  # noqa: SIM905
+)
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_IN_WORDS = {
+    "STORE_ATTR": "sets the attribute {}",
+    "STORE_GLOBAL": "sets the global {}",
+    "STORE_DEREF": "sets {}, which another function shares",
+    "STORE_SUBSCR": "sets an item",
+    "IMPORT_NAME": "imports {}",
+    "GET_ITER": "has a loop",
+    "MAKE_CELL": "defines a function",
+    "MAKE_FUNCTION": "defines a function",
+    "PUSH_EXC_INFO": "has a try statement",
+    "SETUP_FINALLY": "has a try statement",
+    "IS_OP": "compares objects with `is`",
+}
+
+
+def _is_harmless(before: str, step: dis.Instruction, after: str) -> bool:
+    if step.opname == "PUSH_EXC_INFO":
+        return after == "WITH_EXCEPT_START"
+    if step.opname == "IS_OP":
+        # A stand-in is not the object that it stands for. `is None` cannot tell.
+        return before == "LOAD_CONST" and not step.is_jump_target
+    return step.opname in _HARMLESS
+
+
+@functools.lru_cache(maxsize=256)
+def objection(code: CodeType) -> str | None:
+    """What the code does that the sandbox cannot follow, as the predicate of a sentence."""
+    if sys.implementation.name != "cpython" or sys.version_info[:2] > _NEWEST_PYTHON:
+        return "is compiled for a Python that fusegrad cannot read"
+    steps = list(dis.get_instructions(code))
+    names = ["", *(step.opname for step in steps), ""]
+    for before, step, after in zip(names, steps, names[2:], strict=False):
+        if not _is_harmless(before, step, after):
+            words = _IN_WORDS.get(step.opname, f"uses Python's instruction {step.opname}")
+            return words.format(step.argval)
+        if step.opname in _ATTRIBUTE_READS and is_internal(step.argval):
+            return f"reads {step.argval}"
+    return None
+
+
+def is_internal(attribute: str) -> bool:
+    """Such names lead from any value into the interpreter, and so out of the sandbox."""
+    return attribute.startswith("__") and attribute != "__class__"
