@@ -11,7 +11,7 @@ from torch.utils._device import DeviceContext
 
 # What `torch.rsqrt` and its kin are until somebody replaces them.
 builtin_functions: Any = torch._C._VariableFunctions
-_function_modes = torch._C._len_torch_function_stack
+function_modes = torch._C._len_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 # The modules whose latest call was watched, by `id`. A `WeakSet` is slower to ask.
 _last_watched: dict[int, object] = {}
@@ -82,7 +82,7 @@ _is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def _has_function_mode() -> bool:
     """A default device is a mode too, but only changes where new tensors are made."""
-    count = _function_modes()
+    count = function_modes()
     return count > 1 or (
         count == 1 and type(torch._C._get_function_stack_at(0)) is not DeviceContext
     )
@@ -97,7 +97,7 @@ def is_watched(module: Module) -> bool:
     """Whether a mode or an exporter follows this call. They know PyTorch's operators only."""
     if is_dynamo_compiling():
         return _is_exporting() or _has_function_mode()
-    watched = _dispatch_modes() > 0 or (_function_modes() > 0 and _has_function_mode())
+    watched = _dispatch_modes() > 0 or (function_modes() > 0 and _has_function_mode())
     if not watched and not _last_watched:
         return False
     # A checkpoint must save the same tensors both times, though a mode may cover only one.

@@ -99,7 +99,8 @@ def are_ordinary(input: Tensor, *parameters: Tensor | None) -> bool:
             continue
         if not _is_ordinary(parameter) or parameter.device != input.device:
             return False
-        if is_dtensor(parameter) != is_dtensor(input):
+        is_plain = type(parameter) in PLAIN_TYPES and type(input) in PLAIN_TYPES
+        if not is_plain and is_dtensor(parameter) != is_dtensor(input):
             return False
     return True
 

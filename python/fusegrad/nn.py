@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module, functional
 
-from ._interception import ROUTES, is_watched
+from ._interception import ROUTES, function_modes, is_watched
 from ._ops.checks import HALVES, Check
 from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
@@ -55,37 +55,33 @@ def _needs_widening(module: Module, input: object) -> bool:
     return dtypes == {torch.float32}
 
 
-def _pytorch_is_faster(module: Module, input: object, is_small: _SizeTest | None) -> bool:
-    """For a module that `patch` made, whose user asked for speed and not for these kernels.
-
-    A compiler does better when it sees the steps, and on a GPU a small call waits for the host.
-    """
-    if is_small is None or not isinstance(input, Tensor):
-        return False
-    return is_compiling() or (input.is_cuda and is_small(module, input))
-
-
 def _yields_to_pytorch(is_small: _SizeTest | None = None) -> Callable[[_Layer], _Layer]:
-    """Makes a layer run its base's `forward` when other code intercepts that, or it is faster."""
+    """Makes a layer run its base's `forward` whenever other code intercepts that.
+
+    The user of `patch` asked for speed, and not for these kernels. So with `is_small`, a patched
+    layer also yields to a compiler, which can fuse the steps, and in a small call on a GPU.
+    """
 
     def decorate(kind: _Layer) -> _Layer:
         base: Any = kind.__base__
         fused, replaced_step = kind.forward, ROUTES[base].replaced_step
 
         def run(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            forward, is_patched = base.forward, PATCHED in module.__dict__
+            # Somebody may have put our `forward` on PyTorch's class.
+            if forward is kind.forward:
+                return fused(module, *args, **kwargs)
             input = args[0] if args else next(iter(kwargs.values()), None)
-            is_patched = PATCHED in module.__dict__
-            yields = (
-                is_watched(module)
-                or (is_patched and _pytorch_is_faster(module, input, is_small))
-                or replaced_step() is not None
-            )
-            # Somebody may have put this very `forward` on PyTorch's class.
-            if not yields or base.forward is kind.forward:
+            if is_patched and is_small is not None and isinstance(input, Tensor):
+                # A mode would see us measure the input.
+                yields = is_compiling() or (function_modes() > 0 and is_watched(module))
+                if yields or (input.is_cuda and is_small(module, input)):
+                    return forward(module, *args, **kwargs)
+            if not is_watched(module) and replaced_step() is None:
                 return fused(module, *args, **kwargs)
             if not is_patched and args and _needs_widening(module, input):
-                return base.forward(module, args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
-            return base.forward(module, *args, **kwargs)
+                return forward(module, args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+            return forward(module, *args, **kwargs)
 
         for name, member in scriptable_forward(base, run).items():
             setattr(kind, name, member)
@@ -142,7 +138,8 @@ class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on fusegrad's kernels."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, is_patched = self.weight, PATCHED in self.__dict__
+        weight: Tensor | None = self.weight
+        is_patched = PATCHED in self.__dict__
         if not suit_rms_norm(x, weight, self.eps, is_patched):
             return functional.rms_norm(x, self.normalized_shape, weight, self.eps)
         if is_patched:

@@ -236,7 +236,9 @@ def test_a_patched_model_can_be_traced(trace):
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript():
     plain = small_model()
-    scripted = fusegrad.patch(torch.jit.script(patched_copy(plain[:5])))
+    with pytest.warns(UserWarning, match="changed nothing"):
+        scripted = fusegrad.patch(torch.jit.script(patched_copy(plain[:5])))
+    assert "TorchScript" in fusegrad.explain_patch(scripted).left_alone[0].reason
     assert torch.equal(scripted(ids()), plain[:5](ids()))
     assert torch.equal(torch.jit.trace(patched_copy(plain), ids())(ids()), plain(ids()))
 

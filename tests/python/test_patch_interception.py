@@ -150,11 +150,16 @@ def test_a_replaced_step_of_an_own_norm_is_obeyed(owner, name):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_function_mode_is_obeyed(device, name, origin, compiled):
     layer, x = layer_and_input(name, origin, device)
+    plain, _ = layer_and_input(name, "plain", device)
+    plain.load_state_dict(layer.state_dict())
     torch.compiler.reset()
-    run = torch.compile(layer, backend="eager", fullgraph=True) if compiled else layer
-    expected = 2 * run(x)
+    if compiled:
+        layer, plain = (torch.compile(m, backend="eager", fullgraph=True) for m in (layer, plain))
+    before = layer(x)
     with Doubling(getattr(functional, LAYERS[name][1])):
-        torch.testing.assert_close(run(x), expected)
+        actual, expected = layer(x), plain(x)
+    assert torch.equal(actual, expected)
+    assert not torch.allclose(actual, before)
 
 
 @each_layer
@@ -246,6 +251,18 @@ def test_the_compiler_traces_a_constructed_layers_operator(name):
     assert kernels_run(lambda: run(x)) == kernels_run(lambda: layer(x)) != set()
 
 
+def test_a_compiled_forward_may_break_its_graph(monkeypatch):
+    def breaking(self, x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    model = fusegrad.patch(nn.Sequential(nn.Linear(8, 8), Norm()))
+    for kind in (nn.Linear, Norm):
+        monkeypatch.setattr(kind, "forward", breaking)
+    torch.compiler.reset()
+    assert torch.compile(model, backend="eager")(torch.zeros(8)).tolist() == [2] * 8
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [False, True])
 def test_onnx(dynamo):
@@ -262,18 +279,19 @@ def test_onnx(dynamo):
     assert graphs[0] == graphs[1]
 
 
-def scriptable_norm(eps):
-    class Enclosing(Norm):
-        def forward(self, x):
-            return self.weight * functional.rms_norm(x, [8], eps=self.eps)
+def scale_of(x: torch.Tensor, eps: float):
+    return torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
 
-    return Enclosing(eps=eps)
+
+class WithHelper(Norm):
+    def forward(self, x):
+        return self.weight * x * scale_of(x, self.eps)
 
 
 @needs_torchscript
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_torchscript_holds_pytorchs_operators_and_leaves_the_model_patched(how):
-    plain = small_model().insert(1, scriptable_norm(0.5))
+    plain = small_model().insert(1, WithHelper())
     model = patched_copy(plain)
     classes = list(map(type, model))
     compiled = torch.jit.script(model) if how == "script" else torch.jit.trace(model, ids())
@@ -310,14 +328,27 @@ def statically(model):
     return quantization.convert(model)
 
 
+def fused_first(model):
+    return statically(torch.ao.quantization.fuse_modules(model.insert(1, nn.ReLU()), ["0", "1"]))
+
+
+def as_a_graph(model):
+    from torch.ao.quantization import get_default_qconfig_mapping, quantize_fx
+
+    x = torch.linspace(-2, 2, 24).view(3, 8)
+    model = quantize_fx.prepare_fx(model, get_default_qconfig_mapping(), (x,))
+    model(x)
+    return quantize_fx.convert_fx(model)
+
+
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("quantise", [dynamically, statically])
+@pytest.mark.parametrize("quantise", [dynamically, statically, fused_first, as_a_graph])
 def test_pytorchs_quantisers_find_the_layers(quantise):
     plain, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)).eval(), torch.randn(3, 8)
     try:
         theirs = quantise(copy.deepcopy(plain))
-    except (AttributeError, RuntimeError) as error:
+    except (AttributeError, ImportError, RuntimeError) as error:
         pytest.skip(f"this PyTorch cannot quantise: {error}")
     ours = quantise(patched_copy(plain))
-    assert list(map(type, ours.modules())) == list(map(type, theirs.modules()))
+    assert list(map(type, ours.children())) == list(map(type, theirs.children()))
     assert torch.equal(ours(x), theirs(x))

@@ -285,6 +285,26 @@ def test_super_with_arguments(kind):
     assert runs_the_kernel(ours, x) == (kind is NamedSuper)
 
 
+def doubling_getattr(self, name):
+    value = nn.Module.__getattr__(self, name)
+    return 2 * value if name == "weight" else value
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize(
+    ("name", "member"),
+    [("__getattr__", doubling_getattr), ("weight", property(lambda self: 2 * ONES[0]))],
+)
+def test_a_class_may_compute_its_weight(name, member, patch_first):
+    module = norm_whose_eps_is(lambda self: 0)
+    kind = type(module)
+    if patch_first:
+        assert runs_the_kernel(fusegrad.patch(module), ONES)
+    setattr(kind, name, member)
+    assert torch.equal(fusegrad.patch(module)(ONES), 2 * ONES)
+    assert "cannot follow" in fusegrad.explain_patch(module).left_alone[0].reason
+
+
 @pytest.mark.parametrize("reads", [1, 2])
 def test_a_random_parametrization_draws_as_often(reads):
     twice = only_if(lambda self, x: self.weight.dtype == x.dtype)

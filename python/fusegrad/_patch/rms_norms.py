@@ -14,6 +14,7 @@ from .._ops.layer_norm import rms_norm
 from .._routing import PLAIN_TYPES, are_ordinary, is_dtensor
 from .._scripting import Run
 from .reading import Norm, Reading, read
+from .sandbox import MODULE_GETATTR
 from .terms import Call, promoted
 
 # Instances of one class may differ in `eps`. One that changes every step must not fill memory.
@@ -21,12 +22,15 @@ _READINGS_KEPT = 8
 
 
 def stored_weight(module: Module, name: str) -> tuple[Any, bool]:
-    """The weight, and whether that is only the tensor from which a parametrization computes it."""
-    state = module.__dict__
-    if name in state:
-        return state[name], False
-    if name in state["_parameters"]:
-        return state["_parameters"][name], False
+    """The weight, and whether that is only the tensor from which a parametrization computes it.
+
+    It runs none of the module's code. The weight is None if other code would compute it.
+    """
+    state, kind = module.__dict__, type(module)
+    if kind.__getattr__ is not MODULE_GETATTR:
+        return None, False
+    if not hasattr(kind, name):
+        return state[name] if name in state else state["_parameters"].get(name), False
     steps = getattr(state["_modules"].get("parametrizations"), name, None)
     return steps and next(steps.parameters(recurse=False), None), True
 

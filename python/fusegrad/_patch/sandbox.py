@@ -15,7 +15,7 @@ from .assumptions import ABSENT, Assumptions, Source, is_constant
 from .bytecode import is_internal, objection
 from .refusal import NotANorm, require
 
-_MODULE_GETATTR = Module.__getattr__
+MODULE_GETATTR = Module.__getattr__
 # The ways of finding an attribute that `Sandbox.attribute` imitates.
 _PLAIN_LOOKUPS = [
     kind.__getattribute__ for kind in (object, type, FunctionType, ModuleType, SimpleNamespace)
@@ -140,13 +140,13 @@ class Sandbox:
         require(not is_internal(name), f"it reads {label}")
         if name == "__class__":
             return self._admit(kind, f"type({owner.label})", lambda module: type(source(module)))
-        if source is _itself and (own := self._own_attribute(name)) is not None:
-            return own
         if kind is ModuleType:
             found = self._assumptions.entry(vars(value), name)
             require(found is not ABSENT or "__getattr__" not in vars(value), hook)
             return self._admit(found, label)
         require(_defined(kind.__mro__, "__getattribute__") in _PLAIN_LOOKUPS, hook)
+        if source is _itself and (own := self._own_attribute(name)) is not None:
+            return own
 
         inherited = _in_class_of(source, name)
         member = self._assumptions.found(inherited, self._module)
@@ -163,7 +163,7 @@ class Sandbox:
         if member is not ABSENT:
             return self._member(inherited, member, owner, label)
         fallback = self._assumptions.found(_in_class_of(source, "__getattr__"), self._module)
-        if fallback is _MODULE_GETATTR:
+        if fallback is MODULE_GETATTR:
             return self._find(lambda module: _registered(source(module), name), label)
         require(fallback is ABSENT, hook)
         return ABSENT

@@ -66,7 +66,8 @@ def _only_vector(module: Module) -> tuple[str, int]:
     require(not children, f"it holds other modules: {', '.join(children)}")
     require(len(names) == 1, f"it has {len(names)} parameters, where an RMS norm has one weight")
     weight, _ = stored_weight(module, names[0])
-    is_vector = weight is not None and not torch.nn.parameter.is_lazy(weight) and weight.dim() == 1
+    require(weight is not None, f"it reads its {names[0]} through code that patch cannot follow")
+    is_vector = not torch.nn.parameter.is_lazy(weight) and weight.dim() == 1
     require(is_vector, f"its {names[0]} is not a vector")
     return names[0], weight.shape[0]
 
@@ -99,9 +100,17 @@ def _own_norm_verdict(module: Module, kind: type) -> Verdict | None:
     return Verdict("rms_norm", reason or _obstacle(module, kind), name)
 
 
+def _scripted_operator(module: Module) -> str | None:
+    if not type(module).__module__.startswith("torch.jit"):
+        return None
+    name = getattr(module, "original_name", None)
+    return next((route.name for layer, route in ROUTES.items() if layer.__name__ == name), None)
+
+
 def _never_called(model: Module) -> set[Module]:
     """The layers whose only owners read their parameters instead of calling them."""
-    read_only, called = set(), set()
+    read_only: set[Module] = set()
+    called: set[Module] = set()
     for owner in model.modules():
         is_attention = definer(type(owner), "forward") is torch.nn.MultiheadAttention
         for name, child in owner.named_children():
@@ -115,7 +124,9 @@ def verdicts(model: Module) -> Iterator[tuple[str, Module, Verdict]]:
     for path, module in model.named_modules():
         kind = original_class(module)
         layer = next((base for base in kind.__mro__ if base in ROUTES), None)
-        if layer is None:
+        if operator := _scripted_operator(module):
+            verdict: Verdict | None = Verdict(operator, "TorchScript has compiled it")
+        elif layer is None:
             verdict = _own_norm_verdict(module, kind)
         elif module in never_called:
             reason = "MultiheadAttention reads its parameters and never calls it"
