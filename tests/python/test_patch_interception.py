@@ -48,12 +48,12 @@ def doubled(function):
 
 
 class Doubling(TorchFunctionMode):
-    def __init__(self, function):
-        self.function = function
+    def __init__(self, name):
+        self.name = name
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
-        return 2 * result if function is self.function else result
+        return 2 * result if function.__name__ == self.name else result
 
 
 class Recording:
@@ -156,7 +156,7 @@ def test_a_function_mode_is_obeyed(device, name, origin, compiled):
     if compiled:
         layer, plain = (torch.compile(m, backend="eager", fullgraph=True) for m in (layer, plain))
     before = layer(x)
-    with Doubling(getattr(functional, LAYERS[name][1])):
+    with Doubling(LAYERS[name][1]):
         actual, expected = layer(x), plain(x)
     assert torch.equal(actual, expected)
     assert not torch.allclose(actual, before)

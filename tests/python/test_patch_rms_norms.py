@@ -172,6 +172,19 @@ def test_an_attribute_set_after_patching_is_obeyed(kind, name, value, still_a_no
     assert torch.equal(sibling(x), before)
 
 
+class MaybeGrouped(Norm):
+    group = None
+
+    def forward(self, x):
+        if self.group is not None:
+            return self._norm(x.reshape(*x.shape[:-1], -1, self.group)).flatten(-2) * self.weight
+        return self._norm(x) * self.weight
+
+
+def test_other_arithmetic_in_a_branch_that_is_not_taken():
+    assert runs_the_kernel(fusegrad.patch(MaybeGrouped()), torch.ones(8))
+
+
 def test_other_arithmetic_for_one_dtype_is_kept():
     inner = with_inner(lambda self, x: x if x.dtype == torch.float16 else self._norm(x))
     module, x = fusegrad.patch(norm_with(inner)), torch.randn(3, 8)
