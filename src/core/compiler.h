@@ -38,4 +38,10 @@ FUSEGRAD_INLINE constexpr T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// std::sqrt and std::abs are not certain to be inlined, so instruction sets could share a copy.
+FUSEGRAD_INLINE float square_root(float value) { return __builtin_sqrtf(value); }
+FUSEGRAD_INLINE double square_root(double value) { return __builtin_sqrt(value); }
+FUSEGRAD_INLINE float magnitude(float value) { return __builtin_fabsf(value); }
+FUSEGRAD_INLINE double magnitude(double value) { return __builtin_fabs(value); }
+
 }  // namespace fusegrad

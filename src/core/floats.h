@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <type_traits>
 
 #include "core/compiler.h"
@@ -20,6 +21,13 @@ struct BFloat16 {
 // The type in which arithmetic on T is done.
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class T>
+inline constexpr T kLargest = std::numeric_limits<T>::max();
+
+// After this factor, 2^40 squared distances between any finite values have a finite sum.
+template <class T>
+inline constexpr T kShrink = static_cast<T>(sizeof(T) == 4 ? 0x1p-86 : 0x1p-534);
 
 template <class To, class From>
 FUSEGRAD_INLINE To bit_cast(From from) {

@@ -166,7 +166,8 @@ void Call::rotate_parameters() {
 void Call::run_on_gpu([[maybe_unused]] const void* program,
                       [[maybe_unused]] std::span<const GpuKernel> kernels) {
   if constexpr (kCudaBuilt) {
-    GpuPlan plan = plan_for_gpu(problem_, kernels, cuda::profile(), preferences_in(choices()));
+    GpuPlan plan =
+        plan_for_gpu(problem_, kernels, cuda::profile(context_), preferences_in(choices()));
     report(plan);
     allocate_partials(plan.grid, plan.storage == Storage::kSplit,
                       size_of(accumulation_dtype(problem_.dtype)));

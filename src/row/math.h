@@ -1,64 +1,22 @@
 // The arithmetic of a norm and its gradient, shared by the CPU and CUDA engines.
-//
-// A mean is held as a pivot near it plus a small offset. Subtracting the pivot is exact for the
-// values near it, so accuracy does not depend on how far a row lies from zero.
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "core/compiler.h"
+#include "row/moments.h"
 #include "row/norm.h"
 
 namespace fusegrad::row {
 
-template <class T>
-struct Moments {
-  T count = 0;
-  T pivot = 0;
-  T offset = 0;
-  // The sum of squared distances from the mean.
-  T squares = 0;
-
-  // From the sums of (value - pivot) and of its square.
-  static FUSEGRAD_INLINE Moments around(T pivot, T count, T inverse_count, T sum, T squares,
-                                        bool centered) {
-    const T offset = centered ? sum * inverse_count : 0;
-    const T spread = centered ? squares - offset * sum : squares;
-    return {count, pivot, offset, spread < 0 ? 0 : spread};
-  }
-
-  template <class Other>
-  [[nodiscard]] FUSEGRAD_INLINE Moments<Other> as() const {
-    const auto new_pivot = static_cast<Other>(pivot + offset);
-    return {static_cast<Other>(count), new_pivot, static_cast<Other>((pivot - new_pivot) + offset),
-            static_cast<Other>(squares)};
-  }
-
-  // Chan, Golub and LeVeque's pairwise update.
-  FUSEGRAD_INLINE void merge(const Moments& other) {
-    if (other.count == 0) return;
-    if (count == 0) {
-      *this = other;
-      return;
-    }
-    const T distance = (other.pivot - pivot) + (other.offset - offset);
-    const T share = other.count / (count + other.count);
-    offset += distance * share;
-    squares += other.squares + distance * distance * count * share;
-    count += other.count;
-  }
-};
-
-// Maps a value's distance from the pivot to its norm.
+// Maps a value's distance in some frame to its norm.
 template <class T>
 struct Scaling {
-  T pivot;
   T factor;
   T shift;
 
-  static FUSEGRAD_INLINE Scaling around(T pivot, T offset, T factor) {
-    return {pivot, factor, -offset * factor};
-  }
+  static FUSEGRAD_INLINE Scaling around(T offset, T factor) { return {factor, -offset * factor}; }
 
   template <class Value>
   [[nodiscard]] FUSEGRAD_INLINE Value normalize(const Value& distance) const {
@@ -66,12 +24,82 @@ struct Scaling {
   }
 };
 
+// Maps the value itself. It takes half of every distance, which cannot overflow either, and unlike
+// the frame's own scale needs no register.
 template <class T>
-FUSEGRAD_INLINE void save_statistics(const Norm& norm, int64_t index, T mean, T variance) {
-  if (norm.mean != nullptr) static_cast<T*>(norm.mean)[index] = mean;
-  static_cast<T*>(norm.variance)[index] = variance;
-  if (index == 0 && norm.dropout.placeholder != nullptr) *norm.dropout.placeholder = 0;
+class SourceScaling {
+ public:
+  FUSEGRAD_INLINE SourceScaling(Frame<T> frame, Scaling<T> scaling)
+      : half_pivot_(frame.unscaled(frame.pivot * T{0.5})),
+        of_halves_{scaling.factor * (2 * frame.scale), scaling.shift} {}
+
+  template <class Value>
+  [[nodiscard]] FUSEGRAD_INLINE Value normalize(const Value& source) const {
+    return of_halves_.normalize(fma(source, T{0.5}, -half_pivot_));
+  }
+
+  [[nodiscard]] FUSEGRAD_INLINE T inverse_deviation() const { return of_halves_.factor * T{0.5}; }
+
+ private:
+  T half_pivot_;
+  Scaling<T> of_halves_;
+};
+
+// Saves a row's statistics as `Real`, if `saves`, and returns its variance plus eps in the unit of
+// its frame. A variance that `Real` cannot hold is saved as minus its square root.
+template <class Real, class T>
+FUSEGRAD_INLINE T record_statistics(const Norm& norm, int64_t index, bool saves,
+                                    const Moments<T>& moments) {
+  const T variance = moments.squares * norm.inverse_width.as<T>();
+  // A row of no columns has the variance NaN, and its mean follows.
+  T mean = norm.width == 0 ? variance : moments.frame.pivot + moments.offset;
+  T saved = variance;
+  T padded = variance + norm.eps.as<T>();
+  if (moments.frame.scale != 1) [[unlikely]] {
+    constexpr T kGrow = 1 / T{kShrink<Real>};
+    mean *= kGrow;
+    saved = variance * kGrow * kGrow;
+    if (saved > kLargest<Real> && variance <= kLargest<T>) {
+      saved = -lesser<T>(square_root(variance) * kGrow, kLargest<Real>);
+    }
+    // Shrunk, eps may vanish, and a row of equal values still needs it.
+    padded = greater<T>(variance + norm.eps.as<T>() * kShrink<Real> * kShrink<Real>,
+                        std::numeric_limits<Real>::min());
+  }
+  if (saves) {
+    if (norm.mean != nullptr) static_cast<Real*>(norm.mean)[index] = static_cast<Real>(mean);
+    static_cast<Real*>(norm.variance)[index] = static_cast<Real>(saved);
+    if (index == 0 && norm.dropout.placeholder != nullptr) *norm.dropout.placeholder = 0;
+  }
+  return padded;
 }
+
+// What backward makes of a row's saved statistics.
+template <class Real>
+struct SavedStatistics {
+  Real mean = 0;
+  Real variance = 1;
+
+  static FUSEGRAD_INLINE SavedStatistics of(const Norm& norm, int64_t index, bool exists = true) {
+    return {exists && norm.centered ? static_cast<const Real*>(norm.mean)[index] : 0,
+            exists ? static_cast<const Real*>(norm.variance)[index] : 1};
+  }
+
+  // Large distances are shrunk too, since backward sums their products with the gradient.
+  [[nodiscard]] FUSEGRAD_INLINE Frame<Real> frame() const {
+    constexpr auto kLargeVariance = static_cast<Real>(sizeof(Real) == 4 ? 0x1p100 : 0x1p900);
+    const Real scale = variance < 0 || variance > kLargeVariance ? kShrink<Real> : 1;
+    return {mean * scale, scale};
+  }
+
+  // The variance plus eps, in the unit of that frame.
+  template <class T>
+  [[nodiscard]] FUSEGRAD_INLINE T padded_variance(const Norm& norm) const {
+    const T scale = frame().scale;
+    const T scaled = (variance + norm.eps.as<T>()) * scale;
+    return scaled * (variance < 0 ? scaled : scale);
+  }
+};
 
 template <class At>
 FUSEGRAD_INLINE typename At::Value parameter_at(const At& at, const Parameter& parameter,
@@ -110,18 +138,14 @@ FUSEGRAD_INLINE Value affine(const At& at, const Value& normalized) {
   return fma(normalized, weight_at(at), bias_at(at));
 }
 
-// `distance` is the source less the pivot.
 template <class Program, class At, class Kept, class Value>
 FUSEGRAD_INLINE void finish_forward(const Program& program, const At& at, const Kept& kept,
-                                    const Value& distance,
-                                    const Scaling<typename At::Real>& scaling) {
-  if constexpr (!Program::kOnlyMoments) {
-    program.finish(at, kept, affine(at, scaling.normalize(distance)));
-  }
+                                    const Value& normalized) {
+  if constexpr (!Program::kOnlyMoments) program.finish(at, kept, affine(at, normalized));
 }
 
-// With d = source - saved mean and g = upstream * weight: the sums of g, g * d and d. The last
-// recovers what rounding took from the saved mean.
+// With d = the source's distance from the saved mean and g = upstream * weight: the sums of g, g *
+// d and d. The last recovers what rounding took from the saved mean.
 template <class T>
 struct GradientSums {
   T g = 0;
@@ -137,19 +161,21 @@ struct GradientSums {
 
 template <class T>
 struct GradientScaling {
-  Scaling<T> scaling;
+  SourceScaling<T> scaling;
   T mean_g;
   T mean_g_times_normalized;
 
+  // The sums and the inverse deviation are in the frame's unit.
   template <class Sum>
-  static FUSEGRAD_INLINE GradientScaling from(const Norm& norm, T mean, T inverse_deviation,
+  static FUSEGRAD_INLINE GradientScaling from(const Norm& norm, Frame<T> frame, T inverse_deviation,
                                               const GradientSums<Sum>& sums) {
     const auto inverse_width = norm.inverse_width.as<Sum>();
     const Sum offset = norm.centered ? sums.d * inverse_width : 0;
     const Sum mean_g = norm.centered ? sums.g * inverse_width : 0;
     const Sum covariance = (sums.g_times_d - offset * sums.g) * inverse_width;
-    return {Scaling<T>::around(mean, static_cast<T>(offset), inverse_deviation),
-            static_cast<T>(mean_g), static_cast<T>(covariance * inverse_deviation)};
+    return {{frame, Scaling<T>::around(static_cast<T>(offset), inverse_deviation)},
+            static_cast<T>(mean_g),
+            static_cast<T>(covariance * inverse_deviation)};
   }
 };
 
@@ -158,15 +184,16 @@ template <class Program, class At, class Loaded, class Value>
 FUSEGRAD_INLINE void finish_backward(const Program& program, const At& at, const Loaded& loaded,
                                      const GradientScaling<typename At::Real>& row, Value& d_weight,
                                      Value& d_bias) {
-  const Value normalized = row.scaling.normalize(program.source(at, loaded) - row.scaling.pivot);
+  const Value normalized = row.scaling.normalize(program.source(at, loaded));
   const Value upstream = program.upstream(at, loaded);
   const Value weight = weight_at(at);
   d_weight = fma(upstream, normalized, d_weight);
   d_bias = d_bias + upstream;
   // The product is rounded as it was in the sums, so a row of one column gets exactly zero.
   const Value centered_g = upstream * weight - row.mean_g;
-  program.finish(at, loaded, fma(normalized, weight, bias_at(at)),
-                 fma(normalized, -row.mean_g_times_normalized, centered_g) * row.scaling.factor);
+  program.finish(
+      at, loaded, fma(normalized, weight, bias_at(at)),
+      fma(normalized, -row.mean_g_times_normalized, centered_g) * row.scaling.inverse_deviation());
 }
 
 }  // namespace fusegrad::row

@@ -63,6 +63,8 @@ using WideRows = Matrix<true>;
 struct AnyProgram {
   // Whether it is compiled for the 16-bit dtypes alone.
   static constexpr bool kOnlyHalves = false;
+  // A forward program that never drops spares its kernels the registers for drawing a mask.
+  static constexpr bool kMayDrop = true;
   // Whether it gets kernels that rotate (see rotation.h), which have no dropout or groups.
   static constexpr bool kMayRotate = false;
   // Such a forward program has no `finish`: each row's moments go to its `sink`.

@@ -19,6 +19,7 @@ add_executable(fusegrad_tests
   ops/norm_multiply_dropout_test.cpp
   ops/slices_test.cpp
   ops/var_mean_test.cpp
+  row/extremes_test.cpp
   row/planner_test.cpp
   support.cpp)
 target_link_libraries(fusegrad_tests PRIVATE fusegrad fusegrad_internals GTest::gtest_main)

@@ -69,6 +69,8 @@ FUSEGRAD_DEVICE void assume(bool fact) { __builtin_assume(fact); }
 
 FUSEGRAD_DEVICE void sync_warp() { __syncwarp(); }
 FUSEGRAD_DEVICE void sync_block() { __syncthreads(); }
+// A barrier too.
+FUSEGRAD_DEVICE bool any_in_block(bool vote) { return __syncthreads_or(vote ? 1 : 0) != 0; }
 
 // All lanes of the warp take part.
 template <class T>

@@ -6,6 +6,7 @@
 namespace fusegrad::layer_norm {
 
 struct Forward : row::ForwardProgram {
+  static constexpr bool kMayDrop = false;
   static constexpr bool kMayRotate = true;
 
   row::Rows input;

@@ -14,6 +14,17 @@ constexpr int64_t kTaskColumns = 256;
 // Rows whose mean and then spread are taken while they are in cache.
 constexpr int64_t kChunkRows = 32;
 
+template <class T, class Real>
+row::Sums<Real> sums_down(const T* column, int64_t rows, int64_t stride, row::Frame<Real> frame) {
+  row::Sums<Real> sums;
+  for (int64_t i = 0; i < rows; ++i) {
+    const Real distance = frame.distance(widen(column[i * stride]));
+    sums.distances += distance;
+    sums.squares += distance * distance;
+  }
+  return sums;
+}
+
 template <class T>
 void reduce_block(const DownColumns& pass, const T* block, int64_t rows, int64_t columns,
                   int64_t first_index) {
@@ -25,7 +36,7 @@ void reduce_block(const DownColumns& pass, const T* block, int64_t rows, int64_t
   std::array<Real, kTaskColumns> squares;
   for (int64_t first = 0; first < rows; first += kChunkRows) {
     const int64_t count = std::min(kChunkRows, rows - first);
-    const double inverse_count = 1 / static_cast<double>(count);
+    const Real inverse_count = 1 / static_cast<Real>(count);
     const auto for_each_value = [&](auto visit) {
       for (int64_t row = first; row < first + count; ++row) {
         for (int64_t i = 0; i < columns; ++i) visit(i, widen(block[row * stride + i]));
@@ -33,14 +44,19 @@ void reduce_block(const DownColumns& pass, const T* block, int64_t rows, int64_t
     };
     for (auto* sums : {&pivots, &distances, &squares}) std::fill_n(sums->begin(), columns, 0);
     for_each_value([&](int64_t i, Real value) { pivots[i] += value; });
-    for (int64_t i = 0; i < columns; ++i) pivots[i] *= static_cast<Real>(inverse_count);
+    for (int64_t i = 0; i < columns; ++i) pivots[i] *= inverse_count;
     for_each_value([&](int64_t i, Real value) {
       distances[i] += value - pivots[i];
       squares[i] += (value - pivots[i]) * (value - pivots[i]);
     });
     for (int64_t i = 0; i < columns; ++i) {
-      moments[i].merge(
-          Moments<double>::around(pivots[i], count, inverse_count, distances[i], squares[i], true));
+      const auto sums_in = [&](row::Frame<Real> frame, row::Frame<Real> /*step*/) {
+        if (frame.pivot == pivots[i] && frame.scale == 1)
+          return row::Sums<Real>{distances[i], squares[i]};
+        return sums_down(block + (first * stride + i), count, stride, frame);
+      };
+      moments[i].merge(Moments<Real>::around(pivots[i], count, inverse_count, true, sums_in)
+                           .template as<double>());
     }
   }
   for (int64_t i = 0; i < columns; ++i) pass.sink.record<T>(first_index + i, moments[i]);

@@ -51,19 +51,21 @@ columns_kernel(FUSEGRAD_CONSTANT DownColumns pass, uint32_t bands) {
       ++count;
     }
     const Real inverse_count = cuda::reciprocal(static_cast<Real>(count));
+    FUSEGRAD_UNROLL
     for (int j = 0; j < kAccess; ++j) {
       Real pivot = 0;
       for (const auto& run : runs) pivot += widen(run.values[j]);
       pivot *= inverse_count;
-      Real distances = 0;
-      Real squares = 0;
-      for (int i = 0; i < kChunkRows; ++i) {
-        const Real distance = i < count ? widen(runs[i].values[j]) - pivot : 0;
-        distances += distance;
-        squares = std::fma(distance, distance, squares);
-      }
-      moments[j].merge(
-          Moments<Real>::around(pivot, count, inverse_count, distances, squares, true));
+      const auto sums_in = [&](row::Frame<Real> frame, row::Frame<Real> /*step*/) {
+        row::Sums<Real> sums;
+        for (int i = 0; i < kChunkRows; ++i) {
+          const Real distance = i < count ? frame.distance(widen(runs[i].values[j])) : 0;
+          sums.distances += distance;
+          sums.squares = std::fma(distance, distance, sums.squares);
+        }
+        return sums;
+      };
+      moments[j].merge(Moments<Real>::around(pivot, count, inverse_count, true, sums_in));
     }
   }
   FUSEGRAD_UNROLL

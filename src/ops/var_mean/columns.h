@@ -67,7 +67,8 @@ struct Gradient {
     Real gradient = slopes.at_mean<T>(result);
     if (slopes.d_var != nullptr) {
       const Moments<Real>& found = static_cast<const Moments<Real>*>(moments)[result];
-      gradient += ((widen(value) - found.pivot) - found.offset) * slopes.slope<T>(result);
+      const Real distance = found.frame.distance(widen(value)) - found.offset;
+      gradient += distance * found.frame.unscaled(slopes.slope<T>(result));
     }
     return narrow<T>(gradient);
   }

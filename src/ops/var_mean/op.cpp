@@ -100,7 +100,7 @@ class Reduction {
   [[nodiscard]] int64_t rows_of_a_slice() const {
     if constexpr (kCudaBuilt) {
       if (context_.device == Device::kCuda) {
-        return var_mean::gpu::slice_rows(arrangement.shape, cuda::profile());
+        return var_mean::gpu::slice_rows(arrangement.shape, cuda::profile(context_));
       }
     }
     return var_mean::cpu::slice_rows(arrangement.shape);

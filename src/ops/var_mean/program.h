@@ -27,15 +27,16 @@ struct Sink {
       return;
     }
     // The mean of nothing is 0 / 0.
-    const Sum center =
-        count.as<Sum>() == 0 ? found.squares / found.count : found.pivot + found.offset;
-    const Sum spread = count.as<Sum>() == 0 ? center : found.squares * inverse_divisor.as<Sum>();
+    const Sum center = count.as<Sum>() == 0 ? found.squares / found.count : found.mean();
+    const Sum scaled = count.as<Sum>() == 0 ? center : found.squares * inverse_divisor.as<Sum>();
+    const Sum spread = found.frame.unscaled(found.frame.unscaled(scaled));
     static_cast<T*>(var)[index] = narrow<T>(static_cast<Real>(spread));
     static_cast<T*>(mean)[index] = narrow<T>(static_cast<Real>(center));
   }
 };
 
 struct AlongRows : row::ForwardProgram {
+  static constexpr bool kMayDrop = false;
   static constexpr bool kOnlyMoments = true;
   static constexpr bool kMayRotate = true;
 
@@ -75,6 +76,7 @@ struct Slopes {
 
 // Takes each row's mean and writes its gradient, in one pass. It needs a `d_var`.
 struct RowGradient : row::ForwardProgram {
+  static constexpr bool kMayDrop = false;
   static constexpr bool kOwnScaling = true;
   static constexpr bool kMayRotate = true;
 
@@ -95,8 +97,8 @@ struct RowGradient : row::ForwardProgram {
   template <class T, class Real>
   [[nodiscard]] FUSEGRAD_INLINE row::Scaling<Real> scaling(int64_t row,
                                                            const Moments<Real>& found) const {
-    const Real slope = slopes.slope<T>(row);
-    return {found.pivot, slope, slopes.at_mean<T>(row) - found.offset * slope};
+    const Real slope = found.frame.unscaled(slopes.slope<T>(row));
+    return {slope, slopes.at_mean<T>(row) - found.offset * slope};
   }
 
   template <class At, class In, class Value>

@@ -50,8 +50,8 @@ FUSEGRAD_INLINE Moments<double> moments_of(const Program& program, const Norm& n
   Vector<Real> sources[kChunk / Value::kLanes];
   for (int64_t begin = span.begin; begin < span.end; begin += kChunk) {
     const Span chunk{span.row, begin, lesser(begin + kChunk, span.end)};
-    const auto count = static_cast<double>(chunk.end - begin);
-    const double inverse_count = 1 / count;
+    const auto count = static_cast<Real>(chunk.end - begin);
+    const Real inverse_count = 1 / count;
 
     Sum<Real> sum;
     Vector<Real>* source = sources;
@@ -60,34 +60,38 @@ FUSEGRAD_INLINE Moments<double> moments_of(const Program& program, const Norm& n
       sum.add(value);
       *source++ = value.lanes;
     });
-    const Real pivot = norm.centered ? sum.total() * static_cast<Real>(inverse_count) : 0;
+    const Real pivot = norm.centered ? sum.total() * inverse_count : 0;
 
-    Sum<Real> distances;
-    Sum<Real> squares;
-    source = sources;
-    for_each_vector<T>(norm, chunk, [&](const auto& at) {
-      const Value distance = at.live(Value(*source++) - pivot);
-      distances.add(distance);
-      squares.add_product(distance, distance);
-    });
-    moments.merge(Moments<double>::around(pivot, count, inverse_count, distances.total(),
-                                          squares.total(), norm.centered));
+    const auto sums_in = [&](Frame<Real> frame, Frame<Real> /*step*/) {
+      Sum<Real> distances;
+      Sum<Real> squares;
+      source = sources;
+      for_each_vector<T>(norm, chunk, [&](const auto& at) {
+        const Value distance = at.live(frame.distance(Value(*source++)));
+        distances.add(distance);
+        squares.add_product(distance, distance);
+      });
+      return Sums<Real>{distances.total(), squares.total()};
+    };
+    moments.merge(Moments<Real>::around(pivot, count, inverse_count, norm.centered, sums_in)
+                      .template as<double>());
   }
   return moments;
 }
 
 template <class T, class Program>
-FUSEGRAD_INLINE Scaling<Wide<T>> conclude(const Program& program, const Norm& norm,
-                                          const Task& task, int64_t index,
-                                          const Moments<double>& moments) {
+FUSEGRAD_INLINE SourceScaling<Wide<T>> conclude(const Program& program, const Norm& norm,
+                                                const Task& task, int64_t index,
+                                                const Moments<double>& moments) {
   using Real = Wide<T>;
   const Moments<Real> rounded = moments.as<Real>();
-  if constexpr (Program::kOwnScaling) return program.template scaling<T>(index, rounded);
-  const double mean = norm.width == 0 ? __builtin_nan("") : moments.pivot + moments.offset;
-  const double variance = moments.squares * norm.inverse_width.as<double>();
-  if (task.tile == 0) save_statistics<Real>(norm, index, mean, variance);
-  const double inverse_deviation = 1 / __builtin_sqrt(variance + norm.eps.as<double>());
-  return Scaling<Real>::around(rounded.pivot, rounded.offset, static_cast<Real>(inverse_deviation));
+  if constexpr (Program::kOwnScaling) {
+    return {rounded.frame, program.template scaling<T>(index, rounded)};
+  }
+  const double variance =
+      record_statistics<Real>(norm, index, task.tile == 0, moments.rescaled(rounded.frame.scale));
+  return {rounded.frame,
+          Scaling<Real>::around(rounded.offset, static_cast<Real>(1 / square_root(variance)))};
 }
 
 // Both kernels copy their arguments, so that the compiler knows no store can change them. They
@@ -118,10 +122,10 @@ __attribute__((flatten)) void forward(const void* erased, const Norm& shared_nor
         continue;
       }
 
-      const Scaling<Real> scaling = conclude<T>(program, norm, task, index, moments);
+      const SourceScaling<Real> scaling = conclude<T>(program, norm, task, index, moments);
       for_each_vector<T>(norm, span, [&](const auto& at) {
         const auto kept = program.prepare(at, program.load(at));
-        finish_forward(program, at, kept, program.source(at, kept) - scaling.pivot, scaling);
+        finish_forward(program, at, kept, scaling.normalize(program.source(at, kept)));
       });
     }
   }
@@ -129,7 +133,7 @@ __attribute__((flatten)) void forward(const void* erased, const Norm& shared_nor
 
 template <class T, class Program>
 FUSEGRAD_INLINE GradientSums<double> gradient_sums_of(const Program& program, const Norm& norm,
-                                                      Span span, Wide<T> mean) {
+                                                      Span span, Frame<Wide<T>> frame) {
   using Value = Pack<Wide<T>>;
   GradientSums<double> sums;
   for (int64_t begin = span.begin; begin < span.end; begin += kChunk) {
@@ -139,7 +143,7 @@ FUSEGRAD_INLINE GradientSums<double> gradient_sums_of(const Program& program, co
     for_each_vector<T>(norm, {span.row, begin, lesser(begin + kChunk, span.end)},
                        [&](const auto& at) {
                          const auto loaded = program.load(at);
-                         const Value d = at.live(program.source(at, loaded) - mean);
+                         const Value d = at.live(frame.distance(program.source(at, loaded)));
                          const Value g = program.upstream(at, loaded) * weight_at(at);
                          sum_g = sum_g + g;
                          sum_g_times_d = fma(g, d, sum_g_times_d);
@@ -169,22 +173,21 @@ __attribute__((flatten)) void backward(const void* erased, const Norm& shared_no
     for (int64_t group = 0; group < norm.groups; ++group) {
       const int64_t index = row * norm.groups + group;
       const Span span = tile_of(norm, grid, row, group, task.tile);
-      const Real mean = norm.centered ? static_cast<const Real*>(norm.mean)[index] : 0;
-      const double variance = static_cast<const Real*>(norm.variance)[index];
+      const auto saved = SavedStatistics<Real>::of(norm, index);
       GradientSums<double> sums;
       if (grid.phase == Phase::kFinish) {
         for (int i = 0; i < grid.tiles; ++i) sums += tile_sums[index * grid.tiles + i];
       } else {
-        sums = gradient_sums_of<T>(program, norm, span, mean);
+        sums = gradient_sums_of<T>(program, norm, span, saved.frame());
       }
       if (grid.phase == Phase::kTileSums) {
         tile_sums[index * grid.tiles + task.tile] = sums;
         continue;
       }
 
-      const auto scaling = GradientScaling<Real>::from(
-          norm, mean, static_cast<Real>(1 / __builtin_sqrt(variance + norm.eps.as<double>())),
-          sums);
+      const double deviation = square_root(saved.template padded_variance<double>(norm));
+      const auto scaling =
+          GradientScaling<Real>::from(norm, saved.frame(), static_cast<Real>(1 / deviation), sums);
       const bool first = row == task.row_begin;
       for_each_vector<T>(norm, span, [&](const auto& at) {
         Value d_weight = weight_partials && !first ? at.widen(at.load(weight_partials)) : Value();

@@ -90,11 +90,9 @@ backward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm
     LoadedBy<Program, At> loaded[kPacks];
     const bool live = lane.row < norm.rows;
     const int64_t index = lane.row * norm.groups + tile.group;
-    Real mean = 0;
-    Real variance = 1;
+    SavedStatistics<Real> saved;
     load_packs<kPacks, false>(moved, norm, lane, loaded, [&] {
-      mean = live && norm.centered ? static_cast<const Real*>(norm.mean)[index] : 0;
-      variance = live ? static_cast<const Real*>(norm.variance)[index] : 1;
+      saved = SavedStatistics<Real>::of(norm, index, live);
       prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows);
     });
 
@@ -106,8 +104,9 @@ backward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm
       }
     } else {
       each_pack([&](int pack, const At& at) {
-        const Value d = at.live(moved.source(at, loaded[pack]) - mean);
+        // The weight is asked for before anything waits for the statistics.
         const Value g = moved.upstream(at, loaded[pack]) * weight_at(at);
+        const Value d = at.live(saved.frame().distance(moved.source(at, loaded[pack])));
         g.add_to(sums.g);
         g.add_products_to(sums.g_times_d, d);
         d.add_to(sums.d);
@@ -121,7 +120,8 @@ backward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm
     }
 
     const auto scaling = GradientScaling<Real>::from(
-        norm, mean, cuda::reciprocal_sqrt(variance + norm.eps.as<Real>()), sums);
+        norm, saved.frame(), cuda::reciprocal_sqrt(saved.template padded_variance<Real>(norm)),
+        sums);
     each_pack([&](int pack, const At& at) {
       finish_backward(moved, at, loaded[pack], scaling, d_weight[pack], d_bias[pack]);
     });

@@ -46,18 +46,20 @@ FUSEGRAD_DEVICE Scaling<Real> conclude(const Program& program, const Norm& norm,
   if constexpr (Program::kOwnScaling) {
     return program.template scaling<T>(lesser(row, norm.rows - 1), moments);
   }
-  const Real variance = moments.squares * norm.inverse_width.as<Real>();
-  if (cuda::thread_x() == 0 && tile.index == 0 && row < norm.rows) {
-    if constexpr (Program::kOnlyMoments) {
-      program.sink.template record<T>(row, moments);
-    } else {
-      // A row of no columns has the variance NaN, and its mean follows.
-      const Real mean = norm.width == 0 ? variance : moments.pivot + moments.offset;
-      save_statistics(norm, row * norm.groups + tile.group, mean, variance);
-    }
+  const bool saves = cuda::thread_x() == 0 && tile.index == 0 && row < norm.rows;
+  if constexpr (Program::kOnlyMoments) {
+    if (saves) program.sink.template record<T>(row, moments);
+    return {};
   }
-  return Scaling<Real>::around(moments.pivot, moments.offset,
-                               cuda::reciprocal_sqrt(variance + norm.eps.as<Real>()));
+  const Real variance =
+      record_statistics<Real>(norm, row * norm.groups + tile.group, saves, moments);
+  return Scaling<Real>::around(moments.offset, cuda::reciprocal_sqrt(variance));
+}
+
+template <class Real>
+FUSEGRAD_DEVICE void add_distances(Sums<Real>& sums, const Pack<Real>& distances) {
+  distances.add_to(sums.distances);
+  distances.add_products_to(sums.squares, distances);
 }
 
 // With this many packs a thread, registers hold the row as it is stored rather than widened.
@@ -82,44 +84,53 @@ forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
   LoadedBy<Program, At> loaded[kPacks];
   load_packs<kPacks, true>(moved, norm, lane, loaded,
                            [&] { prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows); });
-  draw_tile_mask<true>(norm, grid, tile, lane);
+  if constexpr (Program::kMayDrop) draw_tile_mask<true>(norm, grid, tile, lane);
 
   KeptBy<Program, At> kept[kPacks];
   each_pack([&](int pack, const At& at) { kept[pack] = moved.prepare(at, loaded[pack]); });
+  constexpr bool kWidensAgain = kPacks >= (Program::kOnlyMoments ? 2 : kPacksOfWideRows);
   typename At::Value values[kPacks];
   Real pivot = 0;
   each_pack([&](int pack, const At& at) {
+    // The mean of a quarter of a row is near enough to the row's, which saves widening the rest.
+    if (kWidensAgain && pack > 0) return;
     values[pack] = moved.source(at, kept[pack]);
     values[pack].add_to(pivot);
   });
   // Each block of a cluster has a pivot of its own, so that they need to meet only once.
+  const auto inverse_of = [](int count) { return cuda::reciprocal(greater<Real>(count, 1)); };
   const auto count = static_cast<Real>(tile.width);
   const Real inverse_count =
-      grid.clustered ? cuda::reciprocal(count < 1 ? 1 : count) : norm.inverse_width.as<Real>();
+      grid.clustered ? inverse_of(tile.width) : norm.inverse_width.as<Real>();
+  const Real share =
+      kWidensAgain ? inverse_of(lesser(tile.width, Lane::offset_of(1))) : inverse_count;
   if (norm.centered) team.sum_in_block(pivot);
-  pivot = norm.centered ? pivot * inverse_count : 0;
+  pivot = norm.centered ? pivot * share : 0;
 
-  constexpr bool kWidensAgain = kPacks >= kPacksOfWideRows;
   const auto widen_again = [&](int pack, const At& at) {
     forget_derived(kept[pack]);
     return moved.source(at, kept[pack]);
   };
-  Real distances = 0;
-  Real squares = 0;
-  each_pack([&](int pack, const At& at) {
-    values[pack] = at.live((kWidensAgain ? widen_again(pack, at) : values[pack]) - pivot);
-    values[pack].add_to(distances);
-    values[pack].add_products_to(squares, values[pack]);
-  });
-  team.sum_in_block(distances, squares);
+  const auto sums_in = [&](Frame<Real> frame, Frame<Real> step) {
+    Sums<Real> sums;
+    each_pack([&](int pack, const At& at) {
+      values[pack] = at.live(kWidensAgain ? frame.distance(widen_again(pack, at))
+                                          : step.distance(values[pack]));
+      add_distances(sums, values[pack]);
+    });
+    team.sum_in_block(sums.distances, sums.squares);
+    return sums;
+  };
+  const auto of_block = Moments<Real>::around(pivot, count, inverse_count, norm.centered, sums_in,
+                                              typename Team<Real>::Any{});
 
-  const auto moments = team.merge_blocks(
-      Moments<Real>::around(pivot, count, inverse_count, distances, squares, norm.centered),
-      norm.centered);
-  const auto scaling = conclude<typename At::T>(program, norm, tile, lane.row, moments);
+  const auto moments = team.merge_blocks(of_block, norm);
+  auto scaling = conclude<typename At::T>(program, norm, tile, lane.row, moments);
+  // The cluster's row may have been shrunk although this block's distances were not.
+  if (moments.frame.scale != of_block.frame.scale) scaling.factor *= kShrink<Real>;
   each_pack([&](int pack, const At& at) {
-    if constexpr (kWidensAgain) values[pack] = widen_again(pack, at) - pivot;
-    finish_forward(moved, at, kept[pack], values[pack], scaling);
+    if constexpr (kWidensAgain) values[pack] = of_block.frame.distance(widen_again(pack, at));
+    finish_forward(moved, at, kept[pack], scaling.normalize(values[pack]));
   });
 }
 
@@ -142,7 +153,8 @@ struct Walk {
   }
 
   FUSEGRAD_DEVICE void fetch(int first, Kept (&kept)[kPacks]) const {
-    LoadedBy<Program, At> loaded[kPacks];
+    // Packs left unset, here or in `kept`, would hold their registers from one round to the next.
+    LoadedBy<Program, At> loaded[kPacks]{};
     load_packs<kPacks, kDraws>(
         moved, norm, lane, loaded, [] {}, first);
     each_pack(first, [&](int i, const At& at) { kept[i] = moved.prepare(at, loaded[i]); });
@@ -155,12 +167,24 @@ struct Walk {
     return words[(pack * Words<Kept>::kCount + word) * cuda::threads_x() + cuda::thread_x()];
   }
 
+  // Of the packs that `fetch` would take, but one at a time, which needs few registers.
+  [[nodiscard]] FUSEGRAD_DEVICE Sums<Real> sums_from_memory(int first, Frame<Real> frame) const {
+    Sums<Real> sums;
+    const auto add = [&](int /*pack*/, const At& at) {
+      const auto source = moved.source(at, moved.prepare(at, moved.load(at)));
+      add_distances(sums, at.live(frame.distance(source)));
+    };
+    FUSEGRAD_NO_UNROLL
+    for (int i = 0; i < kPacks; ++i) for_each_pack<1, kDraws>(norm, lane, add, first + i);
+    return sums;
+  }
+
   // Welford's update, a few packs at a time.
   template <bool kKeepsRow>
   [[nodiscard]] FUSEGRAD_DEVICE Moments<Real> moments() const {
     Moments<Real> moments;
     for (int first = 0; Lane::offset_of(first) < lane.room; first += kPacks) {
-      Kept kept[kPacks];
+      Kept kept[kPacks]{};
       fetch(first, kept);
       Real count = 0;
       Real total = 0;
@@ -176,24 +200,26 @@ struct Walk {
       });
       const Real inverse_count = cuda::reciprocal(count);
       const Real pivot = norm.centered ? total * inverse_count : 0;
-      Real distances = 0;
-      Real squares = 0;
-      each_pack(first, [&](int i, const At& at) {
-        const auto distance = at.live(moved.source(at, kept[i]) - pivot);
-        distance.add_to(distances);
-        distance.add_products_to(squares, distance);
-      });
-      moments.merge(
-          Moments<Real>::around(pivot, count, inverse_count, distances, squares, norm.centered));
+      bool is_repeat = false;
+      const auto sums_in = [&](Frame<Real> frame, Frame<Real> /*step*/) {
+        if (is_repeat) return sums_from_memory(first, frame);
+        is_repeat = true;
+        Sums<Real> sums;
+        each_pack(first, [&](int i, const At& at) {
+          add_distances(sums, at.live(frame.distance(moved.source(at, kept[i]))));
+        });
+        return sums;
+      };
+      moments.merge(Moments<Real>::around(pivot, count, inverse_count, norm.centered, sums_in));
     }
     return moments;
   }
 
-  FUSEGRAD_DEVICE void finish(const Scaling<Real>& scaling) const {
+  FUSEGRAD_DEVICE void finish(const SourceScaling<Real>& scaling) const {
     // Backwards, because the end of the tile is the likeliest to be in cache still.
     const int rounds = ceil_div(static_cast<int>(grid.tile_width), Lane::offset_of(kPacks));
     for (int first = (rounds - 1) * kPacks; first >= 0; first -= kPacks) {
-      Kept kept[kPacks];
+      Kept kept[kPacks]{};
       if (grid.keeps_row) {
         each_pack(first, [&](int i, const At& /*at*/) {
           Words<Kept> raw;
@@ -206,7 +232,7 @@ struct Walk {
         fetch(first, kept);
       }
       each_pack(first, [&](int i, const At& at) {
-        finish_forward(moved, at, kept[i], moved.source(at, kept[i]) - scaling.pivot, scaling);
+        finish_forward(moved, at, kept[i], scaling.normalize(moved.source(at, kept[i])));
       });
     }
   }
@@ -234,15 +260,15 @@ forward_looping(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
       moments.merge(tile_moments[first_tile + i]);
     }
   } else {
-    draw_tile_mask<false>(norm, grid, tile, lane);
+    if constexpr (Program::kMayDrop) draw_tile_mask<false>(norm, grid, tile, lane);
     const bool keeps_row = !Program::kOnlyMoments && grid.keeps_row;
     moments = keeps_row ? walk.template moments<true>() : walk.template moments<false>();
   }
-  moments = Team<Real>(grid, tile.index).merge(moments, norm.centered);
+  moments = Team<Real>(grid, tile.index).merge(moments, norm);
 
   if (grid.phase != Phase::kTileSums) {
     const auto scaling = conclude<T>(program, norm, tile, lane.row, moments);
-    if constexpr (!Program::kOnlyMoments) walk.finish(scaling);
+    if constexpr (!Program::kOnlyMoments) walk.finish({moments.frame, scaling});
   } else if (cuda::thread_x() == 0) {
     tile_moments[first_tile + tile.index] = moments;
   }

@@ -38,7 +38,7 @@ constexpr int registers_needed() {
     }
     constexpr int kWidened = kPacks < kPacksOfWideRows ? kValue / 2 : 0;
     return (kHeld + kWidened) * kPacks + 3 * kValue + 16 + kOffsets +
-           (kBesideSource > 6                    ? 6
+           (kBesideSource > 6                    ? (At::kRuns > 1 ? 12 : 6)
             : kBesideSource > 0 && At::kRuns > 1 ? 4
                                                  : 0);
   }

@@ -1,6 +1,8 @@
 // The threads that share a row: some lanes of a warp, several warps, or a cluster's blocks.
 #pragma once
 
+#include <limits>
+
 #include "core/cuda/reduce.h"
 #include "row/math.h"
 #include "row/plan.h"
@@ -50,21 +52,54 @@ class Team {
     }
   }
 
+  // Whether any of the threads that must keep in step with this one wants something. All threads of
+  // a team give the same answer, so one that has a block to itself need not ask.
+  struct Any {
+    FUSEGRAD_DEVICE bool operator()(bool wanted) const {
+      if (cuda::threads_x() <= kWarpSize) return cuda::ballot(wanted) != 0;
+      return cuda::threads_y() == 1 ? wanted : cuda::any_in_block(wanted);
+    }
+  };
+
   // From each thread's moments to the team's.
-  FUSEGRAD_DEVICE Moments<T> merge(const Moments<T>& mine, bool centered) {
-    return merge_blocks(merge_by(mine, centered, [&](auto&... sums) { sum_in_block(sums...); }),
-                        centered);
+  FUSEGRAD_DEVICE Moments<T> merge(const Moments<T>& mine, const Norm& norm) {
+    return merge_blocks(merge_by([&] { return mine; }, norm.centered,
+                                 [&](auto&... sums) { sum_in_block(sums...); }),
+                        norm);
   }
 
-  // From each block's moments to the team's, which keep the block's pivot.
-  FUSEGRAD_DEVICE Moments<T> merge_blocks(const Moments<T>& mine, bool centered) {
+  // From each block's moments to the team's, which keep the block's pivot. They are shrunk if the
+  // block's are.
+  FUSEGRAD_DEVICE Moments<T> merge_blocks(const Moments<T>& mine, const Norm& norm) {
     if (!grid_.clustered) return mine;
     const int rank = lane() & (kMaxClusterSize - 1);
-    const T* slot = exchange(mine.count, mine.pivot, mine.offset, mine.squares) + rank * kMaxSums;
-    const Moments<T> all =
-        merge_by(rank < grid_.tiles ? Moments<T>{slot[0], slot[1], slot[2], slot[3]} : Moments<T>{},
-                 centered, [](auto&... sums) { across_lanes(kMaxClusterSize, sums...); });
-    return {all.count, mine.pivot, (all.pivot - mine.pivot) + all.offset, all.squares};
+    // The count's sign carries the scale.
+    const T* slots = exchange(mine.frame.scale == 1 ? mine.count : -mine.count, mine.frame.pivot,
+                              mine.offset, mine.squares);
+    const auto read = [&](const auto* sent) {
+      if (rank >= grid_.tiles) return Moments<T>{};
+      const T count = sent[0];
+      return Moments<T>{magnitude(count), {sent[1], count < 0 ? kShrink<T> : 1}, sent[2], sent[3]};
+    };
+    const auto add = [](auto&... sums) { across_lanes(kMaxClusterSize, sums...); };
+
+    // The first block's mean is nearly always a good enough pivot, and takes no shuffles to find.
+    const Moments<T> theirs = read(slots + rank * kMaxSums);
+    Moments<T> all{static_cast<T>(norm.width), {slots[1] + slots[2]}};
+    row::Sums<T> sums = theirs.sums_around(all.frame.pivot);
+    if (theirs.frame.scale != 1) sums.squares = std::numeric_limits<T>::infinity();
+    add(sums.distances, sums.squares);
+    if (all.take(sums, norm.inverse_width.as<T>(), norm.centered)) [[likely]] {
+      return {all.count, mine.frame, (all.frame.pivot - mine.frame.pivot) + all.offset,
+              all.squares};
+    }
+
+    // Read anew for each use, which leaves the registers to the row.
+    const volatile T* slot = slots + rank * kMaxSums;
+    all = merge_by([&] { return read(slot); }, norm.centered, add);
+    all = all.rescaled(lesser(all.frame.scale, mine.frame.scale));
+    const Frame<T> frame = mine.rescaled(all.frame.scale).frame;
+    return {all.count, frame, (all.frame.pivot - frame.pivot) + all.offset, all.squares};
   }
 
  private:
@@ -72,19 +107,21 @@ class Team {
   template <class... Sums>
   static constexpr int kSlot = sizeof...(Sums) == 3 ? 4 : sizeof...(Sums);
 
-  // Chan's merge for many parts at once: their mean first, then their spread around it.
-  template <class Add>
-  static FUSEGRAD_DEVICE Moments<T> merge_by(const Moments<T>& mine, bool centered, Add add) {
+  // Chan's merge for many parts at once: their mean first, then their spread around it. All the
+  // threads that call `add` together get the same sums.
+  template <class Part, class Add>
+  static FUSEGRAD_DEVICE Moments<T> merge_by(Part own_part, bool centered, Add add) {
+    const Moments<T> mine = own_part();
     T count = mine.count;
-    T total = mine.count * (mine.pivot + mine.offset);
+    T total = mine.count * mine.mean();
     add(count, total);
     const T inverse_count = count > 0 ? cuda::reciprocal(count) : 0;
-    const T pivot = total * inverse_count;
-    const T distance = mine.count > 0 ? (mine.pivot - pivot) + mine.offset : 0;
-    T distances = mine.count * distance;
-    T squares = mine.squares + distances * distance;
-    add(distances, squares);
-    return Moments<T>::around(pivot, count, inverse_count, distances, squares, centered);
+    const auto sums_in = [&](Frame<T> frame, Frame<T> /*step*/) {
+      row::Sums<T> sums = own_part().rescaled(frame.scale).sums_around(frame.pivot);
+      add(sums.distances, sums.squares);
+      return sums;
+    };
+    return Moments<T>::around(total * inverse_count, count, inverse_count, centered, sums_in);
   }
 
   template <class... Sums>

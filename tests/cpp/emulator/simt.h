@@ -77,6 +77,7 @@ inline void admit_next_kernel() {}
 void assume(bool fact);
 void sync_warp();
 void sync_block();
+bool any_in_block(bool vote);
 void arrive_at_cluster();
 void wait_for_cluster();
 
