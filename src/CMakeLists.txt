@@ -141,8 +141,10 @@ elseif(FUSEGRAD_TESTS)
   target_compile_definitions(fusegrad_internals INTERFACE FUSEGRAD_WITH_CUDA FUSEGRAD_EMULATE_CUDA)
 endif()
 
+string(REGEX REPLACE "[\"\\;]" " " why_no_cuda "${FUSEGRAD_WHY_NO_CUDA}")
 set_property(SOURCE core/info.cpp PROPERTY COMPILE_DEFINITIONS
   FUSEGRAD_VERSION="${PROJECT_VERSION}"
   FUSEGRAD_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+  "FUSEGRAD_WHY_NO_CUDA=\"${why_no_cuda}\""
   FUSEGRAD_CUDA_VERSION="${cuda_version}"
   FUSEGRAD_CUDA_ARCHITECTURES="${cuda_architectures}")

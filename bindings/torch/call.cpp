@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <stdexcept>
 
@@ -62,6 +63,13 @@ std::string device_name(int32_t type, int32_t index) {
   return type == aoti_torch_device_type_cuda() ? text("cuda:", index) : "another device";
 }
 
+// The elements from the first of a view that is not empty to its last.
+int64_t span_of(const TensorView& view) {
+  int64_t span = 1;
+  for (size_t i = 0; i < view.sizes.size(); ++i) span += (view.sizes[i] - 1) * view.strides[i];
+  return span;
+}
+
 // Looked up when first needed, so that one binary loads under CPU and CUDA builds of PyTorch.
 void* current_stream(int32_t device_index) {
   using Getter = AOTITorchError (*)(int32_t, void**);
@@ -92,7 +100,10 @@ void ask_for_huge_pages([[maybe_unused]] const Tensor& tensor, [[maybe_unused]] 
 }  // namespace
 
 Call::Call(const char* op, const Tensor& first)
-    : check_{op}, device_type_(device_type_of(first)), device_index_(first.get_device_index()) {
+    : check_{op},
+      first_(first),
+      device_type_(device_type_of(first)),
+      device_index_(first.get_device_index()) {
   if (device_type_ == aoti_torch_device_type_cuda()) {
     guard_.emplace(device_index_);
     context_.device = Device::kCuda;
@@ -110,7 +121,7 @@ Call::Call(const char* op, const Tensor& first)
   };
 }
 
-TensorView Call::view(const char* name, const Tensor& tensor) const {
+TensorView Call::layout_of(const char* name, const Tensor& tensor) const {
   const int32_t type = device_type_of(tensor);
   const int32_t index = tensor.get_device_index();
   if (type != device_type_ || (context_.device == Device::kCuda && index != device_index_)) {
@@ -119,9 +130,24 @@ TensorView Call::view(const char* name, const Tensor& tensor) const {
   }
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
-  TensorView result{tensor.const_data_ptr(),
+  TensorView layout{nullptr,
                     {dtype_of(check_, name, tensor), {sizes.begin(), sizes.end()}},
                     {strides.begin(), strides.end()}};
+  // A storage can be resized under its tensors, as FSDP does to free a parameter.
+  int64_t offset = 0;
+  int64_t held = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_offset(tensor.get(), &offset));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &held));
+  const int64_t needed =
+      layout.numel() > 0 ? (offset + span_of(layout)) * size_of(layout.dtype) : 0;
+  check_(held >= needed, name, " must have a storage of at least ", needed, " bytes, but has ",
+         held);
+  return layout;
+}
+
+TensorView Call::view(const char* name, const Tensor& tensor) const {
+  TensorView result = layout_of(name, tensor);
+  result.data = tensor.const_data_ptr();
   if (context_.device == Device::kCpu && result.numel() > 0 &&
       reinterpret_cast<uintptr_t>(result.data) % size_of(result.dtype) != 0) {
     result.data = aligned_copy(result);
@@ -131,8 +157,7 @@ TensorView Call::view(const char* name, const Tensor& tensor) const {
 
 // A checkpoint that is mapped into memory may start a tensor at any byte.
 const void* Call::aligned_copy(const TensorView& view) const {
-  int64_t span = 1;
-  for (size_t i = 0; i < view.sizes.size(); ++i) span += (view.sizes[i] - 1) * view.strides[i];
+  const int64_t span = span_of(view);
   void* data = aligned_copies_.emplace_back(empty({view.dtype, {span}})).mutable_data_ptr();
   return std::memcpy(data, view.data, span * size_of(view.dtype));
 }
@@ -143,9 +168,12 @@ OptionalView Call::view(const char* name, const OptionalTensor& tensor) const {
 
 Tensor Call::borrow(const TensorView& view) const {
   AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(
-      const_cast<void*>(view.data), std::ssize(view.sizes), view.sizes.data(), view.strides.data(),
-      0, code_of(view.dtype), device_type_, device_index_, &handle));
+  if (aoti_torch_create_tensor_from_blob(const_cast<void*>(view.data), std::ssize(view.sizes),
+                                         view.sizes.data(), view.strides.data(), 0,
+                                         code_of(view.dtype), device_type_, device_index_,
+                                         &handle) != AOTI_TORCH_SUCCESS) {
+    fail_as_repeated("borrow", {first_});
+  }
   return Tensor(handle);
 }
 
@@ -158,10 +186,10 @@ Tensor Call::empty(const TensorSpec& spec, const Dims& strides) const {
   if (aoti_torch_empty_strided(std::ssize(spec.sizes), spec.sizes.data(), strides.data(),
                                code_of(spec.dtype), device_type_, device_index_,
                                &handle) != AOTI_TORCH_SUCCESS) {
-    // The stable ABI drops the exception. The Python layer knows this wording, which is PyTorch's.
-    throw std::runtime_error(text(context_.device == Device::kCuda ? "CUDA" : "CPU",
-                                  " out of memory. ", check_.op, " tried to allocate ",
-                                  spec.numel() * size_of(spec.dtype), " bytes."));
+    // In floating point, since a size that overflows is one reason to fail.
+    double bytes = size_of(spec.dtype);
+    for (const int64_t size : spec.sizes) bytes *= static_cast<double>(size);
+    fail_as_repeated("allocate", {first_}, static_cast<int64_t>(std::fmin(bytes, 0x1p62)));
   }
   Tensor tensor(handle);
   if (context_.device == Device::kCpu)
@@ -179,10 +207,8 @@ Output Call::output(const TensorSpec& spec, Dims strides) const {
 }
 
 Output Call::output_into(const char* name, const Tensor& tensor) const {
-  // Asking for a mutable pointer may move copy-on-write memory, so it comes first.
-  void* data = tensor.mutable_data_ptr();
-  const TensorView layout = view(name, tensor);
-  return {tensor, {data, layout, layout.strides}};
+  const TensorView layout = layout_of(name, tensor);
+  return {tensor, {tensor.mutable_data_ptr(), layout, layout.strides}};
 }
 
 OptionalResult Call::output_if(bool wanted, const TensorSpec& spec) const {
@@ -202,13 +228,16 @@ Seed Call::seed(const OptionalTensor& given, double dropout_ratio) {
   if (given && given->defined()) {
     check_(given->numel() == 1, "seed must have one element, but has ", given->numel());
     check_.dtype("seed", {dtype_of(check_, "seed", *given)}, DType::kInt64, DType::kInt64);
-    if (given->is_cpu()) return {.value = *static_cast<const int64_t*>(given->const_data_ptr())};
+    if (given->is_cpu()) {
+      const Call on_cpu(check_.op, *given);
+      return {.value = *static_cast<const int64_t*>(on_cpu.view("seed", *given).data)};
+    }
     return {.pointer = static_cast<const int64_t*>(view("seed", *given).data)};
   }
   if (dropout_ratio == 0) return {};
 
-  drawn_seed_ = dispatch<Tensor>("aten::random_", "from", empty({DType::kInt64, {1}}), int64_t{0},
-                                 std::optional(kSeedLimit), std::nullopt);
+  drawn_seed_ = dispatch("aten::random_", "from", empty({DType::kInt64, {1}}), int64_t{0},
+                         std::optional(kSeedLimit), std::nullopt);
   return {.pointer = static_cast<const int64_t*>(drawn_seed_->const_data_ptr())};
 }
 

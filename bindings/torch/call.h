@@ -5,7 +5,6 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include <array>
 #include <optional>
 #include <vector>
 
@@ -13,11 +12,9 @@
 #include "fusegrad/context.h"
 #include "fusegrad/norm.h"
 #include "fusegrad/tensor.h"
+#include "pytorch.h"
 
 namespace fusegrad::bindings {
-
-using Tensor = torch::stable::Tensor;
-using OptionalTensor = std::optional<Tensor>;
 
 // A tensor and the view through which an operator writes it.
 struct Output {
@@ -32,6 +29,7 @@ struct OptionalResult {
 };
 
 // One operator call: on the device of its first argument, and on that device's current stream.
+// That argument must outlive it.
 class Call {
  public:
   Call(const char* op, const Tensor& first);
@@ -60,11 +58,14 @@ class Call {
   [[nodiscard]] Seed seed(const OptionalTensor& given, double dropout_ratio);
 
  private:
+  // A tensor's place in memory, but for its address.
+  [[nodiscard]] TensorView layout_of(const char* name, const Tensor& tensor) const;
   [[nodiscard]] const void* aligned_copy(const TensorView& view) const;
   [[nodiscard]] Tensor empty(const TensorSpec& spec) const;
   [[nodiscard]] Tensor empty(const TensorSpec& spec, const Dims& strides) const;
 
   Check check_;
+  const Tensor& first_;
   Context context_;
   int32_t device_type_;
   int32_t device_index_;
@@ -72,14 +73,6 @@ class Call {
   OptionalTensor drawn_seed_;
   mutable std::vector<Tensor> aligned_copies_;
 };
-
-// Calls one of PyTorch's operators.
-template <class Result, class... Arguments>
-Result dispatch(const char* name, const char* overload, const Arguments&... arguments) {
-  std::array stack{torch::stable::detail::from(arguments)...};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, overload, stack.data(), TORCH_ABI_VERSION));
-  return torch::stable::detail::to<Result>(stack[0]);
-}
 
 // Whether bit `index` of a backward operator's `wanted` argument is set.
 inline bool wants(int64_t wanted, int index) { return (wanted >> index & 1) != 0; }

@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "core/choices.h"
 #include "fusegrad/info.h"
+#include "gemm.h"
 #include "ops/matmul/estimate.h"
 
 #define FUSEGRAD_EXPORT extern "C" __attribute__((visibility("default")))
@@ -61,6 +62,10 @@ FUSEGRAD_EXPORT const char* fusegrad_prefer_plan(const char* words) {
   });
 }
 
+FUSEGRAD_EXPORT void fusegrad_read_matmul_settings_with(int (*reader)()) {
+  fusegrad::bindings::MatmulSettings::read_with(reader);
+}
+
 // On the current GPU, or the CPU. Bit i of `wanted` asks for the gradient of a, b or the bias.
 FUSEGRAD_EXPORT const char* fusegrad_product_speedup(const char* dtype_name, const char* a,
                                                      const char* b, int is_linear, int wanted,
@@ -68,8 +73,8 @@ FUSEGRAD_EXPORT const char* fusegrad_product_speedup(const char* dtype_name, con
   return answer([&] {
     using namespace fusegrad;
     const DType dtype = float_named(dtype_name);
-    const auto machine =
-        matmul::Machine::of({.device = on_gpu != 0 ? Device::kCuda : Device::kCpu}, dtype);
+    const Context context{.device = on_gpu != 0 ? Device::kCuda : Device::kCpu};
+    const auto machine = matmul::Machine::of(bindings::for_products(context, dtype), dtype);
     return text(matmul::expected_speedup({dtype, sizes_in(a), sizes_in(b), is_linear != 0,
                                           (wanted & 1) != 0, (wanted & 2) != 0, (wanted & 4) != 0},
                                          machine));

@@ -26,16 +26,21 @@ void multiply(const Call& call, const GemmCall& gemm) {
     const Tensor tensor =
         is_batch ? batch_of(each.data, {each.batch_stride, each.row_stride, each.column_stride})
                  : first_matrix();
-    return each.conjugated ? dispatch<Tensor>("aten::_conj", "", tensor) : tensor;
+    return each.conjugated ? dispatch("aten::_conj", "", tensor) : tensor;
   };
   const Tensor a = tensor_of(gemm.a, gemm.m, gemm.k);
   const Tensor c = tensor_of(gemm.c, gemm.m, gemm.n);
   if (gemm.bias == nullptr) {
     const Tensor b = tensor_of(gemm.b, gemm.k, gemm.n);
-    if (gemm.c_dtype != gemm.dtype) {
-      dispatch<Tensor>("aten::bmm", "dtype_out", a, b, torch::headeronly::ScalarType::Float, c);
+    const char* name = is_batch ? "aten::bmm" : "aten::mm";
+    if (gemm.c_dtype == gemm.dtype) {
+      dispatch(name, "out", a, b, c);
+    } else if (gemm.dtype == DType::kFloat16 && MatmulSettings::current().sums_in_float16) {
+      // cuBLAS has no float32 results of such sums.
+      const Output sums = call.output({gemm.dtype, {c.sizes().begin(), c.sizes().end()}});
+      dispatch("aten::copy_", "", c, dispatch(name, "out", a, b, sums.tensor), false);
     } else {
-      dispatch<Tensor>(is_batch ? "aten::bmm" : "aten::mm", "out", a, b, c);
+      dispatch(name, "dtype_out", a, b, torch::headeronly::ScalarType::Float, c);
     }
     return;
   }
@@ -43,17 +48,23 @@ void multiply(const Call& call, const GemmCall& gemm) {
   GemmCall::Matrices weight = gemm.b;
   std::swap(weight.row_stride, weight.column_stride);
   const OptionalTensor bias = call.borrow({gemm.bias, {gemm.dtype, {gemm.n}}});
-  dispatch<Tensor>("aten::linear", "out", a, tensor_of(weight, gemm.n, gemm.k), bias, c);
+  dispatch("aten::linear", "out", a, tensor_of(weight, gemm.n, gemm.k), bias, c);
 }
 
 }  // namespace
+
+Context for_products(Context context, DType dtype) {
+  context.gemm_uses_tf32 = context.device == Device::kCuda && dtype == DType::kFloat32 &&
+                           MatmulSettings::current().uses_tf32;
+  return context;
+}
 
 Gemm pytorch_gemm(const Call& call) {
   return [&call](const GemmCall& gemm) { multiply(call, gemm); };
 }
 
 Tensor conjugate_of(const Tensor& tensor) {
-  return dispatch<Tensor>("aten::resolve_conj", "", dispatch<Tensor>("aten::_conj", "", tensor));
+  return dispatch("aten::resolve_conj", "", dispatch("aten::_conj", "", tensor));
 }
 
 }  // namespace fusegrad::bindings

@@ -6,6 +6,9 @@
 
 namespace fusegrad::bindings {
 
+// With what the planners must know of that GEMM.
+Context for_products(Context context, DType dtype);
+
 // `call` must outlive it.
 Gemm pytorch_gemm(const Call& call);
 

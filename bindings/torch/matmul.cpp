@@ -10,23 +10,31 @@
 namespace fusegrad::bindings {
 namespace {
 
-// Bit `index` of `transposed` asks for the last two dimensions to be exchanged in memory.
-OptionalResult gradient_of(const Call& call, const TensorSpec& operand, int index, int64_t wanted,
-                           int64_t transposed) {
-  const bool exchanges = wants(transposed, index) && operand.sizes.size() > 1;
-  if (!wants(wanted, index) || !exchanges) return call.output_if(wants(wanted, index), operand);
-  Dims sizes = operand.sizes;
-  std::swap(sizes.back(), sizes.end()[-2]);
-  Dims strides = contiguous_strides(sizes);
-  std::swap(strides.back(), strides.end()[-2]);
-  Output result = call.output(operand, std::move(strides));
-  return {std::move(result.tensor), std::move(result.view)};
-}
+// Bit i of each stands for gradient i.
+struct GradientOptions {
+  int64_t wanted;
+  // Its last two dimensions are exchanged in memory.
+  int64_t transposed;
+  // It is float32, if its operand has 16 bits.
+  int64_t wide;
+
+  [[nodiscard]] OptionalResult output(const Call& call, TensorSpec spec, int index) const {
+    if (wants(wide, index) && size_of(spec.dtype) == 2) spec.dtype = DType::kFloat32;
+    const bool exchanges = wants(transposed, index) && spec.sizes.size() > 1;
+    if (!wants(wanted, index) || !exchanges) return call.output_if(wants(wanted, index), spec);
+    Dims sizes = spec.sizes;
+    std::swap(sizes.back(), sizes.end()[-2]);
+    Dims strides = contiguous_strides(sizes);
+    std::swap(strides.back(), strides.end()[-2]);
+    Output result = call.output(spec, std::move(strides));
+    return {std::move(result.tensor), std::move(result.view)};
+  }
+};
 
 template <class Op>
 Tensor run_forward(const Call& call, const Op& op) {
   const Output out = call.output(infer(op));
-  forward(call.context(), pytorch_gemm(call), op, out.view);
+  forward(for_products(call.context(), out.view.dtype), pytorch_gemm(call), op, out.view);
   return out.tensor;
 }
 
@@ -37,14 +45,16 @@ Tensor matmul_forward(const Tensor& a, const Tensor& b, int64_t conjugated) {
 }
 
 std::tuple<Tensor, Tensor> matmul_backward(const Tensor& grad, const Tensor& a, const Tensor& b,
-                                           int64_t wanted, int64_t transposed, int64_t conjugated) {
+                                           int64_t wanted, int64_t transposed, int64_t conjugated,
+                                           int64_t wide) {
   const Call call("matmul", a);
   const Matmul op{{call.view("a", a), wants(conjugated, 1)},
                   {call.view("b", b), wants(conjugated, 2)}};
-  const auto d_a = gradient_of(call, op.a, 0, wanted, transposed);
-  const auto d_b = gradient_of(call, op.b, 1, wanted, transposed);
-  backward(call.context(), pytorch_gemm(call), op, {call.view("grad", grad), wants(conjugated, 0)},
-           {d_a.view, d_b.view});
+  const GradientOptions options{wanted, transposed, wide};
+  const auto d_a = options.output(call, op.a, 0);
+  const auto d_b = options.output(call, op.b, 1);
+  backward(for_products(call.context(), op.a.dtype), pytorch_gemm(call), op,
+           {call.view("grad", grad), wants(conjugated, 0)}, {d_a.view, d_b.view});
   return {d_a.tensor, d_b.tensor};
 }
 
@@ -60,17 +70,19 @@ Tensor linear_forward(const Tensor& input, const Tensor& weight, const OptionalT
 
 std::tuple<Tensor, Tensor, Tensor> linear_backward(const Tensor& grad, const Tensor& input,
                                                    const Tensor& weight, int64_t wanted,
-                                                   int64_t transposed, int64_t conjugated) {
+                                                   int64_t transposed, int64_t conjugated,
+                                                   int64_t wide) {
   const Call call("linear", input);
   const Linear op{{call.view("input", input), wants(conjugated, 1)},
                   {call.view("weight", weight), wants(conjugated, 2)}};
   const TensorSpec out = infer(op);
   const bool resolves = wants(conjugated, 0) && wants(wanted, 2);
   const Tensor incoming = resolves ? conjugate_of(grad) : grad;
-  const auto d_input = gradient_of(call, op.input, 0, wanted, transposed);
-  const auto d_weight = gradient_of(call, op.weight, 1, wanted, transposed);
-  const auto d_bias = call.output_if(wants(wanted, 2), {out.dtype, {out.sizes.back()}});
-  backward(call.context(), pytorch_gemm(call), op,
+  const GradientOptions options{wanted, transposed, wide};
+  const auto d_input = options.output(call, op.input, 0);
+  const auto d_weight = options.output(call, op.weight, 1);
+  const auto d_bias = options.output(call, {out.dtype, {out.sizes.back()}}, 2);
+  backward(for_products(call.context(), out.dtype), pytorch_gemm(call), op,
            {call.view("grad", incoming), wants(conjugated, 0) && !resolves},
            {d_input.view, d_weight.view, d_bias.view});
   return {d_input.tensor, d_weight.tensor, d_bias.tensor};

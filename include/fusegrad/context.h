@@ -30,6 +30,9 @@ struct Context {
   // Covers [0, tasks) with disjoint ranges and returns when all have run. Results do not depend
   // on how it divides them. Default: the calling thread runs them all.
   std::function<void(int64_t tasks, const TaskRange& run)> parallel_for{};
+
+  // Whether the GEMM that a product is given multiplies float32 as TF32. It affects only the plan.
+  bool gemm_uses_tf32 = false;
 };
 
 // The key of a dropout mask.

@@ -27,7 +27,7 @@ struct GemmCall {
 
   // The product's; or float32 for a 16-bit product, on a CPU that has no multiply for it.
   DType dtype = DType::kFloat32;
-  // `dtype`; or float32, for a batch of 16-bit matrices on a GPU.
+  // `dtype`; or float32, for 16-bit matrices on a GPU: a batch, or a gradient that is float32.
   DType c_dtype = DType::kFloat32;
   int64_t batches = 1;
   // a is [m, k], b is [k, n] and c is [m, n]. None is 0.
@@ -52,7 +52,8 @@ struct Factor : TensorView {
   bool conjugated = false;
 };
 
-// a @ b, with NumPy's rules for vectors and for broadcasting. All tensors have one dtype.
+// a @ b, with NumPy's rules for vectors and for broadcasting. All tensors have one dtype, but a
+// gradient of 16-bit factors may be float32, and is then never rounded to 16 bits.
 struct Matmul {
   Factor a;
   Factor b;

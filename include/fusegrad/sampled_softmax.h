@@ -18,7 +18,8 @@ struct SampledSoftmax {
   // [T] and [T, N], of one dtype; see embedding.h.
   TensorView positives;
   TensorView negatives;
-  // The mean's weights: [T], of the accumulation dtype.
+  // The mean's weights: [T], of the accumulation dtype. A query of weight 0 plays no part, whatever
+  // it or its ids hold, and its gradient is zero.
   OptionalView weights{};
   double temperature = 1;
   bool normalize = false;
@@ -32,7 +33,7 @@ struct SampledSoftmax {
   // What forward leaves for backward. The first three are [T, N + 1].
   template <class Tensor>
   struct Saved {
-    // The positive, then the negatives.
+    // The positive, then the negatives; all -1 for a query of weight 0.
     Tensor candidates;
     // The loss's derivative by each candidate's dot product.
     Tensor slopes;
@@ -44,7 +45,7 @@ struct SampledSoftmax {
 
   template <class Tensor>
   struct Outputs {
-    // A scalar of the accumulation dtype; NaN without queries.
+    // A scalar of the accumulation dtype; NaN without queries, or if all weigh 0.
     Tensor loss;
     Saved<Tensor> saved;
   };

@@ -9,6 +9,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module, functional
 from torch.utils._device import DeviceContext
 
+from ._torch_private import is_exporting
+
 # What `torch.rsqrt` and its kin are until somebody replaces them.
 builtin_functions: Any = torch._C._VariableFunctions
 function_modes = torch._C._len_torch_function_stack
@@ -72,14 +74,6 @@ ROUTES: dict[type, Route] = {
 }
 
 
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
-
-
-# Dynamo then calls it. Some versions would otherwise answer True in every compilation.
-_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
 def _has_function_mode() -> bool:
     """A default device is a mode too, but only changes where new tensors are made."""
     count = function_modes()
@@ -96,7 +90,7 @@ def _is_recomputing() -> bool:
 def is_watched(module: Module) -> bool:
     """Whether a mode or an exporter follows this call. They know PyTorch's operators only."""
     if is_dynamo_compiling():
-        return _is_exporting() or _has_function_mode()
+        return is_exporting() or _has_function_mode()
     watched = _dispatch_modes() > 0 or (function_modes() > 0 and _has_function_mode())
     if not watched and not _last_watched:
         return False

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import torch
 
+from ._callbacks import matmul_settings
 from ._ops.checks import dtype_name
 
 _FILE = "libfusegrad_torch.so"
 
 
-def _load() -> ctypes.CDLL:
+def _find() -> Path:
     if torch.torch_version.TorchVersion(torch.__version__) < "2.10.0a0":
         raise ImportError(f"fusegrad needs PyTorch 2.10 or later, but found {torch.__version__}")
     # An editable install keeps the library in a second folder of the package.
@@ -20,11 +21,14 @@ def _load() -> ctypes.CDLL:
 
     for folder in folders:
         if (path := Path(folder, _FILE)).exists():
-            return ctypes.CDLL(str(path))
+            return path
     raise ImportError(f"fusegrad's {_FILE} is not in {folders[0]}; build it with `pip install .`")
 
 
-_library = _load()
+LIBRARY_PATH = _find()
+_library = ctypes.CDLL(str(LIBRARY_PATH))
+_settings_reader = ctypes.CFUNCTYPE(ctypes.c_int)(matmul_settings)
+_library.fusegrad_read_matmul_settings_with(_settings_reader)
 
 
 def _ask(name: str, *arguments: bytes | int) -> str:
@@ -43,7 +47,7 @@ def build_info() -> dict[str, str]:
 def cuda_obstacle(index: int) -> str:
     """Why the kernels cannot run on that GPU; empty if they can."""
     with torch.cuda.device(index):
-        return _ask("fusegrad_cuda_obstacle")
+        return _ask("fusegrad_cuda_obstacle").removesuffix(".")
 
 
 def product_speedup(

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from . import _native
-from ._torch_private import tracing_forward_mode, transforms_active
+from ._torch_private import is_exporting, tracing_forward_mode, transforms_active
 
 PLAIN_TYPES = frozenset((Tensor, Parameter))
 # PyTorch is retiring TorchScript.
@@ -39,7 +39,7 @@ def portable_requested() -> bool:
 
 def traces_formulas() -> bool:
     """Whether a graph that is being traced must hold the formulas, and not the operators."""
-    return portable_requested() or tracing_forward_mode()
+    return portable_requested() or tracing_forward_mode() or is_exporting()
 
 
 def _has_own_hook(kind: type) -> bool:

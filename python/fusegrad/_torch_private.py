@@ -32,6 +32,25 @@ def tracing_forward_mode() -> bool:
 tracing_forward_mode._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# Dynamo then calls it. Some versions would otherwise answer True in every compilation.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_own_memory(tensor: torch.Tensor) -> bool:
+    """Whether its elements lie in a storage, unlike those of a sparse, lazy or wrapping tensor."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor._is_zerotensor():
+        return False
+    return (tensor.is_cpu or tensor.is_cuda) and torch._C._has_storage(tensor)
+
+
 def defaults_and_written(overload: Any) -> tuple[list[Any], list[int]]:
     """An operator's default arguments, and the positions of those that it changes in place."""
     arguments = overload._schema.arguments

@@ -9,7 +9,7 @@ from torch.compiler import is_compiling
 from torch.nn import Module, functional
 
 from ._interception import ROUTES, function_modes, is_watched
-from ._ops.checks import HALVES, Check
+from ._ops.checks import HALVES, Check, shapes_differ
 from ._ops.embedding import embedding
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.linear import linear
@@ -96,19 +96,9 @@ class Embedding(torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight  # A parametrization makes a new tensor at every read.
-        if not suit_lookup(input, weight, self.sparse):
-            options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
-            return functional.embedding(input, weight, self.padding_idx, *options)
-        if self.max_norm is not None:
-            input = input.contiguous()
-            torch.embedding_renorm_(weight.detach(), input, self.max_norm, self.norm_type)
-        return embedding(
-            input,
-            weight,
-            self.padding_idx,
-            scale_grad_by_freq=self.scale_grad_by_freq,
-            sparse=self.sparse,
-        )
+        look_up = embedding if suit_lookup(input, weight, self.sparse) else functional.embedding
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        return look_up(input, weight, self.padding_idx, *options)
 
 
 @_yields_to_pytorch(_is_small_norm)
@@ -200,7 +190,7 @@ class NormMultiplyDropout(torch.nn.Module):
             torch.nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor, u: Tensor, seed: Tensor | None = None) -> Tensor:
-        if x.shape[-1:] != (self.width,):
+        if shapes_differ(x.shape[-1:], [self.width]):
             raise Check("NormMultiplyDropout").error(
                 f"x must have {self.width} columns, but has shape {list(x.shape)}"
             )

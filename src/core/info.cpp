@@ -20,7 +20,7 @@ std::string cuda_obstacle() {
   if constexpr (kCudaBuilt) {
     return cuda::obstacle();
   } else {
-    return "this build of fusegrad has no CUDA kernels";
+    return "this build of fusegrad has no CUDA kernels. When it was built: " FUSEGRAD_WHY_NO_CUDA;
   }
 }
 

@@ -77,18 +77,18 @@ class Step:
         def random(shape):
             return torch.randn(shape, generator=generator).to(dtype).to(device)
 
-        specs, self._call = CASES[name]
+        specs, self.call = CASES[name]
         self.tensors = [
             place(random(each).requires_grad_() if isinstance(each, tuple) else each.to(device))
             for each in specs
         ]
         public = name.split()[0]
         home = fusegrad.nn if "." in public else fusegrad
-        self._subject = getattr(home, public.removeprefix("nn."))
+        self.subject = getattr(home, public.removeprefix("nn."))
         self._incoming = [random(each.shape).to(each) for each in self._outputs()]
 
     def _outputs(self):
-        return tree_leaves(self._call(self._subject, *self.tensors))
+        return tree_leaves(self.call(self.subject, *self.tensors))
 
     def __call__(self):
         """The outputs, then the gradients."""

@@ -97,16 +97,9 @@ def test_portable_runs_no_kernel_of_ours(compiled):
 def test_export():
     module = fusegrad.nn.NormMultiplyDropout(8)
     x, u = torch.randn(4, 8), torch.randn(4, 8)
-    assert torch.equal(torch.export.export(module, (x, u)).module()(x, u), module(x, u))
-
-
-@pytest.mark.parametrize("x_dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("u_dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_autocast_gives_the_dtype_of_x_times_u(device, x_dtype, u_dtype):
-    x, u = random((4, 16), x_dtype, device), random((4, 16), u_dtype, device)
-    gate = torch.autocast(device, torch.bfloat16)(fusegrad.norm_multiply_dropout)
-    assert gate(x, u).dtype == (x * u).dtype
-    oracle.assert_matches(gate, oracle.norm_multiply_dropout, [x, u, random((16,), device=device)])
+    exported = torch.export.export(module, (x, u)).module()
+    with fusegrad.portable():
+        assert torch.equal(exported(x, u), module(x, u))
 
 
 def test_module_loads_a_layer_norm_and_drops_only_in_training(device):

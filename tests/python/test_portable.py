@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import fusegrad
 
-NOT_OPERATORS = {"__version__", "explain", "nn", "patch", "portable"}
+NOT_OPERATORS = {"__version__", "explain", "explain_patch", "nn", "patch", "portable", "unpatch"}
 
 
 def run(*arguments, **options):
@@ -91,3 +91,20 @@ def test_values_on_a_device_without_kernels(device_without_kernels, name):
     actual = run(name, device_without_kernels)
     assert all(each.device.type == device_without_kernels for each in actual)
     assert_same(actual, run(name, "cpu"))
+
+
+@each_case
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_program_holds_pytorchs_operators_only(name, strict):
+    step = Step(name, "cpu")
+
+    class Model(torch.nn.Module):
+        def forward(self, *tensors):
+            return tree_leaves(step.call(step.subject, *tensors))
+
+    if strict and name.startswith("nn."):
+        pytest.skip("the case constructs its module, which Dynamo cannot trace")
+    tensors = tuple(each.detach() for each in step.tensors)
+    program = torch.export.export(Model(), tensors, strict=strict)
+    assert not [node for node in program.graph.nodes if "fusegrad" in str(node.target)]
+    torch.testing.assert_close(program.module()(*tensors), Model()(*tensors))

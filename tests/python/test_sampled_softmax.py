@@ -138,6 +138,86 @@ def test_no_queries_give_nan_and_zero_gradients(device, route, weighted):
     assert torch.equal(weight.grad, torch.zeros_like(weight))
 
 
+def spoilt_problem(device, width, dtype=torch.float32):
+    """The queries of weight 0 hold NaN, and name no row or rows of NaN. Then the others alone."""
+    queries, weight, positives, negatives = problem(device, 70, 5, 8, width, dtype)
+    weights = (torch.arange(70, device=device) % 3 * (torch.arange(70, device=device) > 33)).float()
+    ignored, kept = weights == 0, weights != 0
+    ids = torch.cat([positives[:, None], negatives], 1).clamp(1, 6)
+    ids[ignored] = torch.tensor([-100, 0, 7, 8, -1, 2**31 - 1], device=device)
+    queries.detach()[ignored] = weight.detach()[0] = weight.detach()[7] = math.nan
+    return (
+        (queries, weight, ids[:, 0], ids[:, 1:], weights),
+        (queries[kept], weight, ids[kept, 0], ids[kept, 1:], weights[kept]),
+    )
+
+
+def loss_of(module, *arguments, **options):
+    return module.sampled_softmax_loss(*arguments[:4], weights=arguments[4], **options)
+
+
+@normalized_or_not
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("width", [8, 1032])
+def test_a_query_of_weight_zero_is_not_read(device, normalize, dtype, width):
+    spoilt, (_, _, *others) = spoilt_problem(device, width, dtype)
+    twins, kept = [oracle.exact(each) for each in spoilt[:2]], spoilt[4] != 0
+    expected = loss_of(oracle, twins[0][kept], twins[1], *others, normalize=normalize)
+    expected = [expected, *torch.autograd.grad(expected, twins)]
+    for route in ["", "portable", *tables.PLANS[device]]:
+        with taking(route):
+            loss = loss_of(fusegrad, *spoilt, normalize=normalize)
+            gradients = torch.autograd.grad(loss, spoilt[:2])
+        for actual, truth in zip([loss, *gradients], expected, strict=True):
+            oracle.assert_rounded(actual, truth, route)
+        assert not gradients[0][~kept].any()
+        assert not gradients[1][[0, 7]].any()
+
+
+@both_routes
+@normalized_or_not
+def test_nor_is_it_read_for_a_second_derivative_or_by_the_weights(device, route, normalize):
+    spoilt, clean = spoilt_problem(device, 8)
+
+    def derivatives(*arguments):
+        loss = loss_of(fusegrad, *arguments, normalize=normalize)
+        first = torch.autograd.grad(loss, spoilt[:2], create_graph=True)
+        total = sum(each.square().sum() for each in first)
+        return *first, *torch.autograd.grad(total, spoilt[:2], retain_graph=True)
+
+    with taking(route):
+        expected = derivatives(*clean)
+        torch.testing.assert_close(derivatives(*spoilt), expected)
+        weights = spoilt[4].requires_grad_()
+        torch.testing.assert_close(derivatives(*spoilt), expected)
+        assert torch.autograd.grad(loss_of(fusegrad, *spoilt), weights)[0].isfinite().all()
+
+
+@both_routes
+@normalized_or_not
+@pytest.mark.parametrize("trains_weights", [False, True])
+def test_weights_that_are_all_zero_give_nan_and_zero_gradients(
+    device, route, normalize, trains_weights
+):
+    (*arguments, weights), _ = spoilt_problem(device, 8)
+    arguments[1].detach()[0] = 1
+    weights = torch.zeros_like(weights).requires_grad_(trains_weights)
+    with taking(route):
+        loss = loss_of(fusegrad, *arguments, weights, normalize=normalize)
+        loss.backward()
+    assert loss.isnan()
+    assert not any(each.grad.any() for each in (*arguments[:2], weights) if each.requires_grad)
+
+
+@both_routes
+@pytest.mark.parametrize("name", ["positives", "negatives"])
+def test_a_bad_id_of_a_query_that_counts_is_still_refused(route, name):
+    (queries, weight, positives, negatives, weights), _ = spoilt_problem("cpu", 8)
+    (positives if name == "positives" else negatives)[68] = -1
+    with taking(route), pytest.raises(IndexError, match=f"{name} must be in .* holds -1$"):
+        loss_of(fusegrad, queries, weight, positives, negatives, weights)
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16, torch.float64], ids=str)
 def test_a_mask_as_weights_selects_queries(device, dtype):
     queries, weight, positives, negatives = problem(device)
@@ -164,7 +244,7 @@ def test_autocast_rounds_nothing(device, route, query_dtype, table_dtype):
 @normalized_or_not
 @pytest.mark.parametrize("of_queries", [False, True])
 def test_kernel_and_formula_save_the_same_for_backward(device, normalize, of_queries):
-    weights = torch.rand(6, device=device)
+    weights = torch.rand(6, device=device) * torch.arange(6, device=device)
     arguments = (*problem(device), weights, 0.5, normalize, -1, of_queries)
     outputs = torch.ops.fusegrad.sampled_softmax_forward(*arguments)
     assert [each.requires_grad for each in outputs] == [True, False, False, False, False]

@@ -69,4 +69,10 @@ def _linear(call: Call) -> Any:
     return call.run()
 
 
-RULES = {"matmul_forward": _matmul, "matmul_backward": _matmul_backward, "linear_forward": _linear}
+RULES = {
+    "matmul_forward": _matmul,
+    "matmul_backward": _matmul_backward,
+    "linear_forward": _linear,
+    "_mixed_matmul": _matmul,
+    "_mixed_linear": _linear,
+}

@@ -10,7 +10,7 @@ from .._ops.casts import widen
 from .._ops.embedding import with_divided_gradient
 from .._ops.ids import check_range, occurrences
 from .._ops.operator import records_gradients
-from .._ops.sampled_softmax import row_losses
+from .._ops.sampled_softmax import row_losses, weighted_mean
 from .boundary import from_local
 from .call import Call
 
@@ -89,14 +89,16 @@ def _sampled_softmax(call: Call) -> Any:
     by_query = dict.fromkeys(("queries", "positives", "negatives", "weights"), ("query",))
     call.split(by_query, [()] * len(call.outputs))
     queries, weight, positives, negatives, weights, *options, _, eps = call.local.values()
-    losses = row_losses(queries, weight, positives, negatives, *options, eps)[0]
+    losses = row_losses(queries, weight, positives, negatives, weights, *options, eps).losses
     weights = torch.ones_like(losses) if weights is None else weights
     terms = torch.stack([(losses * weights).sum(), weights.sum()])
     layout, whole = call.output_layout(terms.shape, ()), call.whole(terms.shape)
     sums = from_local(terms, layout, whole.values, call.watched)
     # The other outputs serve only the fused backward, which does not run.
     omitted = [queries.new_empty(0, dtype=each.dtype) for each in saved]
-    return sums[0] / sums[1], *[from_local(each, call.whole(each.shape)) for each in omitted]
+    return weighted_mean(sums[0], sums[1]), *[
+        from_local(each, call.whole(each.shape)) for each in omitted
+    ]
 
 
 RULES = {

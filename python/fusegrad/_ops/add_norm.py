@@ -178,6 +178,7 @@ def add_norm(
     if not (isinstance(x, Tensor) and isinstance(residual, Tensor)):
         _check.tensors(x=x, residual=residual)
     if any_autocast_enabled() and x.dtype in FLOATS:
+        _check.storages(residual=residual, weight=weight, bias=bias)
         weight, bias = beside(weight, x.dtype), beside(bias, x.dtype)
         residual = residual if inplace else beside(residual, x.dtype)
     arguments = (x, residual, weight, bias, eps, dropout_ratio, seed, kind == "rms")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_private import any_autocast_enabled
+from .._torch_private import any_autocast_enabled, base_of
 from .checks import AUTOCAST_DTYPES, accumulation_dtype
 
 
@@ -30,6 +30,13 @@ def autocasts(tensor: Tensor) -> bool:
 def narrowed(tensor: Tensor) -> Tensor:
     """As autocast hands it to a matrix product."""
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if autocasts(tensor) else tensor
+
+
+def narrowed_unless_parameter(tensor: Tensor) -> Tensor:
+    """A float32 parameter, or a view of one, stays as it is. To keep an activation costs memory."""
+    if tensor.dtype == torch.float32 and (torch.compiler.is_compiling() or base_of(tensor).is_leaf):
+        return tensor
+    return narrowed(tensor)
 
 
 def in_own_dtype(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch_private import has_own_memory, transforms_active
+
 HALVES = (torch.float16, torch.bfloat16)
 AUTOCAST_DTYPES = (*HALVES, torch.float32)
 FLOATS = (*AUTOCAST_DTYPES, torch.float64)
@@ -22,6 +24,32 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
+
+
+def is_known(condition: Any) -> bool:
+    """False where it depends on data that a trace has not got. The kernels check again."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
+        return condition
+    # The import is slow, and a trace has already paid for it.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def is_certain(condition: Any) -> bool:
+    """Whether it holds in every call that a trace serves. It adds no guard."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def shapes_differ(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether they are known to."""
+    if len(first) != len(second):
+        return True
+    return any(is_known(a != b) for a, b in zip(first, second, strict=True))
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -86,7 +114,7 @@ class Check:
             )
 
     def shape(self, name: str, tensor: Tensor, expected: Sequence[int]) -> None:
-        if tuple(tensor.shape) != tuple(expected):
+        if shapes_differ(tensor.shape, expected):
             raise self.error(
                 f"{name} must have shape {list(expected)}, but has {list(tensor.shape)}"
             )
@@ -110,6 +138,29 @@ class Check:
     def all_match(self, tensors: dict[str, Tensor], expected: Sequence[Tensor]) -> None:
         for (name, tensor), like in zip(tensors.items(), expected, strict=True):
             self.matches(name, tensor, like)
+
+    def storages(self, /, **arguments: Any) -> None:
+        """A storage can be resized under its tensors, and ATen would read past its end.
+
+        The kernels check for themselves. This is for tensors that go to ATen, if only to be cast.
+        """
+        if torch.compiler.is_compiling() or transforms_active():
+            return
+        for name, given in arguments.items():
+            for tensor in given if isinstance(given, (list, tuple)) else (given,):
+                if type(tensor) in (Tensor, torch.nn.Parameter) and has_own_memory(tensor):
+                    self._storage(name, tensor)
+
+    def _storage(self, name: str, tensor: Tensor) -> None:
+        span = tensor.numel()
+        if not tensor.is_contiguous():
+            axes = zip(tensor.shape, tensor.stride(), strict=True)
+            span = 1 + sum((size - 1) * stride for size, stride in axes)
+        needed = (tensor.storage_offset() + span) * tensor.itemsize
+        if (held := tensor.untyped_storage().nbytes()) < needed and tensor.numel() > 0:
+            raise self.error(
+                f"{name} must have a storage of at least {needed} bytes, but has {held}"
+            )
 
     def distinct_elements(self, name: str, tensor: Tensor) -> None:
         """`copy_` notices a zero stride, but not rows that overlap."""
@@ -162,7 +213,7 @@ class Check:
     def seed(self, seed: Tensor | None, like: Tensor) -> None:
         if seed is None:
             return
-        if seed.numel() != 1:
+        if is_known(seed.numel() != 1):
             raise self.error(f"seed must have one element, but has {seed.numel()}")
         self.dtype("seed", seed, torch.int64, torch.int64)
         if not seed.is_cpu:

@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch_private import replay_last_draw_if_recomputed, tracing_under_memory_budget
+from .._torch_private import (
+    is_exporting,
+    replay_last_draw_if_recomputed,
+    tracing_under_memory_budget,
+)
 from .checks import Check
 from .operator import Operator, composite
 
@@ -30,6 +34,8 @@ def seed_or_draw(seed: Tensor | None, ratio: float, like: Tensor) -> Tensor | No
     """A traced graph must draw the seed in the open, so that recomputing reuses it."""
     if seed is not None or not ratio > 0:
         return seed
+    if is_exporting():
+        return torch.randint(0, 2**62, (1,), dtype=torch.int64, device=like.device)
     return _draw_seed_later(like) if torch.compiler.is_dynamo_compiling() else _draw_seed(like)
 
 

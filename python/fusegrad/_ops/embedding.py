@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from .._torch_private import outside_compile, unchecked_sparse_tensor
+from .aliases import aliases
 from .casts import widen
-from .checks import Check
+from .checks import Check, is_known
 from .ids import (
     check_ids,
     check_padding,
@@ -79,7 +80,7 @@ def _fake_backward(
     check_ids(check, "indices", indices, grad)
     check.dimensions("grad", grad, indices.dim() + 1)
     check.shape("grad", grad, (*indices.shape, grad.shape[-1]))
-    if num_weights < 0:
+    if is_known(num_weights < 0):
         raise check.error(f"num_weights must not be negative, but is {num_weights}")
     size = num_weights * grad.shape[-1] * grad.dtype.itemsize
     # Not of a symbolic size, which may depend on data.
@@ -98,13 +99,13 @@ def _backward_formula(grad: Tensor, indices: Tensor, *options: Any) -> Tensor:
     # Counted in any case: this refuses a bad id on every device, and ATen's sum would not.
     counts = occurrences(indices, num_weights)
     rows = widen(grad).reshape(indices.numel(), grad.shape[-1])
-    if rows.numel() == 0:
-        # The derivative of ATen's operator fails on an empty gradient.
-        zeros = rows.new_zeros(num_weights, rows.shape[1])
-        return zeros.index_add(0, indices.reshape(-1), rows).to(grad.dtype)
-    sums = torch.ops.aten.embedding_dense_backward(
-        rows, indices.reshape(-1), num_weights, padding_idx, False
-    )
+    ids = indices.reshape(-1)
+    if is_known(rows.numel() != 0):
+        sums = torch.ops.aten.embedding_dense_backward(rows, ids, num_weights, padding_idx, False)
+    else:
+        # The derivative of ATen's operator fails on a gradient that is empty, or might be.
+        rows = rows.masked_fill((ids == padding_idx)[:, None], 0)
+        sums = rows.new_zeros(num_weights, rows.shape[1]).index_add(0, ids, rows)
     return (sums / counts.clamp(min=1) if by_frequency else sums).to(grad.dtype)
 
 
@@ -202,22 +203,30 @@ def embedding(
     input: Tensor,
     weight: Tensor,
     padding_idx: int | None = None,
-    *,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
     """As `torch.nn.functional.embedding`, with a gradient that has the same bits every run.
 
-    With `sparse`, that gradient is coalesced and has no row for `padding_idx`.
+    With `sparse`, that gradient is coalesced and has no row for `padding_idx`. `max_norm` shortens
+    the rows in place first.
     """
     _check.tensor("input", input)
     padding = -1 if padding_idx is None else padding_row(_check, padding_idx, weight)
+    if max_norm is not None:
+        _check.tensor("weight", weight)
+        _check.storages(input=input, weight=weight)
+        input = input.contiguous()
+        torch.embedding_renorm_(weight.detach(), input, max_norm, norm_type)
     if sparse and is_compiling() and records_gradients([weight]):
         # A compiled graph cannot return a sparse gradient.
         return _uncompiled_forward(weight, input, padding, scale_grad_by_freq, sparse)
     return _forward(weight, input, padding, scale_grad_by_freq, sparse)
 
 
+@aliases(grad_output="grad")
 def embedding_dense_backward(
     grad: Tensor, indices: Tensor, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
 ) -> Tensor:

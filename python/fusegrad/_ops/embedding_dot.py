@@ -1,5 +1,6 @@
 """Dot products of queries with table rows, without gathering those rows."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from .ids import (
     occurrences,
     padding_row,
 )
+from .normalize import rough_distances
 from .operator import Node, Operator
 
 _check = Check("embedding_dot")
@@ -64,10 +66,12 @@ def _fake_forward(
 
 def _inverse_lengths(rows: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """`1 / max(‖row‖, eps)`, and whether that is the row's length. Both keep the last dimension."""
-    squares = (rows * rows).sum(-1, keepdim=True)
-    short = squares.detach().sqrt() <= eps
+    shrunk, _, unit = rough_distances(rows, (-1,), centered=False)
+    squares = (shrunk * shrunk).sum(-1, keepdim=True)
+    short = squares.detach().sqrt() * unit <= eps
     # The root must not see a zero: its infinite slope would pass through the mask as NaN.
-    return 1 / squares.masked_fill(short, 1).sqrt().masked_fill(short, eps), ~short
+    inverse = 1 / squares.masked_fill(short, 1).sqrt() / unit
+    return inverse.masked_fill(short, 1 / eps if eps > 0 else math.inf), ~short
 
 
 def _forward_formula(
@@ -247,6 +251,7 @@ def in_one_dtype(check: Check, queries: Tensor, weight: Tensor) -> tuple[Tensor,
     check.tensor("weight", weight)
     if queries.dtype != weight.dtype and queries.dtype in AUTOCAST_DTYPES:
         if weight.dtype == torch.float32 or (weight.dtype in HALVES and autocasts(queries)):
+            check.storages(queries=queries, weight=weight)
             return queries.float(), weight.float()
         check.dtype("weight", weight, queries.dtype, torch.float32)
     return queries, weight

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._torch_private import transforms_active
-from .checks import Check
+from .checks import Check, is_known
 
 ID_DTYPES = (torch.int32, torch.int64)
 # Outside every table, whatever offset `vmap` adds to it.
@@ -34,7 +34,7 @@ def check_range(check: Check, name: str, ids: Tensor, rows: int) -> None:
 
 
 def check_padding(check: Check, padding_idx: int, rows: int) -> None:
-    if not -1 <= padding_idx < rows:
+    if padding_idx < -1 or (padding_idx >= 0 and is_known(padding_idx >= rows)):
         raise check.error(f"padding_idx must be -1 or in [0, {rows}), but is {padding_idx}")
 
 
@@ -45,7 +45,7 @@ def padding_row(check: Check, padding_idx: int, weight: Tensor) -> int:
     if not isinstance(padding_idx, int):
         check.integer("padding_idx", padding_idx)
     rows = weight.shape[0]
-    if not -rows <= padding_idx < rows:
+    if is_known(padding_idx < -rows) or is_known(padding_idx >= rows):
         raise check.error(f"padding_idx must be in [{-rows}, {rows}), but is {padding_idx}")
     return padding_idx + rows if padding_idx < 0 else padding_idx
 
@@ -69,7 +69,7 @@ def _copies_for_short_sums(table: Tensor, ids: Tensor) -> int:
 
 def gather(table: Tensor, ids: Tensor, padding_idx: int) -> Tensor:
     """ATen's lookup, unless the result is empty, which its derivatives do not all allow for."""
-    if table.shape[1] == 0 or ids.numel() == 0:
+    if is_known(table.shape[1] == 0) or is_known(ids.numel() == 0):
         return table[ids]
     copies = _copies_for_short_sums(table, ids)
     if copies == 1 and not transforms_active():

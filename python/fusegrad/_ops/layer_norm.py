@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._torch_private import any_autocast_enabled, autocasts_to_float32
 from .casts import beside, empty_gradient, shaped_as, widen
-from .checks import Check
+from .checks import Check, shapes_differ
 from .normalize import (
     Normalized,
     affine,
@@ -43,7 +43,7 @@ class _Norm(NamedTuple):
     def empty_outputs(self) -> tuple[Tensor, Tensor, Tensor]:
         sizes, dims = list(self.input.shape), len(self.shape)
         self.check().floating("input", self.input)
-        if dims == 0 or sizes[-dims:] != list(self.shape):
+        if dims == 0 or shapes_differ(sizes[-dims:], self.shape):
             raise self.check().error(
                 f"normalized_shape must be one or more trailing sizes of input {sizes}, "
                 f"but is {list(self.shape)}"
@@ -149,6 +149,7 @@ def layer_norm(
 ) -> Tensor:
     """As `torch.nn.functional.layer_norm`."""
     if any_autocast_enabled() and isinstance(input, Tensor):
+        Check("layer_norm").storages(input=input, weight=weight, bias=bias)
         input = _as_autocast_would(input, _LAYER_AUTOCASTS)
         weight, bias = beside(weight, input.dtype), beside(bias, input.dtype)
     return _forward(input, weight, bias, _sizes(normalized_shape), eps, False, 0.0)[0]
@@ -169,6 +170,7 @@ def rms_norm(
     if not isinstance(input, Tensor):
         Check("rms_norm").tensor("input", input)
     if any_autocast_enabled():
+        Check("rms_norm").storages(input=input, weight=weight)
         input = _as_autocast_would(input, _RMS_AUTOCASTS)
         weight = beside(weight, input.dtype)
     if eps is None:

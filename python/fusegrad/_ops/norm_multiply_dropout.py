@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._torch_private import any_autocast_enabled
 from .casts import beside, empty_gradient, shaped_as, widen
-from .checks import FLOATS, Check
+from .checks import FLOATS, Check, is_known, shapes_differ
 from .dropout import apply_mask, draw_mask, empty_mask, with_seed
 from .normalize import (
     affine,
@@ -63,14 +63,14 @@ class _Gate(NamedTuple):
         _check.has_columns("x", self.x)
         _check.matches("u", self.u, self.x)
         width, groups = self.x.shape[-1], self.groups
-        if groups < 1 or width % groups != 0:
+        if groups < 1 or is_known(width % groups != 0):
             raise _check.error(
                 f"groups must be a positive divisor of the width {width}, but is {groups}"
             )
         for name, parameter in (("weight", self.weight), ("bias", self.bias)):
             if parameter is None:
                 continue
-            if parameter.dim() != 1 or (len(parameter) != width and len(parameter) != groups):
+            if all(shapes_differ(parameter.shape, [size]) for size in (width, groups)):
                 raise _check.error(
                     f"{name} must have shape [{width}], a value per column, or [{groups}], "
                     f"a value per group, but has {list(parameter.shape)}"
@@ -231,6 +231,7 @@ def norm_multiply_dropout(
     if not (isinstance(x, Tensor) and isinstance(u, Tensor)):
         _check.tensors(x=x, u=u)
     if any_autocast_enabled() and x.dtype in FLOATS and u.dtype in FLOATS:
+        _check.storages(x=x, u=u, weight=weight, bias=bias)
         dtype = torch.promote_types(x.dtype, u.dtype)
         x, u, weight, bias = x.to(dtype), u.to(dtype), beside(weight, dtype), beside(bias, dtype)
     options = (u_activation, groups, concat_u, concat_u_activation, concat_x)

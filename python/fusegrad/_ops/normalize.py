@@ -1,5 +1,6 @@
 """The norm and its gradient in differentiable ATen calls, shared by the portable formulas."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .casts import shaped_as, widen
-from .checks import accumulation_dtype
+from .checks import accumulation_dtype, is_known
 
 
 class Normalized(NamedTuple):
@@ -19,18 +20,42 @@ class Normalized(NamedTuple):
     inverse_deviation: Tensor
 
 
+def _mean(values: Tensor, dims: Sequence[int]) -> Tensor:
+    """Divides first, so that the sum cannot overflow."""
+    return (values / math.prod([values.shape[dim] for dim in dims])).sum([*dims], keepdim=True)
+
+
+def rough_distances(
+    source: Tensor, dims: Sequence[int], centered: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`(source - pivot) / unit`, then the pivot and the unit, which count as constants.
+
+    The pivot is the float nearest the mean, or zero. The unit is 1 unless the distances are large.
+    """
+    # No two halves are further apart than the largest float.
+    half = widen(source) * 0.5
+    pivot = half.new_zeros(())
+    if centered:
+        pivot = _mean(half.detach(), dims)
+        pivot = pivot + _mean(half.detach() - pivot, dims)
+    distance = half - pivot
+    unit = (_mean(distance.detach().abs(), dims) * 2.0**-15).clamp(min=1)
+    return distance / (0.5 * unit), 2 * pivot, unit
+
+
 def normalize(source: Tensor, eps: float, centered: bool = True) -> Normalized:
     """Over the last dimension."""
-    distance = widen(source)
-    mean = distance.detach().mean(-1, keepdim=True)
+    distance, mean, unit = rough_distances(source, (-1,), centered)
     if centered:
-        # Centring twice removes the rounding of a large mean; any constant may be the first.
-        distance = distance - mean
+        # Centring again removes the rounding of a large mean.
         offset = distance.mean(-1, keepdim=True)
-        distance, mean = distance - offset, mean + offset.detach()
-    var = (distance * distance).mean(-1, keepdim=True)
-    inverse_deviation = torch.rsqrt(var + eps)
-    return Normalized(distance * inverse_deviation, mean, var.detach(), inverse_deviation)
+        distance, mean = distance - offset, mean + offset.detach() * unit
+    spread = (distance * distance).mean(-1, keepdim=True)
+    factor = torch.rsqrt(spread + eps / unit / unit)
+    var = spread.detach() * unit * unit
+    # As in the kernels, a variance that overflows is saved as minus its square root.
+    var = torch.where(var.isinf(), -spread.detach().sqrt() * unit, var)
+    return Normalized(distance * factor, mean, var, factor / unit)
 
 
 def normalize_backward(d_values: Tensor, norm: Normalized, centered: bool = True) -> Tensor:
@@ -60,9 +85,9 @@ def parameter_gradients(
 ) -> tuple[Tensor, Tensor]:
     """Fills in those of the two that are not empty; each has a value per column."""
     columns = d_normed.shape[-1:]
-    if d_weight.numel() > 0:
+    if not is_known(d_weight.numel() == 0):
         d_weight = shaped_as((d_normed * norm.values).sum_to_size(columns), d_weight)
-    if d_bias.numel() > 0:
+    if not is_known(d_bias.numel() == 0):
         d_bias = shaped_as(d_normed.sum_to_size(columns), d_bias)
     return d_weight, d_bias
 

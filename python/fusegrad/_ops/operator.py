@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from .._callbacks import pytorch_error_behind
+from .._fingerprint import tag_compile_caches
 from .._routing import PLAIN_TYPES, is_dtensor, needs_formula, traces_formulas
 from .._torch_private import (
+    argument_names,
     below_autograd,
     defaults_and_written,
     direct_apply,
@@ -31,10 +34,17 @@ def records_gradients(arguments: Sequence[Any]) -> bool:
     return False
 
 
-def _conjugate_views(*arguments: Any) -> list[Any]:
-    """The arguments but the last, whose bit i conjugates argument i."""
-    *given, mask = arguments
-    return [each.conj() if mask >> index & 1 else each for index, each in enumerate(given)]
+def _tagging(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For one that a compiler runs when it meets the operator."""
+
+    def call(*arguments: Any) -> Any:
+        first = arguments[0]
+        for tensor in first[:1] if isinstance(first, list) else [first]:
+            if type(tensor) not in PLAIN_TYPES:
+                tag_compile_caches(tensor.device)
+        return function(*arguments)
+
+    return call
 
 
 def _tie_graph_to_rank() -> None:
@@ -63,8 +73,8 @@ class Operator:
     differentiable ATen calls. When gradients are recorded, `node` is attached to the kernel's
     outputs. Without one, or in a call that `unless` picks, `differentiate` runs instead, or else
     the formula, as for most backward operators. These functions get every argument, by position.
-    `trace` may rewrite the arguments of a call through `torch.ops`. `reads_conjugate_views` adds
-    a last argument, `conjugated`, through which the kernels take such views without a copy.
+    `trace` may rewrite the arguments of a call through `torch.ops`. Through an argument named
+    `conjugated`, the kernels take conjugate views without a copy.
     A call on DTensors goes to the rule that `_distributed` has under the operator's `name`.
     """
 
@@ -78,10 +88,7 @@ class Operator:
         unless: Callable[..., bool] | None = None,
         differentiate: Callable[..., Any] | None = None,
         trace: Callable[..., Sequence[Any]] = lambda *arguments: arguments,
-        reads_conjugate_views: bool = False,
     ) -> None:
-        if reads_conjugate_views:
-            schema = schema.replace(") -> ", ", int conjugated=0) -> ")
         name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         self.overload = getattr(torch.ops.fusegrad, name).default
         self.name, self.fake, self.formula = name, fake, formula
@@ -95,22 +102,26 @@ class Operator:
         self._differentiate = differentiate or formula
         self._required = required_tensors(self.overload)
         defaults, self._written = defaults_and_written(self.overload)
+        self.names = names = argument_names(self.overload)
+        self._conjugated = names.index("conjugated") if "conjugated" in names else 0
 
         def with_defaults(function: Callable[..., Any]) -> Callable[..., Any]:
             # The dispatcher leaves out trailing arguments that equal their defaults.
             return lambda *arguments: function(*arguments, *defaults[len(arguments) :])
 
         def complete(function: Callable[..., Any]) -> Callable[..., Any]:
-            if reads_conjugate_views:
-                return with_defaults(lambda *arguments: function(*_conjugate_views(*arguments)))
+            if self._conjugated:
+                return with_defaults(lambda *given: function(*self._conjugate_views(given)))
             return with_defaults(function)
 
         _library.impl(name, complete(formula), "CompositeExplicitAutograd")
         _library.impl(name, complete(formula), "FuncTorchBatchedDecomposition")
-        _library.impl(name, complete(lambda *given: self._route(trace(*given))), "Autograd")
-        if reads_conjugate_views:
+        _library.impl(
+            name, _tagging(complete(lambda *given: self._route(trace(*given)))), "Autograd"
+        )
+        if self._conjugated:
             _library.impl(name, with_defaults(self._with_conjugate_mask), "Conjugate")
-        torch.library.register_fake(f"fusegrad::{name}", complete(fake), lib=_library)
+        torch.library.register_fake(f"fusegrad::{name}", _tagging(complete(fake)), lib=_library)
 
     def __call__(self, *arguments: Any) -> Any:
         if not isinstance(arguments[0], Tensor):
@@ -147,11 +158,19 @@ class Operator:
 
     def _with_conjugate_mask(self, *arguments: Any) -> Any:
         """The stable ABI cannot read a tensor's conjugate bit, so the bits become an argument."""
-        *plain, mask = arguments
+        plain, mask = list(arguments), arguments[self._conjugated]
         for index, argument in enumerate(plain):
             if isinstance(argument, Tensor) and argument.is_conj():
                 plain[index], mask = argument.conj(), mask ^ 1 << index
-        return self._dispatch(*plain, mask)
+        plain[self._conjugated] = mask
+        return self._dispatch(*plain)
+
+    def _conjugate_views(self, arguments: Sequence[Any]) -> list[Any]:
+        """The reverse: bit i of `conjugated` becomes a conjugate view of argument i."""
+        mask = arguments[self._conjugated]
+        given = [each.conj() if mask >> index & 1 else each for index, each in enumerate(arguments)]
+        given[self._conjugated] = 0
+        return given
 
     def on_shards(self, arguments: Sequence[Any]) -> Any:
         # Only now, because importing DTensor is slow. Its rules in turn call the operators.
@@ -165,15 +184,20 @@ class Operator:
             return self.on_shards(arguments)
         if needs_formula(first):
             self._check_required(arguments)
+            self._check_storages(arguments)
             return self.formula(*arguments)
         if not records_gradients(arguments):
             return self._kernel(arguments)
         if self._attach is None or (self._unless and self._unless(*arguments)):
+            self._check_storages(arguments)
             return self._differentiate(*arguments)
         outputs, inputs = self._kernel(arguments), self._inputs
         # Autograd gives the very tensors that the node returns their history.
         self._attach(*arguments[:inputs], (arguments[inputs:], outputs))
         return outputs
+
+    def _check_storages(self, arguments: Sequence[Any]) -> None:
+        self.check.storages(**dict(zip(self.names, arguments, strict=False)))
 
     def _check_required(self, arguments: Sequence[Any]) -> None:
         for index, name in self._required.items():
@@ -188,14 +212,14 @@ class Operator:
             with below_autograd():
                 return self._dispatch(*arguments)
         except (RuntimeError, ValueError) as error:
+            if cause := pytorch_error_behind(error):
+                raise cause from None
             # Looking past the first argument only now keeps the search off every plain call.
             if any(map(is_dtensor, arguments)):
                 raise self.check.not_distributed(self._first_argument) from None
             self._check_required(arguments)
             # A C++ exception's class varies with PyTorch's version, so the wording decides.
             message = str(error)
-            if message.startswith("CUDA out of memory"):
-                raise torch.OutOfMemoryError(message) from None
             if _ARGUMENT_ERROR.match(message):
                 raise argument_error(message) from None
             raise
@@ -204,6 +228,6 @@ class Operator:
 def composite(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """An operator that Dynamo records whole, and that runs `function` when autograd traces it."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, function, "CompositeImplicitAutograd")
+    _library.impl(name, _tagging(function), "CompositeImplicitAutograd")
     _library.impl(name, function, "FuncTorchBatchedDecomposition")
     return getattr(torch.ops.fusegrad, name).default

@@ -4,15 +4,16 @@ A product and its two gradients are the three partial derivatives of `Σ grad * 
 linear in each tensor, so a derivative of one is another, with the incoming gradient as a factor.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._torch_private import gradients_asked_for
-from .checks import FLOATS, Check, dtype_name
-from .operator import Node, Operator
+from .casts import widen
+from .checks import FLOATS, HALVES, Check, dtype_name, is_known
+from .operator import Node
 
 _DTYPES = frozenset((*FLOATS, torch.complex64, torch.complex128))
 
@@ -43,15 +44,30 @@ def shapes_error(check: Check, requirement: str, a: Tensor, b: Tensor) -> Except
     return check.error(f"{requirement}, but have shapes {list(a.shape)} and {list(b.shape)}")
 
 
-def empty_gradients(a: Tensor, b: Tensor, wanted: int, transposed: int) -> tuple[Tensor, Tensor]:
-    def empty(like: Tensor, bit: int) -> Tensor:
-        if not wanted & bit:
-            return like.new_empty(0)
-        if transposed & bit and like.dim() >= 2:
-            return like.new_empty(like.mT.shape).mT
-        return like.new_empty(like.shape)
+class GradientOptions(NamedTuple):
+    """The last arguments of a backward operator. In each, bit i stands for gradient i."""
 
-    return empty(a, 1), empty(b, 2)
+    wanted: int
+    transposed: int
+    conjugated: int = 0
+    wide: int = 0
+
+    def factors(self, index: int, *tensors: Tensor) -> list[Tensor]:
+        """In the dtype of that gradient."""
+        is_wide = self.wide >> index & 1
+        return [widen(each) if is_wide and each.dtype in HALVES else each for each in tensors]
+
+    def empty(self, index: int, like: Tensor) -> Tensor:
+        dtype = torch.float32 if self.wide >> index & 1 and like.dtype in HALVES else like.dtype
+        if not self.wanted >> index & 1:
+            return like.new_empty(0, dtype=dtype)
+        if self.transposed >> index & 1 and like.dim() >= 2:
+            return like.new_empty(like.mT.shape, dtype=dtype).mT
+        return like.new_empty(like.shape, dtype=dtype)
+
+
+def gives_wide_gradients(*arguments: Any) -> bool:
+    return GradientOptions(*arguments[3:]).wide != 0
 
 
 def laid_out(gradient: Tensor, like: Tensor, transposed: int) -> Tensor:
@@ -61,7 +77,12 @@ def laid_out(gradient: Tensor, like: Tensor, transposed: int) -> Tensor:
 
 
 def masked_gradients(
-    backward: Operator, mask: Sequence[bool], grad: Tensor, a: Tensor, b: Tensor, transposed: int
+    backward: Callable[..., Any],
+    mask: Sequence[bool],
+    grad: Tensor,
+    a: Tensor,
+    b: Tensor,
+    transposed: int,
 ) -> list[Tensor | None]:
     """The results of `backward` that `mask` asks for, and None for the others."""
     wanted = 0
@@ -73,18 +94,18 @@ def masked_gradients(
 
 def _is_transposed(tensor: Tensor) -> bool:
     strides = tensor.stride()
-    return len(strides) >= 2 and bool(strides[-1] != 1) and bool(strides[-2] == 1)
+    return len(strides) >= 2 and is_known(strides[-1] != 1) and is_known(strides[-2] == 1)
 
 
-def _describe_operands(ctx: Any, a: Tensor, b: Tensor) -> None:
+def describe_operands(ctx: Any, a: Tensor, b: Tensor) -> None:
     ctx.shapes = a.shape, b.shape
     # A gradient laid out as its operand is becomes a parameter's `.grad` without a copy.
     ctx.transposed = _is_transposed(a) + 2 * _is_transposed(b)
     ctx.set_materialize_grads(False)
 
 
-def _operand_gradients(
-    ctx: Any, backward: Operator, mask: Sequence[bool], grad: Tensor, a: Any, b: Any
+def operand_gradients(
+    ctx: Any, backward: Callable[..., Any], mask: Sequence[bool], grad: Tensor, a: Any, b: Any
 ) -> list[Tensor | None]:
     """An operand is read only for the other's gradient. Without that it may be None."""
     a_shape, b_shape = ctx.shapes
@@ -103,16 +124,18 @@ class Product(Node):
         needs = ctx.needs_input_grad
         # A frozen weight must not keep the activations alive.
         ctx.save_for_backward(a if needs[1] else None, b if needs[0] else None)
-        _describe_operands(ctx, a, b)
+        describe_operands(ctx, a, b)
         return rest[-1][1]
 
 
-def first_derivatives(ctx: Any, grad: Tensor | None, backward: Operator) -> tuple[Any, ...]:
+def first_derivatives(
+    ctx: Any, grad: Tensor | None, backward: Callable[..., Any]
+) -> tuple[Any, ...]:
     """The backward of a `Product`."""
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
     mask = gradients_asked_for(ctx)[:-1]
-    return *_operand_gradients(ctx, backward, mask, grad, *ctx.saved_tensors), None
+    return *operand_gradients(ctx, backward, mask, grad, *ctx.saved_tensors), None
 
 
 class ProductGradients(Node):
@@ -122,14 +145,14 @@ class ProductGradients(Node):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        grad, a, b, ((wanted, _), outputs) = arguments
+        grad, a, b, ((wanted, *_), outputs) = arguments
         of_grad, of_a, of_b, _ = ctx.needs_input_grad
         ctx.save_for_backward(
             grad if (of_a and wanted & 2) or (of_b and wanted & 1) else None,
             a if of_grad and wanted & 2 else None,
             b if of_grad and wanted & 1 else None,
         )
-        _describe_operands(ctx, a, b)
+        describe_operands(ctx, a, b)
         ctx.grad_shape = grad.shape
         unwanted = [output for index, output in enumerate(outputs) if not wanted >> index & 1]
         ctx.mark_non_differentiable(*unwanted)
@@ -137,7 +160,10 @@ class ProductGradients(Node):
 
 
 def second_derivatives(
-    ctx: Any, incoming: Sequence[Tensor | None], forward: Operator, backward: Operator
+    ctx: Any,
+    incoming: Sequence[Tensor | None],
+    forward: Callable[..., Any],
+    backward: Callable[..., Any],
 ) -> tuple[Any, ...]:
     """The backward of a `ProductGradients`."""
     grad, a, b = ctx.saved_tensors
@@ -158,4 +184,4 @@ def second_derivatives(
     mask = of_a and as_b is not None, of_b and as_a is not None
     if not any(mask):
         return d_grad, None, None, None
-    return d_grad, *_operand_gradients(ctx, backward, mask, grad, as_a, as_b), None
+    return d_grad, *operand_gradients(ctx, backward, mask, grad, as_a, as_b), None

@@ -1,6 +1,6 @@
 """The cross-entropy of a positive row of a table against sampled negative ones."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch.compiler import is_compiling
 from torch.nn import functional
 
 from .._routing import needs_formula
+from .._torch_private import transforms_active
 from .casts import widen
 from .checks import Check, accumulation_dtype
 from .embedding_dot import (
@@ -25,6 +26,8 @@ from .operator import Node, Operator, records_gradients
 
 _check = Check("sampled_softmax_loss")
 _OPTIONS = "bool normalize=False, SymInt padding_idx=-1"
+# What `candidates` holds for a query of weight 0.
+_IGNORED = -1
 
 
 def _fake_forward(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
@@ -60,34 +63,72 @@ def _log_probabilities(
     return (dots / temperature).masked_fill(left_out, -torch.inf).log_softmax(1), scales
 
 
+def _stand_ins(queries: Tensor, candidates: Tensor, ignored: Tensor) -> tuple[Tensor, Tensor]:
+    """With harmless values in the `ignored` rows: a query of zeros, and an id that others read."""
+    ignored = ignored[:, None]
+    read = functional.pad(candidates[:, :1].masked_fill(ignored, 0), (0, 0, 0, 1)).amax()
+    return queries.masked_fill(ignored, 0), torch.where(ignored, read, candidates)
+
+
 def _slopes(log_probabilities: Tensor, weights: Tensor | None, temperature: float) -> Tensor:
     negative = log_probabilities[:, 1:].exp()
     # The positive's probability less one, without the cancellation.
     slopes = torch.cat([-negative.sum(1, keepdim=True), negative], 1) / temperature
-    return (
-        slopes / slopes.shape[0] if weights is None else slopes * (weights / weights.sum())[:, None]
-    )
+    if weights is None:
+        return slopes / slopes.shape[0]
+    return slopes * (weights / weights.sum()).masked_fill(weights == 0, 0)[:, None]
 
 
-def row_losses(
-    queries: Tensor, weight: Tensor, positives: Tensor, negatives: Tensor, *options: Any
-) -> tuple[Tensor, ...]:
-    """Each query's loss, then the candidates, their log-probabilities and their scales."""
-    check_range(_check, "positives", positives, weight.shape[0])
-    check_range(_check, "negatives", negatives, weight.shape[0])
+def _unusable(queries: Tensor, weight: Tensor, candidates: Tensor, *options: Any) -> Tensor:
+    """Which rows have an id outside the table, or a loss that is not finite."""
+    outside = ((candidates < 0) | (candidates.long() >= weight.shape[0])).any(1)
+    queries, candidates = _stand_ins(queries.detach(), candidates, outside)
+    losses = _log_probabilities(queries, weight.detach(), candidates, *options)[0][:, 0]
+    return outside | ~losses.isfinite()
+
+
+class RowLosses(NamedTuple):
+    """`queries` and `candidates` are those that were read, with stand-ins for the ignored."""
+
+    losses: Tensor
+    queries: Tensor
+    candidates: Tensor
+    log_probabilities: Tensor
+    scales: Tensor
+
+
+def row_losses(queries: Tensor, weight: Tensor, *arguments: Any) -> RowLosses:
+    """Each query's loss, which is 0 if it is ignored."""
+    positives, negatives, weights, *options = arguments
     candidates = torch.cat([positives[:, None], negatives], 1)
+    ignored = None if weights is None else weights == 0
+    counted = candidates if ignored is None else candidates.masked_fill(ignored[:, None], 0)
+    check_range(_check, "positives", counted[:, 0], weight.shape[0])
+    check_range(_check, "negatives", counted[:, 1:], weight.shape[0])
+    if ignored is not None:
+        # The derivative by a weight of 0 is still its query's loss, if that has one.
+        if records_gradients([weights]) or transforms_active():
+            ignored = ignored & _unusable(queries, weight, candidates, *options)
+        queries, candidates = _stand_ins(queries, candidates, ignored)
     log_probabilities, scales = _log_probabilities(queries, weight, candidates, *options)
-    return -log_probabilities[:, 0], candidates, log_probabilities, scales
+    losses = -log_probabilities[:, 0]
+    losses = losses if ignored is None else losses.masked_fill(ignored, 0)
+    return RowLosses(losses, queries, candidates, log_probabilities, scales)
+
+
+def weighted_mean(weighted_sum: Tensor, total_weight: Tensor) -> Tensor:
+    """Of nothing it is NaN, with zero gradients, as in `cross_entropy`."""
+    is_empty = (total_weight == 0) & (weighted_sum == 0)
+    return (weighted_sum / total_weight.masked_fill(is_empty, 1)).masked_fill(is_empty, torch.nan)
 
 
 def _forward_formula(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """Also the way to a gradient for `weights`; the dots then still come from their kernels."""
     positives, negatives, weights, *options, of_queries, eps = arguments
     *_, query_slopes = _fake_forward(queries, weight, *arguments)
-    losses, candidates, log_probabilities, scales = row_losses(
-        queries, weight, positives, negatives, *options, eps
+    losses, queries, candidates, log_probabilities, scales = row_losses(
+        queries, weight, positives, negatives, weights, *options, eps
     )
-    loss = losses.mean() if weights is None else (losses * weights).sum() / weights.sum()
     temperature, normalize, padding_idx = options
     slopes = _slopes(log_probabilities, weights, temperature).detach()
     if of_queries:
@@ -95,7 +136,16 @@ def _forward_formula(queries: Tensor, weight: Tensor, *arguments: Any) -> tuple[
         query_slopes, _ = dot_backward(
             slopes, *factors, candidates, scales, normalize, eps, padding_idx, 1
         )
-    return loss, candidates, slopes, scales, query_slopes
+    if weights is None:
+        return losses.mean(), candidates, slopes, scales, query_slopes
+    ignored = weights[:, None] == 0
+    return (
+        weighted_mean((losses * weights).sum(), weights.sum()),
+        candidates.masked_fill(ignored, _IGNORED),
+        slopes,
+        scales.masked_fill(ignored, 0) if normalize else scales,
+        query_slopes,
+    )
 
 
 def _fake_backward(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -118,6 +168,7 @@ def _fake_backward(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
 def _backward_formula(d_loss: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     _fake_backward(d_loss, *arguments)
     queries, weight, candidates, slopes, scales, _, normalize, padding_idx, wanted, eps = arguments
+    queries, candidates = _stand_ins(queries, candidates, candidates[:, 0] == _IGNORED)
     return dot_backward(
         d_loss * slopes, queries, weight, candidates, scales, normalize, eps, padding_idx, wanted
     )
@@ -142,7 +193,8 @@ class SampledSoftmax(Node):
         temperature, *options, eps = ctx.options
         if torch.is_grad_enabled():
             # The kernel's slopes have no history, and the next order needs theirs.
-            log_probabilities, _ = _log_probabilities(queries, weight, candidates, *ctx.options)
+            rows, ids = _stand_ins(queries, candidates, candidates[:, 0] == _IGNORED)
+            log_probabilities, _ = _log_probabilities(rows, weight, ids, *ctx.options)
             slopes = _slopes(log_probabilities, weights, temperature)
         of_queries, of_weight, _ = ctx.needs_input_grad
         arguments = (d_loss, queries, weight, candidates, slopes, *saved, *options)
@@ -189,7 +241,8 @@ def sampled_softmax_loss(
 
     The logits are `embedding_dot(queries, weight, ...) / temperature`, and a negative equal to its
     positive is left out. The result is the mean over T, weighted by `weights [T]` if given, in
-    float32 (float64 for float64 input). Nothing of size T×N×D is allocated.
+    float32 (float64 for float64 input). A query of weight 0 plays no part, whatever it or its ids
+    hold. Nothing of size T×N×D is allocated.
     """
     queries, weight = in_one_dtype(_check, queries, weight)
     _check.tensor("positives", positives)
@@ -200,10 +253,12 @@ def sampled_softmax_loss(
     if positives.dtype != negatives.dtype:
         _check.dtype("positives", positives, *ID_DTYPES)
         _check.dtype("negatives", negatives, *ID_DTYPES)
+        _check.storages(positives=positives, negatives=negatives)
         positives, negatives = positives.long(), negatives.long()
     if weights is not None:
         _check.tensor("weights", weights)
         if not weights.is_complex():
+            _check.storages(weights=weights)
             weights = weights.to(accumulation_dtype(queries.dtype))
     padding = -1 if padding_idx is None else padding_row(_check, padding_idx, weight)
     arguments = (queries, weight, positives, negatives, weights, temperature, normalize, padding)

@@ -10,8 +10,9 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from .._routing import is_dtensor, needs_formula, traces_formulas
 from .._torch_private import transforms_active
+from .aliases import aliases
 from .casts import widen
-from .checks import FLOATS, Check
+from .checks import FLOATS, Check, is_known
 from .operator import Node, Operator, composite, records_gradients
 
 _one = Check("slice_backward")
@@ -64,7 +65,7 @@ def _check_dim(check: Check, name: str, sizes: Sequence[int], dim: int) -> None:
 
 def _sliced_shape(check: Check, sizes: Sequence[int], dim: int, *bounds: Any) -> list[int]:
     """Uses no comparison with the sliced size, which would tie a compiled graph to one side."""
-    if any(size < 0 for size in sizes):
+    if any(is_known(size < 0) for size in sizes):
         raise check.error(f"input_sizes must not be negative, but is {list(sizes)}")
     _check_dim(check, "input_sizes", sizes, dim)
     start, end, step = _range(check, *bounds)
@@ -99,6 +100,7 @@ def _fake_out(*arguments: Any) -> None:
 def _copy_out(result: Tensor, out: Tensor) -> None:
     _one.matches("out", out, result)
     _one.distinct_elements("out", out)
+    _one.storages(out=out)
     out.copy_(result)
 
 
@@ -133,6 +135,7 @@ _slice_backward_out = Operator(
 )
 
 
+@aliases(grad_output="grad")
 def slice_backward(
     grad: Tensor,
     input_sizes: Sequence[int],
@@ -152,6 +155,7 @@ def slice_backward(
         _one.tensor("out", out)
     arguments = (grad, input_sizes, _one.integer("dim", dim), *_range(_one, start, end, step))
     if grad.dtype not in FLOATS:
+        _one.storages(grad=grad)
         result = _one_formula(*arguments)
     # A tracer must see a write that has a gradient as the copy that it is.
     elif out is None or (is_compiling() and records_gradients((grad, out))):
@@ -204,6 +208,7 @@ class ListOperator(Operator):
         if is_dtensor(tensors[0]):
             return self.on_shards(arguments)
         if needs_formula(tensors[0]) or records_gradients(tensors):
+            self.check.storages(grads=tensors)
             return self.formula(*arguments)
         return self._kernel(arguments)
 

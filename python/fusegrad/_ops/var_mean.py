@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .aliases import aliases
 from .casts import shaped_as, widen
-from .checks import Check
+from .checks import Check, is_known
+from .normalize import rough_distances
 from .operator import Node, Operator
 
 _check = Check("var_mean")
@@ -46,26 +48,26 @@ def _total(values: Tensor, reduced: list[int]) -> Tensor:
     return values
 
 
-def _centered(input: Tensor, reduced: list[int]) -> tuple[Tensor, Tensor]:
-    """The distances from the mean, and the mean. Centring twice removes a large mean's rounding."""
-    pivot = widen(input).detach().mean(reduced, keepdim=True)
-    distance = widen(input) - pivot
+def _centered(input: Tensor, reduced: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+    """The distances from the mean, their unit, and the mean."""
+    distance, pivot, unit = rough_distances(input, reduced)
+    # Centring again removes the rounding of a large mean.
     offset = _total(distance, reduced) / _counts(input, reduced, 0)[0]
-    return distance - offset, pivot + offset
+    return distance - offset, unit, pivot + offset * unit
 
 
-def _counts(input: Tensor, reduced: list[int], correction: float) -> tuple[int, float]:
+def _counts(input: Tensor, reduced: list[int], correction: float) -> tuple[int, Any]:
     count = math.prod([input.shape[dim] for dim in reduced])
-    return count, max(count - correction, 0) if count > 0 else 0
+    return count, 0 if is_known(count == 0) else torch.sym_max(count - correction, 0)
 
 
 def _forward_formula(*arguments: Any) -> tuple[Tensor, ...]:
     input, dims, correction, _ = arguments
     like, _ = _fake_forward(*arguments)
     reduced = reduced_dims(input, dims)
-    distance, mean = _centered(input, reduced)
+    distance, unit, mean = _centered(input, reduced)
     var = _total(distance * distance, reduced) / _counts(input, reduced, correction)[1]
-    return shaped_as(var, like), shaped_as(mean, like)
+    return shaped_as(var * unit * unit, like), shaped_as(mean, like)
 
 
 def _fake_backward(input: Tensor, *arguments: Any) -> Tensor:
@@ -82,12 +84,12 @@ def _backward_formula(input: Tensor, *arguments: Any) -> Tensor:
     _fake_backward(input, *arguments)
     reduced = reduced_dims(input, dims)
     count, divisor = _counts(input, reduced, correction)
-    distance, mean = _centered(input, reduced)
+    distance, unit, mean = _centered(input, reduced)
     gradient = torch.zeros_like(distance)
     if d_mean is not None:
         gradient = gradient + widen(d_mean).reshape(mean.shape) / count
     if d_var is not None:
-        gradient = gradient + distance * (2 * widen(d_var).reshape(mean.shape) / divisor)
+        gradient = gradient + distance * (2 * widen(d_var).reshape(mean.shape) / divisor * unit)
     return gradient.to(input.dtype)
 
 
@@ -121,13 +123,28 @@ _backward = Operator(
 )
 
 
+@aliases(axis="dim", keepdims="keepdim")
 def var_mean(
     input: Tensor,
     dim: int | Sequence[int] | None = None,
-    *,
-    correction: float | None = 1,
+    unbiased: bool | None = None,
     keepdim: bool = False,
+    *,
+    correction: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """As `torch.var_mean`: the variance and the mean over `dim`, or over all dimensions."""
+    """As `torch.var_mean`: the variance and the mean over `dim`, or over all dimensions.
+
+    `correction` defaults to 1. `unbiased`, which may also stand in place of `dim`, makes it 1 or 0.
+    """
+    if isinstance(dim, bool) and unbiased is None:
+        dim, unbiased = None, dim
+    if unbiased is not None and not isinstance(unbiased, bool):
+        raise _check.error(f"unbiased must be a bool, but is {type(unbiased).__name__}")
+    if unbiased is not None and correction is not None:
+        raise _check.error("only one of unbiased and correction must be given, but both are")
     dims = () if dim is None else dim if isinstance(dim, Sequence) else (dim,)
-    return _forward(input, dims, 1.0 if correction is None else float(correction), keepdim)
+    if any(isinstance(each, bool) for each in dims):
+        raise _check.error(f"dim must be an integer or a sequence of them, but is {dim}")
+    if correction is None:
+        correction = 0 if unbiased is False else 1
+    return _forward(input, dims, float(correction), keepdim)

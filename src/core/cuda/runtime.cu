@@ -17,6 +17,8 @@ namespace {
 constexpr int kDefaultSharedBytes = 48 * 1024;
 constexpr int kPortableClusterSize = 8;
 constexpr int kFirstDriverToCaptureEarlyStarts = 12030;
+// Earlier ones make each wgmma wait for the one before, and BLAS is then the quicker.
+constexpr int kFirstToolkitToOverlapWgmma = 12040;
 
 // Stands for all kernels in questions about the device and the code built for it.
 __global__ void probe() {}
@@ -34,6 +36,50 @@ int current_device() {
   check(cudaGetDevice(&device));
   return device;
 }
+
+// Asked of the runtime, so that the library does not link to the driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* entry = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &entry, 12000, cudaEnableDefault));
+#else
+  check(cudaGetDriverEntryPoint(name, &entry, cudaEnableDefault));
+#endif
+  if (entry == nullptr) check(cudaErrorNotSupported);
+  return reinterpret_cast<Function*>(entry);
+}
+
+CUcontext current_context() {
+  static const auto get = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  return get(&context) == CUDA_SUCCESS ? context : nullptr;
+}
+
+CUcontext context_of(cudaStream_t stream) {
+  static const auto get = driver_function<decltype(cuStreamGetCtx)>("cuStreamGetCtx");
+  CUcontext context = nullptr;
+  return get(stream, &context) == CUDA_SUCCESS ? context : nullptr;
+}
+
+class CurrentContextGuard {
+ public:
+  explicit CurrentContextGuard(CUcontext context) {
+    static const auto push = driver_function<decltype(cuCtxPushCurrent)>("cuCtxPushCurrent");
+    is_pushed_ = context != nullptr && push(context) == CUDA_SUCCESS;
+  }
+
+  CurrentContextGuard(const CurrentContextGuard&) = delete;
+  CurrentContextGuard& operator=(const CurrentContextGuard&) = delete;
+
+  ~CurrentContextGuard() {
+    if (is_pushed_) pop_(nullptr);
+  }
+
+ private:
+  decltype(cuCtxPopCurrent)* pop_ = driver_function<decltype(cuCtxPopCurrent)>("cuCtxPopCurrent");
+  bool is_pushed_;
+};
 
 int attribute(cudaDeviceAttr which) {
   int value = 0;
@@ -100,7 +146,8 @@ GpuProfile query_profile() {
   check(cudaFuncGetAttributes(&code, kernel));
   // Code built for an older chip lacks the instructions for what follows, wherever it runs.
   if (code.ptxVersion < 90) return gpu;
-  gpu.has_tiles = attribute(cudaDevAttrComputeCapabilityMajor) == 9;
+  gpu.has_tiles = attribute(cudaDevAttrComputeCapabilityMajor) == 9 &&
+                  CUDART_VERSION >= kFirstToolkitToOverlapWgmma;
   int driver = 0;
   check(cudaDriverGetVersion(&driver));
   gpu.starts_kernels_early = driver >= kFirstDriverToCaptureEarlyStarts;
@@ -125,39 +172,38 @@ void launch_with(const Context& context, Kernel kernel, const Launch& shape, voi
   if (shape.shared_bytes > kDefaultSharedBytes || shape.cluster_size > kPortableClusterSize) {
     lift_limits(kernel);
   }
-  const Configuration config(shape, stream_of(context), profile().starts_kernels_early);
+  const Configuration config(shape, stream_of(context), profile(context).starts_kernels_early);
   check(cudaLaunchKernelExC(config.get(), kernel, arguments));
 }
 
-const GpuProfile& profile() {
-  // Every launch asks, so each thread keeps its own and needs no lock.
-  thread_local std::map<int, GpuProfile> profiles;
-  const int device = current_device();
-  const auto known = profiles.find(device);
-  return known != profiles.end() ? known->second
-                                 : profiles.emplace(device, query_profile()).first->second;
+const GpuProfile& profile(const Context& context) {
+  // Every launch asks, so each thread keeps its own and needs no lock. A green context has only
+  // some of its device's multiprocessors, and room for smaller clusters.
+  thread_local std::map<std::pair<int, CUcontext>, GpuProfile> profiles;
+  const std::pair key{current_device(), context_of(stream_of(context))};
+  if (const auto known = profiles.find(key); known != profiles.end()) return known->second;
+  const CurrentContextGuard guard(key.second);
+  return profiles.emplace(key, query_profile()).first->second;
 }
 
 std::string obstacle() {
   cudaFuncAttributes code{};
   const cudaError_t status = cudaFuncGetAttributes(&code, reinterpret_cast<Kernel>(probe));
   cudaGetLastError();
-  return status == cudaSuccess ? "" : cudaGetErrorString(status);
+  if (status == cudaSuccess) return "";
+  const std::string reason = cudaGetErrorString(status);
+  if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    return reason + ". Update the driver, or rebuild with CUDA_HOME set to an older toolkit";
+  }
+  if (status == cudaErrorNoKernelImageForDevice || status == cudaErrorInvalidDeviceFunction) {
+    return reason + ". Rebuild on this machine, or with this GPU among CUDAARCHS";
+  }
+  return reason;
 }
 
 TileMap map_tiles(const TiledTensor& tensor) {
-  // Asked of the runtime, so that the library does not link to the driver.
-  static const auto encode = [] {
-    void* entry = nullptr;
-#if CUDART_VERSION >= 12050
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &entry, 12000,
-                                           cudaEnableDefault));
-#else
-    check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &entry, cudaEnableDefault));
-#endif
-    if (entry == nullptr) check(cudaErrorNotSupported);
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(entry);
-  }();
+  static const auto encode =
+      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   constexpr int kRank = TiledTensor::kRank;
   constexpr cuuint32_t kBox[kRank]{kTileSize, kTileSize, 1, 1, 1};
   constexpr cuuint32_t kSteps[kRank]{1, 1, 1, 1, 1};
@@ -168,7 +214,8 @@ TileMap map_tiles(const TiledTensor& tensor) {
     stride_bytes[i] = 2 * tensor.strides[i];
   }
   // A driver call needs a current context, which a thread that has launched nothing may lack.
-  check(cudaSetDevice(current_device()));
+  // Setting the device would replace any other one, such as a green context, by the primary.
+  if (current_context() == nullptr) check(cudaSetDevice(current_device()));
   CUtensorMap encoded;
   if (encode(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(tensor.data), sizes,
              stride_bytes + 1, kBox, kSteps, CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -32,14 +32,15 @@ void launch(const Context& context, Kernel kernel, const Launch& shape,
   launch_with(context, kernel, shape, pointers);
 }
 
+// Of the part of the current device that the context's stream runs on.
+const GpuProfile& profile(const Context& context);
 // Of the current device.
-const GpuProfile& profile();
 std::string obstacle();
 
 // Null for the CPU.
 inline const GpuProfile* profile_for([[maybe_unused]] const Context& context) {
   if constexpr (kCudaBuilt) {
-    if (context.device == Device::kCuda) return &profile();
+    if (context.device == Device::kCuda) return &profile(context);
   }
   return nullptr;
 }

@@ -18,7 +18,7 @@ bool all_allowed(const Context& context, const Ids& ids) {
   std::atomic<bool> all = true;
   for_each_range(context, ids.count, kIdsPerTask, [&](int64_t begin, int64_t end) {
     bool allowed = true;
-    for (int64_t i = begin; i < end; ++i) allowed &= ids.allows(ids[i]);
+    for (int64_t i = begin; i < end; ++i) allowed &= ids.allows(ids[i]) || ids.is_gap(ids[i]);
     if (!allowed) all = false;
   });
   return all;
@@ -41,13 +41,15 @@ TableSum part_of(TableSum sum, int64_t begin, int64_t end) {
 Call::Call(Check check, const Context& context, DType dtype, int64_t width)
     : staging(check, context), check_(check), context_(context), dtype_(dtype), width_(width) {}
 
-Ids Call::read_ids(const char* name, const TensorView& view, int64_t limit) {
+Ids Call::read_ids(const char* name, const TensorView& view, int64_t limit, bool has_gaps,
+                   const std::function<bool(int64_t)>& is_unread) {
   const Ids ids{staging.read_contiguous(name, view), view.numel(), limit,
-                view.dtype == DType::kInt64};
+                view.dtype == DType::kInt64, has_gaps};
   if (context_.device == Device::kCpu && !all_allowed(context_, ids)) {
-    int64_t first = 0;
-    while (ids.allows(ids[first])) ++first;
-    check_.fail(name, " must be in [0, ", limit, "), but holds ", ids[first]);
+    for (int64_t i = 0; i < ids.count; ++i) {
+      if (ids.allows(ids[i]) || ids.is_gap(ids[i]) || (is_unread && is_unread(i))) continue;
+      check_.fail(name, " must be in [0, ", limit, "), but holds ", ids[i]);
+    }
   }
   // A kernel takes row 0 in place of a bad id.
   check_(limit > 0 || ids.count == 0, name, " must be in [0, 0), but holds ", ids.count, " ids");
@@ -85,7 +87,8 @@ void Call::sum_into_table(const TableSum& sum, void* table) {
             .address_bits = sum.rows.address_bits() | reinterpret_cast<uintptr_t>(table),
             .plain = sum.factors.values == nullptr && !sum.divides_by_count,
             .marks_rows = sum.normalized_table.has_value(),
-            .group = sum.group});
+            .group = sum.group,
+            .has_gaps = sum.ids.has_gaps});
   if (chosen.route == Route::kPrivate) return sum_privately(sum, chosen, table);
 
   // Sums that are yet to be projected must not be rounded.
@@ -152,7 +155,7 @@ void Call::sort_and_sum(const TableSum& sum, const Plan& plan, const Results& re
             .digits = plan.digits,
             .cleared = cleared,
             .cleared_bytes = cleared_bytes};
-  check_(pass.key_shift + std::bit_width<uint64_t>(sum.ids.limit - 1) < 64,
+  check_(pass.key_shift + std::bit_width<uint64_t>(sum.ids.limit) < 64,
          "the ids times the table's rows must be under 2^61, but are ", count, " and ",
          sum.ids.limit);
   const auto tiles =
@@ -171,7 +174,8 @@ void Call::sort_and_sum(const TableSum& sum, const Plan& plan, const Results& re
             .key_shift = pass.key_shift,
             .group = sum.group,
             .factors = sum.factors,
-            .skipped_key = sum.padding_idx},
+            .skipped_key = sum.padding_idx,
+            .gap_key = sum.ids.limit},
            plan, results);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 
 #include "core/staging.h"
@@ -37,8 +38,9 @@ class Call {
  public:
   Call(Check check, const Context& context, DType dtype, int64_t width);
 
-  // On the CPU, throws for an id outside [0, limit).
-  Ids read_ids(const char* name, const TensorView& view, int64_t limit);
+  // On the CPU, throws for an id outside [0, limit), unless it is a gap or `is_unread(position)`.
+  Ids read_ids(const char* name, const TensorView& view, int64_t limit, bool has_gaps = false,
+               const std::function<bool(int64_t)>& is_unread = {});
   // The last dimension is the width.
   Rows read_rows(const char* name, const TensorView& view);
 

@@ -48,8 +48,9 @@ void for_each_entry(const Sort sort, int digit, int64_t tile, Visit visit) {
   int64_t* counts = sort.counts + tile * sort.bins();
   const int64_t* input = sort.output_of(digit - 1);
   const int64_t end = std::min((tile + 1) * Sort::kCpuTile, sort.ids.count);
+  const auto key_at = [&](int64_t i) { return sort.ids[i] == kGap ? sort.ids.limit : sort.ids[i]; };
   for (int64_t i = tile * Sort::kCpuTile; i < end; ++i) {
-    const int64_t entry = digit == 0 ? sort.ids[i] << sort.key_shift | i : input[i];
+    const int64_t entry = digit == 0 ? key_at(i) << sort.key_shift | i : input[i];
     visit(entry, counts[sort.bin_of(entry, digit)]);
   }
 }

@@ -29,7 +29,8 @@ dot_kernel(FUSEGRAD_CONSTANT Dot pass) {
   const int64_t end = lesser((query_index + 1) * pass.group, pass.ids.count);
   int64_t ids[kIds];
   load_ids(pass.ids, end, ids, [&](int i) { return first + i; });
-  check_ids(pass.ids, ids);
+  const int64_t width = pass.ids.is_gap(ids[0]) ? 0 : pass.width;
+  check_ids(pass.ids, ids, 0);
 
   const int lane_column = cuda::thread_x() * kAccess;
   const T* query = pass.queries.at<T>(first < end ? query_index : 0) + lane_column;
@@ -40,7 +41,7 @@ dot_kernel(FUSEGRAD_CONSTANT Dot pass) {
   const int stride = cuda::threads_x() * kAccess;
   Real dots[kIds]{};
   Real squares[kIds]{};
-  for (int64_t left = pass.width - lane_column; left > 0; left -= kSteps * stride) {
+  for (int64_t left = width - lane_column; left > 0; left -= kSteps * stride) {
     Run of_query[kSteps]{};
     Run of_rows[kSteps][kIds]{};
     FUSEGRAD_UNROLL
@@ -72,7 +73,7 @@ dot_kernel(FUSEGRAD_CONSTANT Dot pass) {
 
   const Real dot = cuda::sum_four_across(dots);
   const Real square = pass.scales != nullptr ? cuda::sum_four_across(squares) : 0;
-  if (records) pass.record(position, pass.scaled(dot, square));
+  if (records) pass.record(position, pass.scaled<T>(position, Products<Real>{dot, square}));
 }
 
 template <class T, int kAccess>
@@ -91,16 +92,26 @@ unnormalize_kernel(FUSEGRAD_CONSTANT Unnormalize pass) {
       visit(at, Run::load(pass.table.at<T>(row) + at), cuda::Run<Real, kAccess>::load(sums + at));
     }
   };
-  Real dot = 0;
-  Real squares = 0;
+  // The sums may be overwritten, so no thread could go back to them for a row that overflows.
+  Products<Real> plain;
+  Products<Real> shrunk{.scale = kShrink<Real>};
   for_each_run([&](int64_t /*at*/, const auto& values, const auto& sums) {
-    for (int i = 0; i < kAccess; ++i) {
-      dot = std::fma(values[i], sums[i], dot);
-      squares = std::fma(values[i], values[i], squares);
-    }
+    const auto add_to = [&](Products<Real>& products) {
+      for (int i = 0; i < kAccess; ++i) {
+        const Real value = values[i] * products.scale;
+        products.dot = std::fma(value, sums[i], products.dot);
+        products.squares = std::fma(value, value, products.squares);
+      }
+    };
+    add_to(plain);
+    add_to(shrunk);
   });
-  dot = cuda::sum_across(dot);
-  const auto projection = pass.projection(dot, cuda::sum_across(squares));
+  plain.squares = cuda::sum_across(plain.squares);
+  const bool overflows = plain.squares > kLargest<Real>;
+  shrunk.squares = cuda::sum_across(shrunk.squares);
+  Products<Real> products = overflows ? shrunk : plain;
+  products.dot = cuda::sum_across(products.dot);
+  const auto projection = pass.projection(products);
   for_each_run([&](int64_t at, const auto& values, const auto& sums) {
     Real gradient[kAccess];
     for (int i = 0; i < kAccess; ++i) {

@@ -132,12 +132,6 @@ void sum_chunk(const SumRuns& pass, int64_t index) {
   }
 }
 
-template <class Real>
-struct Products {
-  Real dot;
-  Real squares;
-};
-
 // Of `row` with `other`, and with itself.
 template <class T, class Other>
 FUSEGRAD_INLINE Products<Wide<T>> products_of(const T* row, const Other* other, int64_t width) {
@@ -171,11 +165,12 @@ void run(const Dot& pass, int64_t begin, int64_t end) {
   int64_t query = begin / pass.group;
   for (int64_t i = begin; i < end; ++i) {
     if (i == (query + 1) * pass.group) ++query;
-    const int64_t ahead = pass.ids[lesser(i + kRowsAhead, pass.ids.count - 1)];
+    if (pass.ids[i] == kGap) continue;
+    const int64_t ahead = greater<int64_t>(pass.ids[lesser(i + kRowsAhead, pass.ids.count - 1)], 0);
     prefetch_row(pass.table.at<T>(ahead), pass.width * int64_t{sizeof(T)});
-    const auto [dot, squares] =
+    const auto products =
         products_of(pass.table.at<T>(pass.ids[i]), pass.queries.at<T>(query), pass.width);
-    pass.record(i, pass.scaled(dot, squares));
+    pass.record(i, pass.scaled<T>(i, products));
   }
 }
 
@@ -186,8 +181,9 @@ void run(const Unnormalize& pass, int64_t begin, int64_t end) {
     const T* values = pass.table.at<T>(row);
     const auto* sums = static_cast<const Wide<T>*>(pass.sums.data) + row * pass.width;
     T* out = static_cast<T*>(pass.d_table) + row * pass.width;
-    const auto [dot, squares] = products_of(values, sums, pass.width);
-    const auto projection = pass.projection(dot, squares);
+    auto products = products_of(values, sums, pass.width);
+    if (products.squares > kLargest<Wide<T>>) products = shrunk_products(values, sums, pass.width);
+    const auto projection = pass.projection(products);
     for_each_vector<Stored<T>::kLanes>(0, pass.width, [&](int64_t at, int count) {
       const auto across = fma(load(values + at, count), -projection.along, load(sums + at, count));
       Stored<T>::narrow(across * projection.scale).store(out + at, count);

@@ -20,6 +20,18 @@ FUSEGRAD_DEVICE void check_ids(const Ids& ids, int64_t (&values)[kCount]) {
   if (!all_allowed) report_bad_id();
 }
 
+// The same for ids that may have gaps, each of which becomes `in_gap`.
+template <int kCount>
+FUSEGRAD_DEVICE void check_ids(const Ids& ids, int64_t (&values)[kCount], int64_t in_gap) {
+  bool all_allowed = true;
+  FUSEGRAD_UNROLL
+  for (int64_t& id : values) {
+    all_allowed &= ids.allows(id) || ids.is_gap(id);
+    id = ids.allows(id) ? id : ids.is_gap(id) ? in_gap : 0;
+  }
+  if (!all_allowed) report_bad_id();
+}
+
 // Reads the ids at `position(0)`, `position(1)` and so on. One past the end counts as 0.
 template <int kCount, class Position>
 FUSEGRAD_DEVICE void load_ids(const Ids& ids, int64_t end, int64_t (&values)[kCount],

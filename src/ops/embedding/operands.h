@@ -8,9 +8,8 @@
 
 namespace fusegrad::embedding {
 
-// std::sqrt is not certain to be inlined, so instruction sets could share a copy.
-FUSEGRAD_INLINE float square_root(float value) { return __builtin_sqrtf(value); }
-FUSEGRAD_INLINE double square_root(double value) { return __builtin_sqrt(value); }
+// Stands for no id, among ids that may have gaps. Nothing is read or summed for it.
+inline constexpr int64_t kGap = -1;
 
 // Contiguous, and meant to lie in [0, limit).
 struct Ids {
@@ -18,6 +17,7 @@ struct Ids {
   int64_t count = 0;
   int64_t limit = 0;
   bool is_int64 = false;
+  bool has_gaps = false;
 
   FUSEGRAD_INLINE int64_t operator[](int64_t index) const {
     return is_int64 ? static_cast<const int64_t*>(data)[index]
@@ -27,6 +27,8 @@ struct Ids {
   [[nodiscard]] FUSEGRAD_INLINE bool allows(int64_t id) const {
     return static_cast<uint64_t>(id) < static_cast<uint64_t>(limit);
   }
+
+  [[nodiscard]] FUSEGRAD_INLINE bool is_gap(int64_t id) const { return has_gaps && id == kGap; }
 };
 
 // Each row's elements are adjacent.

@@ -26,7 +26,8 @@ struct ClearUnwritten {
   int64_t rows = 0;
 };
 
-// A stable radix sort of the entries `id << key_shift | position`, lowest digit first.
+// A stable radix sort of the entries `id << key_shift | position`, lowest digit first. A gap takes
+// the id after the last row.
 struct Sort {
   // The ids that a block or a task takes. The GPU sorts one tile in one launch.
   static constexpr int kGpuTile = 4096;
@@ -72,7 +73,33 @@ struct SumPrivately {
   [[nodiscard]] int64_t blocks() const { return ceil_div(ids.count, ids_per_block); }
 };
 
-// Each query's dot products with the rows that its `group` ids name.
+// Of a row, times `scale`, with another row and with itself.
+template <class Real>
+struct Products {
+  Real dot = 0;
+  Real squares = 0;
+  Real scale = 1;
+};
+
+// For a row whose squares overflow. That is rare, so one thread does it all.
+template <class T, class Other>
+FUSEGRAD_INLINE Products<Wide<T>> shrunk_products(const T* row, const Other* other, int64_t width) {
+  using Real = Wide<T>;
+  double dot = 0;
+  double squares = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+  for (int64_t i = 0; i < width; ++i) {
+    const double value = widen(row[i]) * kShrink<Real>;
+    dot += value * widen(other[i]);
+    squares += value * value;
+  }
+  return {static_cast<Real>(dot), static_cast<Real>(squares), kShrink<Real>};
+}
+
+// Each query's dot products with the rows that its `group` ids name. Either all of those
+// are gaps or none is, and the results for gaps mean nothing.
 struct Dot {
   Rows queries;
   Rows table;
@@ -92,11 +119,18 @@ struct Dot {
     Real scale;
   };
 
-  template <class Real>
-  [[nodiscard]] FUSEGRAD_INLINE Scaled<Real> scaled(Real dot, Real squares) const {
-    if (scales == nullptr) return {dot, 1};
-    const Real norm = greater(square_root(squares), static_cast<Real>(eps));
-    return {dot / norm, 1 / norm};
+  // `products` are those of the id at `position`.
+  template <class T, class Real>
+  [[nodiscard]] FUSEGRAD_INLINE Scaled<Real> scaled(int64_t position,
+                                                    Products<Real> products) const {
+    if (scales == nullptr) return {products.dot, 1};
+    if (products.squares > kLargest<Real>) [[unlikely]] {
+      const int64_t id = ids.allows(ids[position]) ? ids[position] : 0;
+      products = shrunk_products(table.at<T>(id), queries.at<T>(position / group), width);
+    }
+    const Real norm =
+        greater(square_root(products.squares), static_cast<Real>(eps) * products.scale);
+    return {products.dot / norm, products.scale / norm};
   }
 
   template <class Real>
@@ -125,10 +159,11 @@ struct Unnormalize {
   };
 
   template <class Real>
-  [[nodiscard]] FUSEGRAD_INLINE Projection<Real> projection(Real dot, Real squares) const {
+  [[nodiscard]] FUSEGRAD_INLINE Projection<Real> projection(Products<Real> products) const {
+    const auto [dot, squares, scale] = products;
     const Real norm = square_root(squares);
-    if (norm <= static_cast<Real>(eps)) return {0, static_cast<Real>(1 / eps)};
-    return {dot / squares, 1 / norm};
+    if (norm <= static_cast<Real>(eps) * scale) return {0, static_cast<Real>(1 / eps)};
+    return {dot / squares * scale, scale / norm};
   }
 };
 

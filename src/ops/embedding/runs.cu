@@ -60,7 +60,8 @@ struct Listed {
     if (key != kNoKey) {
       term = chunk.term(index);
       destination = chunk.destination(index, key, pass.terms.key(index + 1));
-      if (pass.terms.kind == Terms::Kind::kBags && term.row == nullptr) report_bad_id();
+      const bool is_unread = pass.terms.kind == Terms::Kind::kBags && term.row == nullptr;
+      if (is_unread && !pass.terms.ids.is_gap(pass.terms.ids[index])) report_bad_id();
     }
     rows[place] = term.row;
     destinations[place] = destination.row;

@@ -33,12 +33,14 @@ struct Terms {
   int64_t group = 1;
   Factors factors;
   int64_t skipped_key = kNoKey;
+  // What the sort made of gaps.
+  int64_t gap_key = kNoKey;
 
   [[nodiscard]] FUSEGRAD_INLINE int64_t key(int64_t index) const {
     if (index < 0 || index >= count) return kNoKey;
     if (kind == Kind::kBags) return index / group;
     const int64_t key = entries[index] >> key_shift;
-    return key == skipped_key ? kNoKey : key;
+    return key == skipped_key || key == gap_key ? kNoKey : key;
   }
 
   // The first of the sorted terms [begin, end) whose key is at least `key`.
@@ -113,7 +115,7 @@ class Chunk {
         first_slot_(2 * index),
         key_before_(pass.terms.key(begin - 1)) {}
 
-  // For a term that has a key. A bad id gives a null row.
+  // For a term that has a key. A bad id or a gap gives a null row.
   [[nodiscard]] FUSEGRAD_INLINE Term<Real> term(int64_t index) const {
     const Terms& terms = pass_.terms;
     if (terms.kind == Terms::Kind::kBags) {

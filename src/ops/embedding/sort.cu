@@ -52,7 +52,7 @@ FUSEGRAD_DEVICE void load_tile(const Sort& sort, int digit, int64_t (&entries)[k
   const int64_t count = sort.ids.count;
   if (digit == 0) {
     load_ids(sort.ids, count, entries, position);
-    check_ids(sort.ids, entries);
+    check_ids(sort.ids, entries, sort.ids.limit);
     for (int i = 0; i < kItems; ++i) {
       entries[i] = position(i) < count ? entries[i] << sort.key_shift | position(i) : -1;
     }

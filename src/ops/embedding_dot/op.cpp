@@ -46,13 +46,13 @@ void backward(const Check& check, const Context& context, const EmbeddingDot& op
 
   embedding::Call call(check, context, dtype, op.queries.sizes[1]);
   Staging& staging = call.staging;
-  embedding::TableSum sum{
-      .ids = call.read_ids(incoming.indices_name, op.indices, op.weight.sizes[0]),
-      .group = op.indices.sizes[1],
-      .factors = {staging.read_contiguous(incoming.d_out_name, incoming.d_out),
-                  incoming.d_out.dtype},
-      .padding_idx = op.padding_idx,
-      .eps = op.eps};
+  embedding::TableSum sum{.ids = call.read_ids(incoming.indices_name, op.indices,
+                                               op.weight.sizes[0], incoming.has_gaps),
+                          .group = op.indices.sizes[1],
+                          .factors = {staging.read_contiguous(incoming.d_out_name, incoming.d_out),
+                                      incoming.d_out.dtype},
+                          .padding_idx = op.padding_idx,
+                          .eps = op.eps};
   if (incoming.common != nullptr)
     sum.factors.common = staging.read("d_loss", *incoming.common, true);
   embedding::Rows table;

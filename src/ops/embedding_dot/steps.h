@@ -22,6 +22,7 @@ struct Incoming {
   const TensorView* common = nullptr;
   // If given, the queries' gradient but for `common`, in the accumulation dtype.
   const TensorView* query_slopes = nullptr;
+  bool has_gaps = false;
 };
 
 void backward(const Check& check, const Context& context, const EmbeddingDot& op,

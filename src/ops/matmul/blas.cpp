@@ -61,11 +61,12 @@ void run(const Context& context, const Gemm& gemm, const Contraction& problem, P
   };
   const void* a = operand(plan.copies[0], &Axis::a, problem.a);
   const void* b = operand(plan.copies[1], &Axis::b, problem.b);
-  const DType c_dtype = plan.partials > 1 && size_of(dtype) == 2 ? DType::kFloat32 : dtype;
+  const DType c_dtype =
+      plan.partials > 1 && size_of(dtype) == 2 ? DType::kFloat32 : problem.c_dtype();
   const void* c = problem.c;
   Rearranged result;
   if (plan.copies[2]) {
-    result = rearrange(plan, &Axis::c, problem.c, dtype, workspace);
+    result = rearrange(plan, &Axis::c, problem.c, problem.c_dtype(), workspace);
     c = result.temporary.data;
   } else if (plan.partials > 1) {
     c = workspace.allocate(plan.partials * problem.results() * size_of(c_dtype));
@@ -116,7 +117,7 @@ void run(const Context& context, const Gemm& gemm, const Contraction& problem, P
   if (plan.copies[2]) copy(context, result.original, result.temporary);
   if (plan.partials > 1) {
     matmul::run(context, in_real_parts({c, c_dtype, plan.partials, problem.results(),
-                                        problem.results(), problem.c, dtype}));
+                                        problem.results(), problem.c, problem.c_dtype()}));
   }
 }
 

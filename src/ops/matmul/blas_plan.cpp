@@ -73,10 +73,15 @@ double time_of_gemms(const Plan& plan, const Machine& machine, int alignment) {
   // which takes a third of a microsecond however little it holds.
   const double processors = machine.gpu->multiprocessors;
   double arithmetic = m * n * k / machine.products_per_time;
-  if (batches > 1) {
-    const double tiles = batches * padded(m, 64) / 64 * padded(n, 128) / 128;
-    const double each = 64 * 128 * padded(k, 64) * processors / machine.products_per_time;
-    arithmetic = std::ceil(tiles / processors) * std::max(each, 1.0 / 3);
+  const auto time_in_tiles = [&](double rows, double columns) {
+    const double tiles = batches * std::ceil(m / rows) * std::ceil(n / columns);
+    const double each = rows * columns * padded(k, 64) * processors / machine.products_per_time;
+    return std::ceil(tiles / processors) * std::max(each, 1.0 / 3);
+  };
+  if (batches > 1) arithmetic = time_in_tiles(64, 128);
+  // Without tensor cores there are small tiles too, at about half the rate.
+  if (batches > 1 && !machine.uses_tensor_cores) {
+    arithmetic = std::min(arithmetic, 2 * time_in_tiles(32, 32));
   }
   // The vendor writes an outer product at under half the memory's rate.
   const double waste = plan.k.empty() ? 3 : alignment == 8 ? 1 : 2;
@@ -233,8 +238,9 @@ Plan plan_for(const Contraction& problem, const Machine& machine, const Choices&
   std::vector<Axis> further = problem.reduced;
   further.insert(further.end(), problem.batch.begin(), problem.batch.end());
   const std::optional<Route> wanted = chosen.one_of<Route>("route", kRouteNames);
-  const bool widens = machine.gpu == nullptr && machine.element_bytes == 2 &&
-                      chosen.number("widen").value_or(machine.lacks_multiply) != 0;
+  const bool widens =
+      machine.gpu == nullptr && machine.element_bytes == 2 &&
+      (problem.has_wide_result || chosen.number("widen").value_or(machine.lacks_multiply) != 0);
   int candidates = 1;
   for (size_t i = 0; i < std::min(further.size(), kMostSearched); ++i) candidates *= 3;
 

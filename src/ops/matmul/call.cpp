@@ -42,6 +42,7 @@ void Call::read(Role role, const char* name, const Factor& factor) {
 void* Call::write(Role role, const char* name, const OutputView& view) {
   void* data = staging_.write(name, view, role == kOut ? is_contiguous(view) : is_dense(view));
   product_.place(role, data, data == view.data ? view.strides : contiguous_strides(view.sizes));
+  product_.tensors[role].is_wide = view.dtype != product_.dtype;
   return data;
 }
 
@@ -65,7 +66,8 @@ void Call::report(const char* name, const std::string& plan) const {
                   plan);
 }
 
-void Call::run(const char* name, const Contraction& problem, const Plan& plan, void* row_sums) {
+void Call::run(const char* name, const Contraction& problem, const Plan& plan,
+               tiled::Result row_sums) {
   if (debugging_plans()) report(name, describe(plan));
   if (const auto* calls = std::get_if<blas::Plan>(&plan)) {
     blas::run(context_, gemm_, problem, *calls);
@@ -101,9 +103,10 @@ void Call::forward(const OptionalView& bias, const OutputView& out) {
 void Call::backward(const Factor& grad, const OptionalOutput& d_a, const OptionalOutput& d_b,
                     const OptionalOutput& d_bias) {
   // The bias's sum needs rows; other passes then take the same copy.
-  SumRows bias{.dtype = grad.dtype, .out_dtype = grad.dtype};
+  SumRows bias{.dtype = grad.dtype};
   if (d_bias) {
     const std::optional<int64_t> stride = row_stride_of(grad);
+    bias.out_dtype = d_bias->dtype;
     bias.columns = grad.sizes.back();
     bias.rows = product(std::span(grad.sizes).first(grad.sizes.size() - 1));
     bias.in = staging_.read("grad", grad, stride.has_value());
@@ -127,7 +130,7 @@ void Call::backward(const Factor& grad, const OptionalOutput& d_a, const Optiona
     if (d_b) compute_repeats_once(kDB, kA, kOut);
     const BackwardPlan plan = plan_backward(product_, d_bias.has_value(), machine_, choices());
     has_bias = plan.sums_bias;
-    void* sums = has_bias ? bias.out : nullptr;
+    const tiled::Result sums{has_bias ? bias.out : nullptr, bias.out_dtype};
     if (plan.fused && debugging_plans()) report("backward", describe(*plan.fused));
     if (plan.fused) tiled::run(context_, product_.dtype, *plan.fused, sums);
     // d_a is the likelier to be read next, so it is written last and may still be in the cache.

@@ -33,7 +33,7 @@ class Call {
   void deliver();
   [[nodiscard]] bool has_no_terms() const;
   void run(const char* name, const Contraction& problem, const Plan& plan,
-           void* row_sums = nullptr);
+           tiled::Result row_sums = {});
   void report(const char* name, const std::string& plan) const;
 
   const Context& context_;

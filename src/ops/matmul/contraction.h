@@ -23,6 +23,8 @@ struct Axis {
 // n has stride 1 in c and more than one element, it is n, unless there is a bias.
 struct Contraction {
   DType dtype = DType::kFloat32;
+  // Whether c is float32 although `dtype` has 16 bits. There is then no bias.
+  bool has_wide_result = false;
   const void* a = nullptr;
   const void* b = nullptr;
   void* c = nullptr;
@@ -41,6 +43,8 @@ struct Contraction {
   [[nodiscard]] int64_t batches() const { return size_of(batch); }
   [[nodiscard]] int64_t results() const { return batches() * m.size * n.size; }
   [[nodiscard]] int64_t terms() const { return size_of(reduced) * k.size; }
+
+  [[nodiscard]] DType c_dtype() const { return has_wide_result ? DType::kFloat32 : dtype; }
 
   // The distinct elements of one tensor, such as `&Axis::a`.
   [[nodiscard]] int64_t elements_of(int64_t Axis::*tensor) const {

@@ -12,22 +12,21 @@ namespace fusegrad::matmul {
 // Times are in microseconds.
 struct Machine {
   // A null `gpu` means the CPU, whose thread count plays no part.
-  Machine(const GpuProfile* gpu, DType dtype, bool lacks_multiply = false)
+  Machine(const GpuProfile* gpu, DType dtype, bool lacks_multiply = false, bool uses_tf32 = false)
       : gpu(gpu), element_bytes(size_of(dtype)), lacks_multiply(lacks_multiply) {
     if (gpu == nullptr) return;
-    // Those of an H100's multiprocessor. float32 is reckoned at TF32's rate.
+    // Those of an H100's multiprocessor.
     bytes_per_time = 22e3 * gpu->multiprocessors;
-    products_per_time = (element_bytes == 2         ? 2.8e6
-                         : dtype == DType::kFloat32 ? 1.2e6
-                                                    : 0.2e6) *
-                        gpu->multiprocessors;
+    uses_tensor_cores = element_bytes == 2 || (dtype == DType::kFloat32 && uses_tf32);
+    const double of_tensor_cores = element_bytes == 2 ? 2.8e6 : 1.2e6;
+    products_per_time = (uses_tensor_cores ? of_tensor_cores : 0.2e6) * gpu->multiprocessors;
     launch_time = 3;
   }
 
   // The current GPU, or this CPU.
   static Machine of(const Context& context, DType dtype) {
     return {cuda::profile_for(context), dtype,
-            context.device == Device::kCpu && cpu_lacks_multiply(dtype)};
+            context.device == Device::kCpu && cpu_lacks_multiply(dtype), context.gemm_uses_tf32};
   }
 
   [[nodiscard]] double time_to_move(double elements) const {
@@ -43,6 +42,7 @@ struct Machine {
   int element_bytes;
   // A CPU that has no instructions to multiply this 16-bit dtype.
   bool lacks_multiply;
+  bool uses_tensor_cores = false;
   double bytes_per_time = 10e3;
   double products_per_time = 50e3;
   double launch_time = 1;

@@ -16,6 +16,14 @@ void check_factor(const Check& check, const char* name, const TensorSpec& factor
   check(!factor.sizes.empty(), name, " must have at least one dimension, but has shape []");
 }
 
+void check_gradient(const Check& check, const char* name, const OptionalOutput& gradient,
+                    const TensorSpec& operand) {
+  if (!gradient) return;
+  check.shape(name, *gradient, operand.sizes);
+  check.dtype(name, *gradient, operand.dtype,
+              size_of(operand.dtype) == 2 ? DType::kFloat32 : operand.dtype);
+}
+
 matmul::Call call_of(const Context& context, const Gemm& gemm, const Matmul& op) {
   return {kMatmulCheck, context, gemm, {"a", "d_a", op.a}, {"b", "d_b", op.b}, false};
 }
@@ -59,8 +67,8 @@ void backward(const Context& context, const Gemm& gemm, const Matmul& op, const 
               const Matmul::Gradients& gradients) {
   const auto& [d_a, d_b] = gradients;
   kMatmulCheck.matches("grad", grad, infer(op));
-  if (d_a) kMatmulCheck.matches("d_a", *d_a, op.a);
-  if (d_b) kMatmulCheck.matches("d_b", *d_b, op.b);
+  check_gradient(kMatmulCheck, "d_a", d_a, op.a);
+  check_gradient(kMatmulCheck, "d_b", d_b, op.b);
   call_of(context, gemm, op).backward(grad, d_a, d_b, std::nullopt);
 }
 
@@ -86,9 +94,9 @@ void backward(const Context& context, const Gemm& gemm, const Linear& op, const 
               const Linear::Gradients& gradients) {
   const auto& [d_input, d_weight, d_bias] = gradients;
   kLinearCheck.matches("grad", grad, infer(op));
-  if (d_input) kLinearCheck.matches("d_input", *d_input, op.input);
-  if (d_weight) kLinearCheck.matches("d_weight", *d_weight, op.weight);
-  if (d_bias) kLinearCheck.matches("d_bias", *d_bias, {grad.dtype, {op.weight.sizes[0]}});
+  check_gradient(kLinearCheck, "d_input", d_input, op.input);
+  check_gradient(kLinearCheck, "d_weight", d_weight, op.weight);
+  check_gradient(kLinearCheck, "d_bias", d_bias, {grad.dtype, {op.weight.sizes[0]}});
   kLinearCheck(!d_bias || !grad.conjugated,
                "grad must not be conjugated if d_bias is wanted, but is");
   call_of(context, gemm, op).backward(grad, d_input, d_weight, d_bias);

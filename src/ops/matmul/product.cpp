@@ -82,7 +82,7 @@ void Product::place(Role role, const void* data, const Dims& strides, bool conju
 }
 
 OutputView Product::view_of(Role role) const {
-  TensorSpec spec{dtype};
+  TensorSpec spec{dtype_of(role)};
   Dims strides;
   for (const Dimension& dimension : dimensions) {
     if (!dimension.is_in(role)) continue;
@@ -110,7 +110,7 @@ OptionalOutput Product::drop_repeats(Role result, Role first, Role second, bool 
     each->strides[result] = repeats(*each) ? 0 : elements;
     elements *= repeats(*each) ? 1 : each->size;
   }
-  tensors[result].data = staging.allocate(elements * size_of(dtype));
+  tensors[result].data = staging.allocate(elements * size_of(dtype_of(result)));
   return whole;
 }
 
@@ -146,6 +146,7 @@ Contraction Product::contraction(Role result, Role first, Role second, bool keep
     return is_complex(dtype) && tensors[role].conjugated != (result != kOut && role != kOut);
   };
   Contraction problem{.dtype = dtype,
+                      .has_wide_result = tensors[result].is_wide,
                       .a = tensors[first].data,
                       .b = tensors[second].data,
                       .c = const_cast<void*>(tensors[result].data),

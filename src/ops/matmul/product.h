@@ -28,6 +28,8 @@ struct Product {
   struct Tensor {
     const void* data = nullptr;
     bool conjugated = false;
+    // A gradient of 16-bit factors may be float32.
+    bool is_wide = false;
   };
 
   // The shapes must be multipliable. If `b_is_transposed`, b and its gradient are [n, k].
@@ -35,6 +37,10 @@ struct Product {
 
   // The tensor has the shape that its role calls for.
   void place(Role role, const void* data, const Dims& strides, bool conjugated = false);
+
+  [[nodiscard]] DType dtype_of(Role role) const {
+    return tensors[role].is_wide ? DType::kFloat32 : dtype;
+  }
 
   // A placed tensor along the dimensions that it spans.
   [[nodiscard]] OutputView view_of(Role role) const;

@@ -35,7 +35,7 @@ SumRows strip_of(SumRows pass, int64_t first, int64_t columns) {
                             .c_dtype = strip.out_dtype,
                             .kept = {Axis{strip.columns, 0, 1, 1}},
                             .k = {strip.rows, 0, strip.row_stride, 0}};
-    direct::run(context, pass, direct::plan_rows(pass, cuda::profile()));
+    direct::run(context, pass, direct::plan_rows(pass, cuda::profile(context)));
   }
 }
 

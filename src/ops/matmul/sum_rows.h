@@ -19,7 +19,7 @@ struct SumRows {
   int64_t row_stride = 0;
   // On the CPU, it may be the first row.
   void* out = nullptr;
-  // `dtype`, or a 16-bit one if that is float32.
+  // `dtype`; or a 16-bit one if that is float32, or the other way round.
   DType out_dtype = DType::kFloat32;
 };
 

@@ -48,12 +48,15 @@ void run(const Context& context, const Contraction& problem, const Plan& plan) {
   Workspace workspace(context);
   const int64_t results = problem.results();
   const bool is_split = plan.parts > 1;
-  const DType c_dtype = is_split ? accumulation_dtype(problem.dtype) : problem.dtype;
+  const DType c_dtype = is_split ? accumulation_dtype(problem.dtype) : problem.c_dtype();
   void* c = is_split ? workspace.allocate(plan.parts * results * size_of(c_dtype)) : problem.c;
   const int64_t each_part = results / problem.n.size * ceil_div(problem.n.size, plan.columns);
   const auto task_at = [&](int64_t index) {
     Axis at{.c = index / each_part * results};
-    Task task{.c_is_wide = is_split, .takes_dots = plan.takes_dots, .n = problem.n, .k = problem.k};
+    Task task{.c_is_wide = c_dtype != problem.dtype,
+              .takes_dots = plan.takes_dots,
+              .n = problem.n,
+              .k = problem.k};
     step_along(problem.n, plan.columns, index, at);
     task.n.size = at.size;
     step_along(problem.m, 1, index, at);
@@ -75,7 +78,7 @@ void run(const Context& context, const Contraction& problem, const Plan& plan) {
   });
   if (is_split)
     matmul::run(context,
-                SumRows{c, c_dtype, plan.parts, results, results, problem.c, problem.dtype});
+                SumRows{c, c_dtype, plan.parts, results, results, problem.c, problem.c_dtype()});
 }
 
 std::string describe(const Plan& plan) {

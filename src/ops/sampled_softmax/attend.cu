@@ -4,7 +4,6 @@
 // to the largest logit so far, and rescales it when a larger one comes.
 #include "core/cuda/reduce.h"
 #include "core/cuda/run.h"
-#include "ops/embedding/load_ids.h"
 #include "ops/sampled_softmax/softmax.h"
 
 namespace fusegrad::sampled_softmax::gpu {
@@ -46,20 +45,29 @@ attend_kernel(FUSEGRAD_CONSTANT Attend pass) {
   cuda::admit_next_kernel();
   const embedding::Dot& dot = pass.dot;
   const int64_t team = int64_t{cuda::block_index()} * cuda::threads_y() + cuda::thread_y();
-  const bool live = team < pass.softmax.queries;
-  const int64_t query_index = live ? team : 0;
+  const int64_t query_index = team < pass.softmax.queries ? team : 0;
   const int64_t origin = query_index * dot.group;
   const auto group = static_cast<int>(dot.group);
   const auto width = static_cast<int>(dot.width);
   const auto sharpness = static_cast<float>(pass.softmax.inverse_temperature);
   const int mine = cuda::thread_x() % kIds;
   const int first_lane = (cuda::thread_y() * cuda::threads_x()) % kWarpSize;
-  const auto id_at = [&](int candidate) { return dot.ids[origin + lesser(candidate, group - 1)]; };
+  // A team with nothing to do keeps in step with its warp's others, on the table's first row.
+  const auto id_at = [&](int candidate) {
+    return greater<int64_t>(dot.ids[origin + lesser(candidate, group - 1)], 0);
+  };
+  const bool is_ignored = dot.ids[origin] == embedding::kGap;
+  const bool live = team == query_index && !is_ignored;
+  if (team == query_index && is_ignored) {
+    for (int i = cuda::thread_x(); i < width; i += cuda::threads_x()) {
+      pass.query_slopes[query_index * width + i] = 0;
+    }
+  }
+  if (cuda::ballot(live) == 0) return;
 
   Row query;
   query.load(dot.queries.at<T>(query_index), width);
-  int64_t positive[]{id_at(0)};
-  embedding::gpu::check_ids(dot.ids, positive);
+  const int64_t positive = id_at(0);
   float sums[Row::kCount]{};
   float others = 0;
   float top = 0;
@@ -67,12 +75,11 @@ attend_kernel(FUSEGRAD_CONSTANT Attend pass) {
   float positive_scale = 1;
   int64_t next_id = id_at(mine);
   for (int first = 0; first < group; first += kIds) {
-    int64_t id[]{next_id};
-    embedding::gpu::check_ids(dot.ids, id);
+    const int64_t id = next_id;
     Row rows[kIds];
     FUSEGRAD_UNROLL
     for (int i = 0; i < kIds; ++i) {
-      rows[i].load(dot.table.at<T>(cuda::shuffle_from(id[0], first_lane + i)), width);
+      rows[i].load(dot.table.at<T>(cuda::shuffle_from(id, first_lane + i)), width);
     }
     const int candidate = first + mine;
     next_id = id_at(candidate + kIds);
@@ -86,8 +93,9 @@ attend_kernel(FUSEGRAD_CONSTANT Attend pass) {
       }
     }
     const float product = cuda::sum_four_across(dots);
-    const auto [logit, scale] =
-        dot.scaled(product, dot.scales != nullptr ? cuda::sum_four_across(squares) : 0);
+    const float square = dot.scales != nullptr ? cuda::sum_four_across(squares) : 0;
+    const auto [logit, scale] = dot.scaled<T>(origin + lesser(candidate, group - 1),
+                                              embedding::Products<float>{product, square});
     if (live && cuda::thread_x() < kIds && candidate < group) {
       dot.record(origin + candidate, embedding::Dot::Scaled<float>{logit, scale});
     }
@@ -96,7 +104,7 @@ attend_kernel(FUSEGRAD_CONSTANT Attend pass) {
       positive_scale = cuda::shuffle_from(scale, first_lane);
     }
 
-    const bool is_negative = candidate < group && id[0] != positive[0];
+    const bool is_negative = candidate < group && id != positive;
     float new_top = is_negative ? greater(top, logit) : top;
     for (const int mask : {1, 2}) new_top = greater(new_top, cuda::shuffle_xor(new_top, mask));
     const float decay = std::exp((top - new_top) * sharpness);
@@ -117,7 +125,7 @@ attend_kernel(FUSEGRAD_CONSTANT Attend pass) {
   const float total = std::exp((positive_dot - top) * sharpness) + others;
   const float slope = pass.softmax.share_of<float>(query_index) * sharpness / total;
   Row row;
-  row.load(dot.table.at<T>(positive[0]), width);
+  row.load(dot.table.at<T>(positive), width);
   FUSEGRAD_UNROLL
   for (int run = 0; run < kRuns; ++run) {
     if (Row::column(run) >= width) break;

@@ -10,6 +10,7 @@
 namespace fusegrad {
 namespace {
 
+using sampled_softmax::ListCandidates;
 using sampled_softmax::Softmax;
 
 constexpr Check kCheck{"sampled_softmax_loss"};
@@ -32,15 +33,16 @@ struct OneThread {
   static double sum(double value) { return value; }
 };
 
-void run(const Context& context, DType wide, const Softmax& pass) {
+template <class Pass>
+void run(const Context& context, DType wide, const Pass& pass, int64_t queries) {
   if constexpr (kCudaBuilt) {
     if (context.device == Device::kCuda) return sampled_softmax::gpu::run(context, wide, pass);
   }
   const auto step = ceil_div<int64_t>(8192, pass.group);
-  for_each_range(context, pass.queries, step, [&](int64_t begin, int64_t end) {
+  for_each_range(context, queries, step, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
-      wide == DType::kFloat64 ? pass.take<double>(i, OneThread{})
-                              : pass.take<float>(i, OneThread{});
+      wide == DType::kFloat64 ? pass.template take<double>(i, OneThread{})
+                              : pass.template take<float>(i, OneThread{});
     }
   });
 }
@@ -96,9 +98,16 @@ void forward(const Context& context, const SampledSoftmax& op,
   embedding::Call call(kCheck, context, op.queries.dtype, op.queries.sizes[1]);
   Staging& staging = call.staging;
   embedding::Dot dot = embedding_dot::prepare(call, dots);
-  const embedding::Ids positives = call.read_ids("positives", op.positives, op.weight.sizes[0]);
-  const embedding::Ids negatives = call.read_ids("negatives", op.negatives, op.weight.sizes[0]);
   const void* weights = op.weights ? staging.read_contiguous("weights", *op.weights) : nullptr;
+  ListCandidates list{.group = group, .weights = weights};
+  const auto read_ids = [&](const char* name, const TensorView& ids, int64_t of_each_query) {
+    return call.read_ids(name, ids, op.weight.sizes[0], false, [&](int64_t position) {
+      const int64_t query = position / of_each_query;
+      return wide == DType::kFloat64 ? list.ignores<double>(query) : list.ignores<float>(query);
+    });
+  };
+  list.positives = read_ids("positives", op.positives, 1);
+  list.negatives = read_ids("negatives", op.negatives, group - 1);
   void* loss = staging.write_contiguous("loss", outputs.loss);
   if (queries == 0) {
     // Bytes of all ones are a NaN.
@@ -106,8 +115,8 @@ void forward(const Context& context, const SampledSoftmax& op,
     return staging.deliver();
   }
 
-  auto* ids = static_cast<char*>(staging.write_contiguous("candidates", candidates));
-  dot.ids = {ids, queries * group, positives.limit, positives.is_int64};
+  list.candidates = staging.write_contiguous("candidates", candidates);
+  dot.ids = {list.candidates, queries * group, list.positives.limit, list.positives.is_int64, true};
   dot.group = group;
   dot.dots = staging.write_contiguous("slopes", slopes);
   dot.dots_dtype = wide;
@@ -117,19 +126,17 @@ void forward(const Context& context, const SampledSoftmax& op,
   dot.access = std::min(
       dot.access, embedding::access_for(dtype, dot.width,
                                         embedding::address_bits_as(dtype, wide, of_queries), {}));
-  copy(context, {ids, op.positives, {group}}, {positives.data, op.positives});
-  copy(context, {ids + size_of(candidates.dtype), op.negatives, {group, 1}},
-       {negatives.data, op.negatives});
+  run(context, wide, list, queries);
   // Each query's share of the loss, then the sum of the weights.
   auto* losses = static_cast<char*>(staging.allocate((queries + 1) * size_of(wide)));
   void* total_weight = losses + queries * size_of(wide);
   if (weights != nullptr) add_all(context, wide, weights, queries, total_weight);
-  const Softmax softmax{dot.ids, queries,      group,    1 / op.temperature,
-                        weights, total_weight, dot.dots, losses};
+  const Softmax softmax{dot.ids,      queries,  group,  1 / op.temperature, weights,
+                        total_weight, dot.dots, losses, dot.scales};
   const bool attended = of_queries != nullptr &&
                         attend(context, dtype, {dot, softmax, static_cast<float*>(of_queries)});
   if (!attended) call.run(dot);
-  run(context, wide, softmax);
+  run(context, wide, softmax, queries);
   add_all(context, wide, losses, queries, loss);
   if (of_queries != nullptr && !attended) {
     call.sum_into_bags(dot.ids, dot.table, {dot.dots, wide, dot.scales}, queries, of_queries, wide);
@@ -147,7 +154,7 @@ void backward(const Context& context, const SampledSoftmax& op, const TensorView
   if (known) kCheck.matches("query_slopes", saved.query_slopes, {wide, op.queries.sizes});
   embedding_dot::backward(kCheck, context, dots_of(op, saved.candidates),
                           {"candidates", "slopes", saved.slopes, saved.scales, &d_loss,
-                           known ? &saved.query_slopes : nullptr},
+                           known ? &saved.query_slopes : nullptr, true},
                           gradients);
 }
 

@@ -10,6 +10,42 @@
 
 namespace fusegrad::sampled_softmax {
 
+// Lists each query's positive and then its negatives. A query of weight 0 gets gaps instead, which
+// keep every later pass from reading it, its ids or their rows.
+struct ListCandidates {
+  embedding::Ids positives;
+  embedding::Ids negatives;
+  int64_t group = 0;
+  // Of the accumulation type; or null.
+  const void* weights = nullptr;
+  // Of the ids' dtype.
+  void* candidates = nullptr;
+
+  template <class Real>
+  [[nodiscard]] FUSEGRAD_INLINE bool ignores(int64_t query) const {
+    return weights != nullptr && static_cast<const Real*>(weights)[query] == 0;
+  }
+
+  // Returns whether the ids are in the table. One that is not becomes 0.
+  template <class Real, class Team>
+  FUSEGRAD_INLINE bool take(int64_t query, const Team& team) const {
+    if (query >= positives.count) return true;
+    const bool is_ignored = ignores<Real>(query);
+    bool all_allowed = true;
+    for (int64_t i = team.lane; i < group; i += team.lanes) {
+      int64_t id = i == 0 ? positives[query] : negatives[query * (group - 1) + i - 1];
+      all_allowed &= positives.allows(id);
+      id = is_ignored ? embedding::kGap : positives.allows(id) ? id : 0;
+      if (positives.is_int64) {
+        static_cast<int64_t*>(candidates)[query * group + i] = id;
+      } else {
+        static_cast<int32_t*>(candidates)[query * group + i] = static_cast<int32_t>(id);
+      }
+    }
+    return all_allowed || is_ignored;
+  }
+};
+
 // All numbers are of the accumulation type.
 struct Softmax {
   // [queries, group]
@@ -24,6 +60,8 @@ struct Softmax {
   void* slopes = nullptr;
   // Each query's share of the loss.
   void* losses = nullptr;
+  // The dot products' scales, if they have any, which it clears where the candidates are gaps.
+  void* scales = nullptr;
 
   template <class Real>
   [[nodiscard]] FUSEGRAD_INLINE Real share_of(int64_t query) const {
@@ -32,10 +70,12 @@ struct Softmax {
   }
 
   // `team` has `lanes`, of which this is `lane`, and combines their values with `max` and `sum`.
-  // A query past the end only takes part in those.
+  // A query past the end, or one with gaps, only takes part in those.
   template <class Real, class Team>
   FUSEGRAD_INLINE void take(int64_t query, const Team& team) const {
-    const bool live = query < queries;
+    const bool is_ignored = query < queries && candidates[query * group] == embedding::kGap;
+    if (is_ignored) clear<Real>(query, team);
+    const bool live = query < queries && !is_ignored;
     const int64_t first = live ? query * group : 0;
     const int64_t end = live ? first + group : 0;
     auto* dots = static_cast<Real*>(slopes);
@@ -75,6 +115,16 @@ struct Softmax {
     static_cast<Real*>(losses)[query] =
         share * (behind == 0 ? std::log1p(others) : behind + std::log(total));
   }
+
+  template <class Real, class Team>
+  FUSEGRAD_INLINE void clear(int64_t query, const Team& team) const {
+    for (int64_t i = query * group + team.lane; i < (query + 1) * group; i += team.lanes) {
+      static_cast<Real*>(slopes)[i] = 0;
+      if (scales != nullptr) static_cast<Real*>(scales)[i] = 0;
+    }
+    // Like any mean of nothing, the loss is NaN if all the weights are 0.
+    if (team.lane == 0) static_cast<Real*>(losses)[query] = share_of<Real>(query);
+  }
 };
 
 // Does the work of `dot`, and also writes the loss's derivative by the queries.
@@ -86,6 +136,7 @@ struct Attend {
 
 namespace gpu {
 
+void run(const Context& context, DType dtype, const ListCandidates& pass);
 void run(const Context& context, DType dtype, const Softmax& pass);
 
 // Whether a warp can hold a row. `dot.access` must suit the query slopes too.

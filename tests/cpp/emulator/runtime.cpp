@@ -54,6 +54,7 @@ struct Block {
   Barrier barrier;
   std::vector<unsigned char> shared;
   std::vector<Warp> warps;
+  int votes = 0;
 };
 
 struct Place {
@@ -248,6 +249,18 @@ void fail_assertion(const char* message) { running.failed_assertion = message; }
 
 void sync_warp() { emulator::this_warp().barrier.pass(); }
 void sync_block() { running.thread->block->barrier.pass(); }
+
+bool any_in_block(bool vote) {
+  int& votes = running.thread->block->votes;
+  const int before = votes;
+  sync_block();
+  votes += vote ? 1 : 0;
+  sync_block();
+  const bool any = votes != before;
+  sync_block();
+  return any;
+}
+
 void arrive_at_cluster() { --running.yet_to_arrive; }
 
 void wait_for_cluster() {
@@ -258,7 +271,7 @@ void launch_with(const Context& /*context*/, Kernel kernel, const Launch& shape,
   if (shape.blocks == 0) return;
   const int threads = shape.threads_x * shape.threads_y;
   if (threads % kWarpSize != 0 || threads > 1024 || shape.blocks % shape.cluster_size != 0 ||
-      shape.shared_bytes > profile().shared_bytes_per_block) {
+      shape.shared_bytes > emulator::settings().gpu.shared_bytes_per_block) {
     throw std::runtime_error("emulator: invalid launch shape");
   }
   ++emulator::settings().launches;
@@ -275,7 +288,7 @@ void launch_with(const Context& /*context*/, Kernel kernel, const Launch& shape,
   }
 }
 
-const GpuProfile& profile() { return emulator::settings().gpu; }
+const GpuProfile& profile(const Context& /*context*/) { return emulator::settings().gpu; }
 std::string obstacle() { return ""; }
 
 TileMap map_tiles(const TiledTensor& tensor) {

@@ -153,6 +153,42 @@ TEST_P(EmbeddingDotTest, SampledSoftmaxMatchesTheFormula) {
   }
 }
 
+TEST_P(EmbeddingDotTest, SampledSoftmaxReadsNoQueryOfWeightZero) {
+  // With eight rows, the sort needs one more bit for the gaps.
+  const Owned table = Owned::random({DType::kFloat32, {8, 8}});
+  const Owned queries = Owned::random({DType::kFloat32, {5, 8}});
+  OwnedIds positives({5}, 8, Spread::kUniform);
+  OwnedIds negatives({5, 6}, 8, Spread::kUniform);
+  const std::vector<float> weights{1, 0, 2, 0, 0};
+  const auto results = [&](bool of_queries) {
+    SampledSoftmax op{queries.view(), table.view(), positives.view(), negatives.view(),
+                      TensorView{weights.data(), {DType::kFloat32, {5}}}};
+    op.normalize = true;
+    op.differentiates_queries = of_queries;
+    const auto [loss_spec, saved] = infer(op);
+    const Owned loss(loss_spec);
+    const Owned candidates(saved.candidates);
+    const Owned slopes(saved.slopes);
+    const Owned scales(saved.scales);
+    const Owned known(saved.query_slopes);
+    const Owned d_queries(op.queries);
+    const Owned d_weight(op.weight);
+    forward(context_, op,
+            {loss.view(), {candidates.view(), slopes.view(), scales.view(), known.view()}});
+    backward(context_, op, loss.view(),
+             {candidates.view(), slopes.view(), scales.view(), known.view()},
+             {d_queries.view(), d_weight.view()});
+    return std::vector{loss.values(), scales.values(), d_queries.values(), d_weight.values()};
+  };
+  const std::vector expected{results(false), results(true)};
+  positives.set(1, -100);
+  negatives.set(3 * 6 + 2, 8);
+  store_as(DType::kFloat32, queries.view().mutable_data(), 4 * 8, NAN);
+  EXPECT_EQ((std::vector{results(false), results(true)}), expected);
+  negatives.set(2, -1);
+  EXPECT_ANY_THROW(results(true));
+}
+
 TEST_P(EmbeddingDotTest, ReportsAnIdOutsideTheTableAndStaysInBounds) {
   const Owned queries = Owned::random({DType::kFloat32, {3, 4}});
   const Owned table = Owned::random({DType::kFloat32, {7, 4}});

@@ -87,7 +87,8 @@ class MatmulDirectTest : public BackendTest {
     problem.a = static_cast<const char*>(a.view().data) + a_origin * size_of(dtype);
     problem.b = static_cast<const char*>(b.view().data) + b_origin * size_of(dtype);
     problem.c = c.view().mutable_data();
-    const Plan plan = matmul::direct::plan_for(problem, cuda::profile(), Choices(choices)).value();
+    const Plan plan =
+        matmul::direct::plan_for(problem, cuda::profile(context_), Choices(choices)).value();
     run(context_, problem, plan);
 
     const Values of_a = a.values();

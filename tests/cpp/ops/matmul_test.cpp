@@ -117,7 +117,7 @@ class MatmulTest : public BackendTest {
     return gemms_;
   }
 
-  int expect_right_linear(DType dtype, const Dims& sizes, int64_t features) {
+  int expect_right_linear(DType dtype, const Dims& sizes, int64_t features, bool is_wide = false) {
     SCOPED_TRACE(text(dtype, sizes, " to ", features));
     const Owned input = Owned::random({dtype, sizes});
     const Owned weight = Owned::random({dtype, {features, sizes.back()}});
@@ -126,8 +126,9 @@ class MatmulTest : public BackendTest {
     const Owned out(infer(op));
     const Owned grad = Owned::random(out.view());
     const Owned d_input(op.input);
-    const Owned d_weight(op.weight);
-    const Owned d_bias(bias.view());
+    const DType of_parameters = is_wide ? DType::kFloat32 : dtype;
+    const Owned d_weight({of_parameters, op.weight.sizes});
+    const Owned d_bias({of_parameters, {features}});
     forward(context_, plain_gemm, op, out.view());
     gemms_ = 0;
     backward(context_, counting_gemm_, op, grad.view(),
@@ -165,6 +166,12 @@ TEST_P(MatmulTest, TakesEveryPairOfRanks) {
       expect_right(kFloats[turn % 4], a, b, turn / 4);
     }
   }
+}
+
+TEST_P(MatmulTest, GivesFloat32GradientsOf16BitParameters) {
+  expect_right_linear(DType::kFloat16, {3, 50, 9}, 7, true);
+  expect_right_linear(DType::kBFloat16, {300, 32}, 1, true);
+  expect_right_linear(DType::kBFloat16, {1, 24}, 16, true);
 }
 
 TEST_P(MatmulTest, SumsOverABroadcastBatchOfOddRows) {
@@ -259,6 +266,7 @@ TEST_P(TiledTest, NeedsNoGemm) {
   EXPECT_EQ(expect_right(DType::kFloat16, {24, 40}, {2, 40, 136}, 1), 0);
   EXPECT_EQ(expect_right(DType::kFloat16, {330, 24}, {24, 40}, 0), 0);
   EXPECT_EQ(expect_right_linear(DType::kBFloat16, {2, 100, 72}, 136), 0);
+  EXPECT_EQ(expect_right_linear(DType::kFloat16, {200, 24}, 40, true), 0);
   if (!fused) {
     EXPECT_EQ(expect_right(DType::kBFloat16, {2, 1, 24, 16}, {3, 16, 8}, 3), 0);
   }
@@ -286,6 +294,15 @@ TEST(MatmulPlanTest, ExpectsToGainOnAwkwardProductsAlone) {
   EXPECT_NEAR(speedup({262144, 512}, {512, 2048}), 1, 0.05);
   EXPECT_NEAR(speedup({128, 2048, 512}, {512, 2048}), 1, 0.05);
   EXPECT_LT(speedup({4, 8, 8}, {8, 8}), 0.5);
+}
+
+TEST(MatmulPlanTest, ReckonsFloat32AtTf32sRateOnlyIfThatIsOn) {
+  const auto speedup = [](bool uses_tf32) {
+    return matmul::expected_speedup(
+        {DType::kFloat32, {4096, 32, 32}, {4096, 32, 32}, false, true, true},
+        {&h100, DType::kFloat32, false, uses_tf32});
+  };
+  EXPECT_GT(speedup(false), 1.5 * speedup(true));
 }
 
 TEST(MatmulPlanTest, FollowsTheShape) {

@@ -137,7 +137,7 @@ bool fits_counters(const Pass& pass, const Plan& plan) {
 }  // namespace
 
 Pass pass_of(const Contraction& problem, Form form, bool swaps) {
-  Pass pass{problem.dtype,          problem.a, problem.b, problem.c, problem.dtype,
+  Pass pass{problem.dtype,          problem.a, problem.b, problem.c, problem.c_dtype(),
             {problem.n, problem.m}, problem.k};
   std::copy(problem.batch.rbegin(), problem.batch.rend(), pass.kept.begin() + 2);
   if (!problem.reduced.empty()) (pass.k.size == 1 ? pass.k : pass.reduced) = problem.reduced[0];
@@ -182,7 +182,8 @@ std::optional<Plan> plan_for(const Contraction& problem, const GpuProfile& gpu,
     if (!best || plan.microseconds < best->microseconds) best = plan;
   };
 
-  if (problem.terms() == 1 && form.value_or(Form::kOuter) == Form::kOuter) {
+  if (problem.terms() == 1 && !problem.has_wide_result &&
+      form.value_or(Form::kOuter) == Form::kOuter) {
     Pass pass = pass_of(problem, Form::kOuter, false);
     const bool swaps = pass.n().b == 0 && pass.n().a != 0;
     if (swaps) pass = pass_of(problem, Form::kOuter, true);

@@ -132,7 +132,9 @@ std::optional<ReducePlan> plan_reduce(const Contraction& problem, bool sums_rows
   pass.inner_steps = static_cast<int>(steps / outer.size);
   pass.steps = static_cast<int>(steps);
   pass.c_row_stride = m.c;
-  pass.c_has_aligned_pairs = n.size % 2 == 0 && reinterpret_cast<uintptr_t>(problem.c) % 4 == 0;
+  pass.c_has_aligned_pairs =
+      n.size % 2 == 0 &&
+      reinterpret_cast<int64_t>(problem.c) % (2 * size_of(problem.c_dtype())) == 0;
   for (int i = 0; i < 2; ++i) {
     pass.batches[i] = static_cast<int>(batch[i].size);
     pass.c_batch_strides[i] = batch[i].c;
@@ -180,8 +182,10 @@ std::optional<BackwardPlan> plan_backward(const Product& product, const Machine&
     const Dimension& k = of_w[of_w[0].is_in(kOut) ? 1 : 0];
     const Dimension& n = of_w[of_w[0].is_in(kOut) ? 0 : 1];
     if (k.is_in(kOut) || n.is_in(x) || k.size > kWidest || n.size > kWidest) continue;
+    if (product.tensors[d_x].is_wide) continue;
 
-    BackwardPlan plan{.d_w = const_cast<void*>(product.tensors[d_w].data), .w_is_b = w == kB};
+    BackwardPlan plan{.d_w = {const_cast<void*>(product.tensors[d_w].data), product.dtype_of(d_w)},
+                      .w_is_b = w == kB};
     Backward& pass = plan.pass;
     pass.rows_are_contiguous = rows[0].strides[kOut] == 1;
     pass.k_is_contiguous = k.strides[w] == 1;

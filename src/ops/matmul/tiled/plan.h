@@ -11,6 +11,12 @@
 
 namespace fusegrad::matmul::tiled {
 
+// Where a sum goes, if anywhere: a dense tensor of the factors' dtype, or of float32.
+struct Result {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
 // The passes lack their tile maps and their `Parts`, which `run` supplies.
 struct ReducePlan {
   Reduce pass;
@@ -25,7 +31,7 @@ struct BackwardPlan {
   cuda::TiledTensor x;
   cuda::TiledTensor d_x;
   cuda::TiledTensor w;
-  void* d_w = nullptr;
+  Result d_w;
   // Whether w is the product's b, so that a sum of g's rows is a linear layer's bias gradient.
   bool w_is_b = false;
   double microseconds = 0;
@@ -40,8 +46,8 @@ std::optional<BackwardPlan> plan_backward(const Product& product, const Machine&
                                           const Choices& chosen = {});
 
 void run(const Context& context, const Contraction& problem, const ReducePlan& plan,
-         void* row_sums);
-void run(const Context& context, DType dtype, const BackwardPlan& plan, void* d_bias);
+         Result row_sums);
+void run(const Context& context, DType dtype, const BackwardPlan& plan, Result d_bias);
 
 std::string describe(const ReducePlan& plan);
 std::string describe(const BackwardPlan& plan);

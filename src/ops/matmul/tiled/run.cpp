@@ -10,13 +10,14 @@ namespace {
 // The results of a sum that is split. They are dense, and each part has their layout.
 class SplitSums {
  public:
-  SplitSums(const Context& context, DType dtype, int splits)
-      : context_(context), workspace_(context), dtype_(dtype), splits_(splits) {}
+  SplitSums(const Context& context, int splits)
+      : context_(context), workspace_(context), splits_(splits) {}
 
-  Parts parts_of(void* result, int64_t count) {
-    if (result == nullptr || splits_ == 1) return {result};
+  Parts parts_of(Result result, int64_t count) {
+    if (result.data == nullptr || splits_ == 1)
+      return {result.data, result.dtype == DType::kFloat32};
     void* partials = workspace_.allocate(splits_ * count * int64_t{sizeof(float)});
-    sums_.push_back({partials, DType::kFloat32, splits_, count, count, result, dtype_});
+    sums_.push_back({partials, DType::kFloat32, splits_, count, count, result.data, result.dtype});
     return {partials, true, count};
   }
 
@@ -27,7 +28,6 @@ class SplitSums {
  private:
   const Context& context_;
   Workspace workspace_;
-  DType dtype_;
   int splits_;
   std::vector<SumRows> sums_;
 };
@@ -35,23 +35,23 @@ class SplitSums {
 }  // namespace
 
 void run(const Context& context, const Contraction& problem, const ReducePlan& plan,
-         void* row_sums) {
+         Result row_sums) {
   if constexpr (kCudaBuilt) {
     Reduce pass = plan.pass;
-    SplitSums sums(context, problem.dtype, pass.splits);
+    SplitSums sums(context, pass.splits);
     pass.a.map = cuda::map_tiles(plan.a);
     pass.b.map = cuda::map_tiles(plan.b);
-    pass.c = sums.parts_of(problem.c, problem.results());
+    pass.c = sums.parts_of({problem.c, problem.c_dtype()}, problem.results());
     pass.row_sums = sums.parts_of(row_sums, pass.m);
     run(context, problem.dtype, pass);
     sums.add_up();
   }
 }
 
-void run(const Context& context, DType dtype, const BackwardPlan& plan, void* d_bias) {
+void run(const Context& context, DType dtype, const BackwardPlan& plan, Result d_bias) {
   if constexpr (kCudaBuilt) {
     Backward pass = plan.pass;
-    SplitSums sums(context, dtype, pass.splits);
+    SplitSums sums(context, pass.splits);
     pass.g = cuda::map_tiles(plan.g);
     pass.x = cuda::map_tiles(plan.x);
     pass.d_x = cuda::map_tiles(plan.d_x);
