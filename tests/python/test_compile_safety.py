@@ -285,7 +285,7 @@ def test_a_hook_on_the_total_sees_the_gradient_of_the_norm():
 def test_a_repeated_region_keeps_its_gradients():
     block = torch.compiler.nested_compile_region(lambda x, u: norm(x) * u)
     rewritten = Rewritten(lambda x, u: block(block(x, u), u), "aot_eager")
-    assert rewritten.assert_same(*leaves((4, 4), (4, 4))).replaced == ["norm_multiply_dropout"]
+    assert rewritten.assert_same(*leaves((4, 4), (4, 4))).replaced == ["norm_multiply_dropout"] * 2
 
 
 def test_forward_mode_is_left_to_pytorch():

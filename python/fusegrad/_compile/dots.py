@@ -40,7 +40,9 @@ def _unit_rows(node: Any) -> tuple[Node, float] | None:
     else:
         return None
     is_euclidean = call.p in (None, "fro") or number(call.p) == 2
-    if not (is_float(x) and is_euclidean and is_last_dim(call.dim, x)):
+    if not (
+        is_float(x) and has_shape(node, shape_of(x)) and is_euclidean and is_last_dim(call.dim, x)
+    ):
         return None
     eps = number(eps)
     return (x, float(eps)) if eps is not None and eps >= 0 else None
@@ -53,8 +55,7 @@ def _unflattened(node: Any) -> Lookup | None:
         return None
     ids = subject(lookup.ids)
     is_whole = equal_sizes(shape_of(node), shape_of(ids) + shape_of(lookup.table)[1:])
-    is_same = dtype_of(node) == dtype_of(lookup.table) and dtype_of(ids) == dtype_of(lookup.ids)
-    return replace(lookup, ids=ids) if is_whole and is_same and example(ids).dim() else None
+    return replace(lookup, ids=ids) if is_whole and example(ids).dim() else None
 
 
 def _rows(node: Any, dtype: torch.dtype) -> list[Lookup]:
@@ -142,7 +143,9 @@ def _dots(node: Node) -> Iterator[Dots]:
     elif (call := read(node, "vecdot")) and is_last_dim(call.dim, call.input):
         factors = either_way(node, "vecdot")
     for rows, query in factors:
-        if name_of(query) in ("expand", "expand_as"):
+        # An expansion beyond the rows' shape would repeat the rows too.
+        is_expanded = name_of(query) in ("expand", "expand_as")
+        if is_expanded and is_float(rows) and has_shape(query, shape_of(rows)):
             yield Dots(rows, subject(query), extra_dim=extra_dim)
         yield Dots(rows, query, extra_dim=extra_dim)
         yield Dots(rows, query, in_pairs=True, extra_dim=extra_dim)
@@ -178,7 +181,7 @@ def _rewrite(node: Node, dots: Dots, lookup: Lookup) -> Rewrite:
             queries,
             table,
             as_matrix(builder, builder.call("unsqueeze", ids, -1) if dots.in_pairs else ids),
-            *(lookup.eps is not None, lookup.eps or 0.0, lookup.padding_idx),
+            *(lookup.eps is not None, lookup.eps or 0.0, lookup.padding_row(builder)),
             dtype_of(table) != dtype_of(node),
         )
         result = builder.call("view_as", result, ids)

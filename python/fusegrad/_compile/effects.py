@@ -1,22 +1,27 @@
 """What each node changes besides making its value, which limits how far a read may move."""
 
-from collections.abc import Iterable
+import bisect
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
+from .memo import remembering
 from .spellings import called, is_in_place, overwrites_temporary, read, spelled_name
 from .torch_private import is_plain_fake, output_keywords, writes_arguments
 from .values import example, is_tensor, tensors_in
 
 # These update an argument, though their names do not say so.
-_WRITERS = ("batch_norm", "instance_norm", "embedding_bag")
+_WRITERS = ("batch_norm", "native_batch_norm", "instance_norm", "embedding_bag")
 _RESHAPERS = "t transpose swapaxes swapdims squeeze unsqueeze resize resize_as as_strided set"
 # Calls without a value that no operator here depends on; casts are explicit in every rewrite.
 _HARMLESS = ("autocast", "assert", "_check", "log_api_usage", "setitem")
 # Stands for the memory of a tensor whose storage is unknown.
 _EVERYTHING = "everything"
+# Stands for that of all arguments, which may share it in a later call.
+_ARGUMENTS = "arguments"
 
 
 def subgraphs(module: GraphModule, node: Node) -> list[GraphModule]:
@@ -26,15 +31,22 @@ def subgraphs(module: GraphModule, node: Node) -> list[GraphModule]:
     return [each for each in found if isinstance(each, GraphModule)]
 
 
-def _written(module: GraphModule, node: Node) -> list[Any]:
-    """The arguments that it may write to."""
+def _has_writes(module: GraphModule, known: dict[GraphModule, bool]) -> bool:
+    if module not in known:
+        with remembering(module.graph):
+            known[module] = any(_written(module, node, known) for node in module.graph.nodes)
+    return known[module]
+
+
+def _written(module: GraphModule, node: Node, known: dict[GraphModule, bool]) -> list[Any]:
+    """The arguments that it may write to. `known` says which subgraphs write."""
     if node.op in ("placeholder", "get_attr", "output"):
         return []
-    if is_in_place(node) and overwrites_temporary(node):
+    if overwrites_temporary(node):
         return []
     name, by_schema = spelled_name(node), writes_arguments(node.target)
     if inner := subgraphs(module, node):
-        writes = any(_written(graph, each) for graph in inner for each in graph.graph.nodes)
+        writes = any(_has_writes(graph, known) for graph in inner)
     elif name is None:
         writes = by_schema is not False
     elif name in ("setitem", "__setitem__") or is_in_place(node):
@@ -62,11 +74,16 @@ class Effects:
         self.place = {node: index for index, node in enumerate(self.nodes)}
         inputs = (node for node in self.nodes if node.op in ("placeholder", "get_attr"))
         self._inputs = self.storages(inputs) - {_EVERYTHING}
-        self._writes = {
-            node: found for node in self.nodes if (found := self.storages(_written(module, node)))
-        }
+        # The places of the writes to each storage, in order.
+        self._writes: defaultdict[object, list[int]] = defaultdict(list)
+        known: dict[GraphModule, bool] = {}
+        for place, node in enumerate(self.nodes):
+            for memory in self._with_arguments(self.storages(_written(module, node, known))):
+                self._writes[memory].append(place)
+        names = {f"{name}_" for name in _RESHAPERS.split()}
+        self._reshapers = {id(example(n)): n for n in self.nodes if spelled_name(n) in names}
         self._dual_levels = [self.place[n] for n in self.nodes if "dual_level" in called(n)]
-        self._mode_changes = [node for node in self.nodes if _changes_mode(node)]
+        self._mode_changes = [self.place[node] for node in self.nodes if _changes_mode(node)]
         self.returned = self.storages(self.nodes[-1].all_input_nodes)
 
     @staticmethod
@@ -77,31 +94,29 @@ class Effects:
             for each in tensors_in(map_arg(list(arguments), example))
         }
 
-    def writers(self, nodes: Iterable[Node]) -> list[Node]:
-        """The calls that may write to one of `nodes`, directly or through an alias."""
-        memory = self.storages(nodes) | {_EVERYTHING}
-        # Arguments may share memory in a later call, though they did not in the traced one.
-        if memory & self._inputs:
-            memory |= self._inputs
-        return [node for node, written in self._writes.items() if written & memory]
+    def _with_arguments(self, memory: set[object]) -> set[object]:
+        return memory | {_ARGUMENTS} if memory & self._inputs else memory
+
+    def _first_between(self, places: Sequence[int], start: int, end: int) -> Node | None:
+        index = bisect.bisect_left(places, start)
+        return self.nodes[places[index]] if index < len(places) and places[index] <= end else None
+
+    def writer_between(self, nodes: Iterable[Node], start: int, end: int) -> Node | None:
+        """The first call that may write to one of `nodes`, directly or through an alias."""
+        memory = self._with_arguments(self.storages(nodes)) | {_EVERYTHING}
+        firsts = (self._first_between(self._writes[each], start, end) for each in memory)
+        return min(filter(None, firsts), key=self.place.__getitem__, default=None)
 
     def is_written_after(self, node: Node, place: int) -> bool:
         """As autograd would notice in the traced call, had `node` been saved there."""
-        memory, writes = self.storages([node]), self._writes.items()
-        return any(self.place[writer] > place and written & memory for writer, written in writes)
+        return any(self._writes[each][-1:] > [place] for each in self.storages([node]))
 
     def in_forward_mode(self, place: int) -> bool:
-        return any(self._dual_levels[0] < place < each for each in self._dual_levels)
+        return bool(self._dual_levels) and self._dual_levels[0] < place < self._dual_levels[-1]
 
     def reshaper(self, nodes: Iterable[Node]) -> Node | None:
         """A call that changes the shape of one in place. The recorded shapes are then the last."""
-        values = {id(example(node)) for node in nodes}
-        names = [f"{name}_" for name in _RESHAPERS.split()]
-        found = (n for n in self.nodes if id(example(n)) in values and spelled_name(n) in names)
-        return next(found, None)
-
-    def first_between(self, candidates: Iterable[Node], start: int, end: int) -> Node | None:
-        return next((node for node in candidates if start <= self.place[node] <= end), None)
+        return next(filter(None, (self._reshapers.get(id(example(n))) for n in nodes)), None)
 
     def mode_change_between(self, start: int, end: int) -> Node | None:
-        return self.first_between(self._mode_changes, start, end)
+        return self._first_between(self._mode_changes, start, end)

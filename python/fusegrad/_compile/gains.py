@@ -3,13 +3,13 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch.fx import Node
 
 from .._native import product_speedup
+from .memo import from_first_node, from_last_node, once
 from .rewrite import Rewrite
 from .source import mention
-from .spellings import VIEWS, final_readers, name_of, readers
+from .spellings import VIEWS, is_pointwise, name_of, readers
 from .torch_private import size_seen
 from .values import dtype_of, example, is_tensor, shape_of, trains
 
@@ -32,6 +32,7 @@ _PRODUCT_MARGIN = 1.25
 _FUSED_BESIDE_POINTWISE = ("cast", "contiguous", "clone", "dropout", "cat", "sum", "mean", "gelu")
 
 
+@once
 def _fuses(node: Node) -> bool:
     """Whether Inductor would compute it inside a neighbour's kernel."""
     name = name_of(node)
@@ -42,34 +43,50 @@ def _fuses(node: Node) -> bool:
         return is_tensor(source) and (
             example(source).untyped_storage() is not example(node).untyped_storage()
         )
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    is_pointwise = any(torch.Tag.pointwise in each.tags for each in overloads)
-    return is_pointwise or name in _FUSED_BESIDE_POINTWISE
+    return is_pointwise(node) or name in _FUSED_BESIDE_POINTWISE
 
 
+@from_first_node
 def _fused_producer(node: Node) -> Node | None:
     """The step that makes `node`, if its result need not reach memory."""
-    while len(readers(node)) == 1:
-        if _fuses(node):
-            return node
-        if name_of(node) not in VIEWS or not is_tensor(node.all_input_nodes[0]):
-            break
-        node = node.all_input_nodes[0]
-    return None
+    if len(readers(node)) != 1:
+        return None
+    if _fuses(node):
+        return node
+    is_view = name_of(node) in VIEWS and is_tensor(node.all_input_nodes[0])
+    return _fused_producer(node.all_input_nodes[0]) if is_view else None
+
+
+@from_last_node
+def _fused_reader(node: Node) -> Node | None:
+    """A step that Inductor would fuse with the making of `node`, and that reads it or a view."""
+    found = (
+        _fused_reader(user) if name_of(user) in VIEWS else user if _fuses(user) else None
+        for user in readers(node)
+    )
+    return next(filter(None, found), None)
+
+
+@from_last_node
+def _count_readers(node: Node) -> int:
+    """Of it and of its views."""
+    return sum(_count_readers(user) if name_of(user) in VIEWS else 1 for user in readers(node))
+
+
+@once
+def _training_readers(node: Node) -> list[Node]:
+    return [user for user in readers(node) if is_tensor(user) and trains(user)]
 
 
 def _lost_fusions(rewrite: Rewrite, rows: Sequence[Node]) -> list[str]:
     """The work that Inductor would do inside the norm's kernels, and must do apart beside ours."""
     lost = [mention(producer) for row in rows if (producer := _fused_producer(row))]
     result = rewrite.replaces[-1]
-    after = final_readers(result)
-    if fused := next((user for user in after if _fuses(user)), None):
+    if fused := _fused_reader(result):
         lost.append(mention(fused))
-    elif len(after) > 1 and trains(result):
+    elif _count_readers(result) > 1 and trains(result):
         lost.append("the sum of its result's gradients")
-    others = [user for user in readers(rows[0]) if user not in rewrite.covered]
-    if trains(result) and any(is_tensor(user) and trains(user) for user in others):
+    if trains(result) and any(user not in rewrite.covered for user in _training_readers(rows[0])):
         lost.append("the sum of its input's gradients")
     return lost
 
@@ -102,8 +119,7 @@ def slices_shortfall(rewrite: Rewrite, dim: int) -> str | None:
     # On the CPU, Inductor's loads are slow where a slice ends inside a vector.
     if example(base).is_cpu and dim == example(base).dim() - 1:
         return None
-    after = (user for view in views for user in final_readers(view))
-    if fused := next((node for node in (base, *after) if _fuses(node)), None):
+    if fused := base if _fuses(base) else next(filter(None, map(_fused_reader, views)), None):
         return f"Inductor fuses the sum of their gradients with {mention(fused)}"
     if example(base).is_cuda and len(views) <= _SLICES_AT_FULL_SPEED:
         return "Inductor sums so few gradients as fast"

@@ -1,5 +1,6 @@
 """The rewrites of table lookups."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,11 +31,20 @@ class Lookup:
 
     table: Node
     ids: Node
-    padding_idx: int = -1
+    # A negative one counts from the end.
+    padding_idx: int | None = None
     by_frequency: bool = False
     counts_from_end: bool = False
     eps: float | None = None
     mismatch: str | None = None
+
+    def padding_row(self, builder: Builder) -> int | Node:
+        """As the operators take it, with -1 for none."""
+        if self.padding_idx is None or self.padding_idx >= 0:
+            return -1 if self.padding_idx is None else self.padding_idx
+        if isinstance(rows := shape_of(self.table)[0], int):
+            return rows + self.padding_idx
+        return builder.call(operator.add, builder.call("size", self.table, 0), self.padding_idx)
 
     def row_numbers(self, builder: Builder) -> Node:
         if not self.counts_from_end:
@@ -49,16 +59,15 @@ def _embedding(node: Any) -> Lookup | None:
         return None
     is_functional = name_of(node) == "functional_embedding"
     padding = number(call.padding_idx)
-    if is_functional and padding is not None and padding < 0:
-        padding += int(shape_of(call.weight)[0])
-    lookup = Lookup(
-        call.weight,
-        call.input if is_functional else call.indices,
-        -1 if padding is None else max(padding, -1),
-        bool(call.scale_grad_by_freq),
-    )
-    if statically_known_true(lookup.padding_idx >= shape_of(call.weight)[0]):
-        lookup = replace(lookup, padding_idx=-1)  # `torch.embedding` ignores it.
+    ids = call.input if is_functional else call.indices
+    lookup = Lookup(call.weight, ids, padding, bool(call.scale_grad_by_freq))
+    if padding is None and call.padding_idx is not None:
+        return replace(lookup, mismatch="its `padding_idx` depends on data")
+    # `torch.embedding` ignores one outside the table.
+    if not is_functional and (
+        padding < 0 or statically_known_true(padding >= shape_of(call.weight)[0])
+    ):
+        lookup = replace(lookup, padding_idx=None)
     if call.sparse:
         return replace(lookup, mismatch="its gradient is sparse")
     if is_functional and call.max_norm is not None:
@@ -92,7 +101,7 @@ def lookup_rewrites(node: Node) -> Iterator[Rewrite]:
         rows = builder.call(
             _ops._lookup.default,
             builder.call("unsqueeze", lookup.table, 1) if is_vector else lookup.table,
-            *(lookup.row_numbers(builder), lookup.padding_idx, lookup.by_frequency),
+            *(lookup.row_numbers(builder), lookup.padding_row(builder), lookup.by_frequency),
         )
         return [builder.call("squeeze", rows, -1) if is_vector else rows]
 

@@ -11,6 +11,7 @@ from torch.fx import Node
 from .._ops.checks import accumulation_dtype
 from .dots import as_matrix, in_one_dtype, looked_up_dots
 from .lookups import Lookup
+from .memo import from_first_node
 from .rewrite import Builder, Rewrite
 from .spellings import ZEROS, cast_source, either_way, name_of, read, squeezed, subject
 from .values import (
@@ -29,7 +30,7 @@ from .values import (
 
 
 @dataclass(frozen=True)
-class _Logits:
+class Logits:
     """`dots` after each of `scalings`, and minus infinity where `mask` holds."""
 
     dots: Any
@@ -68,23 +69,34 @@ def _is_scale(factor: Any) -> bool:
     return isinstance(factor, (int, float)) and 0 < factor < math.inf
 
 
-def _peeled(logits: _Logits) -> _Logits:
-    """Moves the steps that led to `logits.dots` into the other fields."""
-    node = squeezed(logits.dots)
-    if source := cast_source(node):
-        return _peeled(replace(logits, dots=source))
-    if logits.mask is None and (masking := _masking(node)):
-        return _peeled(replace(logits, dots=masking[0], mask=masking[1]))
+def _scaling(node: Any) -> tuple[Node, tuple[str, Any]] | None:
+    """The values that `node` multiplies or divides by a scalar, and that step."""
     steps = [("mul", *pair) for pair in either_way(node, "mul")]
     if call := read(node, "div"):
         steps.append(("div", call.input, call.other))
     for name, values, factor in steps:
         if is_float(values) and _is_scale(factor):
-            return _peeled(_Logits(values, (*logits.scalings, (name, factor)), logits.mask))
-    return replace(logits, dots=node)
+            return values, (name, factor)
+    return None
 
 
-def _joined(node: Any) -> Sequence[Node] | None:
+def peeled(logits: Logits) -> Logits:
+    """Moves the steps that led to `logits.dots` into the other fields."""
+    node, scalings, mask = logits.dots, list(logits.scalings), logits.mask
+    while True:
+        node = squeezed(node)
+        if source := cast_source(node):
+            node = source
+        elif mask is None and (masking := _masking(node)):
+            node, mask = masking
+        elif scaling := _scaling(node):
+            node = scaling[0]
+            scalings.append(scaling[1])
+        else:
+            return Logits(node, tuple(scalings), mask)
+
+
+def joined(node: Any) -> Sequence[Node] | None:
     """A column and what follows it, if `node` joins them along its last dimension."""
     call = read(node, "cat")
     if not call or not isinstance(call.tensors, (tuple, list)) or len(call.tensors) != 2:
@@ -96,7 +108,7 @@ def _joined(node: Any) -> Sequence[Node] | None:
 def _after_a_false_column(mask: Any) -> Any:
     if (call := read(mask, "pad")) and call.pad in ((1, 0), [1, 0]) and call.mode == "constant":
         return None if call.value else call.input
-    parts = _joined(mask)
+    parts = joined(mask)
     return parts[1] if parts and name_of(parts[0]) in ZEROS else None
 
 
@@ -109,22 +121,22 @@ def _marks_collisions(mask: Any, positives: Node, negatives: Node) -> bool:
     )
 
 
-def _from_joined_ids(logits: _Logits, shape: Sequence[Any]) -> Iterator[_Candidates]:
+def _from_joined_ids(logits: Logits, shape: Sequence[Any]) -> Iterator[_Candidates]:
     """One lookup takes the positives and the negatives."""
     for dots, lookup in looked_up_dots(logits.dots):
-        ids = _joined(lookup.ids)
+        ids = joined(lookup.ids)
         if not ids or dots.in_pairs or not equal_sizes(shape_of(lookup.ids), shape):
             continue
         if _marks_collisions(_after_a_false_column(logits.mask), ids[0], ids[1]):
             yield _Candidates(dots.query, lookup, ids[0], ids[1], logits.scalings)
 
 
-def _from_joined_logits(logits: _Logits, shape: Sequence[Any]) -> Iterator[_Candidates]:
+def _from_joined_logits(logits: Logits, shape: Sequence[Any]) -> Iterator[_Candidates]:
     """Each has a lookup of its own."""
-    parts = _joined(logits.dots)
+    parts = joined(logits.dots)
     if not parts or not equal_sizes(shape_of(logits.dots), shape):
         return
-    first, rest = (_peeled(_Logits(each, logits.scalings)) for each in parts)
+    first, rest = (peeled(Logits(each, logits.scalings)) for each in parts)
     masks_once = first.mask is None and (logits.mask is None or rest.mask is None)
     if not masks_once or first.scalings != rest.scalings:
         return
@@ -139,12 +151,19 @@ def _from_joined_logits(logits: _Logits, shape: Sequence[Any]) -> Iterator[_Cand
                 yield _Candidates(dots.query, lookup, own.ids, lookup.ids, rest.scalings)
 
 
+def candidates_in(rows: Node) -> list[_Candidates]:
+    """The ways to see `rows` as the logits of a sampled softmax, best first."""
+    logits, shape = peeled(Logits(rows)), shape_of(rows)
+    return [*_from_joined_ids(logits, shape), *_from_joined_logits(logits, shape)]
+
+
 def _first_column_of(node: Any) -> Any:
     call = read(node, "getitem")
     if not call or not is_float(call.input) or not isinstance(call.other, tuple):
         return None
     everything = (slice(None),) * (example(call.input).dim() - 1)
-    return call.input if call.other in ((..., 0), (*everything, 0)) else None
+    is_first = call.other in ((..., 0), (*everything, 0)) and call.other[-1] is not False
+    return call.input if is_first else None
 
 
 def _against_first_class(node: Any, reduction: str) -> Any:
@@ -159,9 +178,10 @@ def _against_first_class(node: Any, reduction: str) -> Any:
     return call.input if is_plain and example(call.input).dim() == 2 else None
 
 
-def _row_losses(node: Any) -> tuple[Any, int] | None:
+@from_first_node
+def row_losses(node: Any) -> tuple[Any, int] | None:
     """Logits and a sign, if `node` is that times the cross-entropy of their first column."""
-    if (call := read(node, "neg")) and (inner := _row_losses(call.input)):
+    if (call := read(node, "neg")) and (inner := row_losses(call.input)):
         return inner[0], -inner[1]
     if (call := read(_first_column_of(node), "log_softmax")) and is_last_dim(call.dim, call.input):
         return call.input, -1
@@ -178,22 +198,22 @@ def _reduced(node: Any, name: str) -> Any:
 
 
 def _means(node: Node) -> Iterator[tuple[Any, int, Node | None]]:
-    """As `_row_losses`, with the weights of the mean that `node` is."""
+    """As `row_losses`, with the weights of the mean that `node` is."""
     if logits := _against_first_class(node, "mean"):
         yield logits, 1, None
-    if found := _row_losses(_reduced(node, "mean")):
+    if found := row_losses(_reduced(node, "mean")):
         yield *found, None
     if call := read(node, "div"):
         total, sign = (minus.input, -1) if (minus := read(call.input, "neg")) else (call.input, 1)
         for losses, weights in either_way(_reduced(total, "sum"), "mul"):
-            found = _row_losses(losses) if weights is _reduced(call.other, "sum") else None
+            found = row_losses(losses) if weights is _reduced(call.other, "sum") else None
             if found and equal_sizes(shape_of(weights), shape_of(losses)):
                 yield found[0], sign * found[1], weights
 
 
-def _before_flattening(node: Node) -> Node:
+def before_flattening(node: Node) -> Node:
     """Looks through a view that keeps the rows, as `cross_entropy` makes people write."""
-    if name_of(node) not in ("view", "flatten") or dtype_of(subject(node)) != dtype_of(node):
+    if name_of(node) not in ("view", "flatten"):
         return node
     return subject(node) if equal_sizes(shape_of(subject(node))[-1:], shape_of(node)[-1:]) else node
 
@@ -203,7 +223,7 @@ def _rewrite(node: Node, found: _Candidates, sign: int, weights: Node | None) ->
     query, positives, lookup = squeezed(found.query), squeezed(found.positives), found.lookup
     # The operator's temperature is a constant, so one that varies scales the queries instead.
     variable = [each for each in found.scalings if isinstance(each[1], Node)]
-    constant = [each for each in found.scalings if each not in variable]
+    constant = [each for each in found.scalings if not isinstance(each[1], Node)]
     temperature = math.prod(each if name == "div" else 1 / each for name, each in constant)
     factors = [factor for _, factor in variable]
     tensors = list(filter(is_tensor, factors))
@@ -223,7 +243,7 @@ def _rewrite(node: Node, found: _Candidates, sign: int, weights: Node | None) ->
             *(queries, table, flat(positives, ids)),
             builder.cast(as_matrix(builder, found.negatives), ids),
             weights and flat(weights, accumulation_dtype(dtype_of(table))),
-            *(float(temperature), lookup.eps is not None, lookup.padding_idx),
+            *(float(temperature), lookup.eps is not None, lookup.padding_row(builder)),
             example(node).is_cuda and trains(node) and any(map(trains, [query, *tensors])),
             lookup.eps or 0.0,
         )
@@ -242,7 +262,5 @@ def _rewrite(node: Node, found: _Candidates, sign: int, weights: Node | None) ->
 
 def loss_rewrites(node: Node) -> Iterator[Rewrite]:
     for source, sign, weights in _means(node) if is_float(node) and not shape_of(node) else ():
-        rows = _before_flattening(source)
-        logits, shape = _peeled(_Logits(rows)), shape_of(rows)
-        for found in (*_from_joined_ids(logits, shape), *_from_joined_logits(logits, shape)):
+        for found in candidates_in(before_flattening(source)):
             yield _rewrite(node, found, sign, weights)

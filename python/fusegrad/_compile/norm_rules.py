@@ -14,10 +14,12 @@ from .norms import Norm, norm_at
 from .precision import Precision
 from .rewrite import Builder, Rewrite
 from .spellings import cast_source, either_way, is_in_place, name_of, read, sole_reader, unwidened
-from .values import dtype_of, has_shape, is_float, is_last_dim, number, shape_of
+from .values import dtype_of, example, has_shape, is_float, is_last_dim, number, shape_of
 
 _ops = torch.ops.fusegrad
 _SPLITS = ("chunk", "split", "split_with_sizes", "tensor_split")
+# Each gate repeats the split, and its backward joins all the parts again.
+_MOST_PARTS = 8
 
 
 def _dropout(node: Any) -> tuple[Node, float] | None:
@@ -65,7 +67,8 @@ def _factors(node: Node) -> list[_Factor]:
     # HSTU activates one projection and then splits it. The gate can read u from before that.
     if (call := read(node, "getitem")) and name_of(call.input) in _SPLITS and call.input.args:
         whole = call.input.args[0]
-        if name_of(whole) in ("silu", "sigmoid") and not is_in_place(whole):
+        is_activated = name_of(whole) in ("silu", "sigmoid") and not is_in_place(whole)
+        if is_activated and len(example(call.input)) <= _MOST_PARTS:
             found = [each._replace(part=node) for each in _activations(whole)]
     return [*found, _Factor(node)]
 
@@ -91,8 +94,10 @@ class _Gate:
         call = read(user, "cat")
         if not (user and call and isinstance(call.tensors, (tuple, list))):
             return None
+        if len(call.tensors) not in (2, 3):
+            return None
         *others, last = call.tensors
-        if last is not self.result or not others or not is_last_dim(call.dim, user):
+        if last is not self.result or not is_last_dim(call.dim, user):
             return None
         gate = replace(self, result=user)
         if unwidened(others[-1]) is self.norm.x:
@@ -123,7 +128,7 @@ class _Gate:
                 *(float(norm.eps), self.ratio, None, self.u.activation, norm.groups or 1),
                 *(self.concat_u, self.concat_activation, self.concat_x),
             )
-            return [builder.cast(y, precision.result)]
+            return [builder.cast(y, dtype_of(self.result))]
 
         reads = [*rows, norm.weight, norm.bias]
         rewrite = Rewrite("norm_multiply_dropout", [self.result], reads, build, norm.mismatch)
@@ -169,7 +174,7 @@ def _add_norm(norm: Norm, x: Node, residual: Node, ratio: float) -> Rewrite:
             *(precision.parameter(builder, each) for each in (norm.weight, norm.bias)),
             *(float(norm.eps), ratio, None, norm.rms),
         )
-        return [new_total, builder.cast(y, precision.result)]
+        return [new_total, builder.cast(y, dtype_of(norm.result))]
 
     reads = [x, residual, norm.weight, norm.bias]
     rewrite = Rewrite("add_norm", [total, norm.result], reads, build, norm.mismatch)
@@ -211,7 +216,7 @@ def _alone(norm: Norm) -> Rewrite:
             *(precision.parameter(builder, each) for each in (norm.weight, norm.bias)),
             *(shape, float(norm.eps), norm.rms),
         )
-        return [builder.cast(y, precision.result)]
+        return [builder.cast(y, dtype_of(norm.result))]
 
     name, reads = "rms_norm" if norm.rms else "layer_norm", [norm.x, norm.weight, norm.bias]
     rewrite = Rewrite(name, [norm.result], reads, build, norm.mismatch)

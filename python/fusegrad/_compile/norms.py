@@ -97,7 +97,9 @@ def _along_rows(node: Any, name: str) -> Any:
     reduced = _without_last_dim(node)
     call = read(reduced or node, name)
     fits = call and is_float(call.input) and is_last_dim(call.dim, call.input)
-    return call if fits and call.keepdim is (reduced is None) else None
+    # A sum into an integer dtype drops the fractions.
+    keeps_fractions = name != "sum" or is_float(node)
+    return call if fits and keeps_fractions and call.keepdim is (reduced is None) else None
 
 
 def _part_of_var_mean(node: Any, index: int) -> Any:

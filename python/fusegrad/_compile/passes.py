@@ -1,29 +1,35 @@
 """Runs the rules over a graph, and applies the rewrites that are safe and faster."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from .._routing import needs_formula, portable_requested
 from .dots import dot_rewrites
 from .effects import Effects, subgraphs
 from .gradients import gradient_rewrites
+from .insertion import apply, redirect
 from .lookups import lookup_rewrites
 from .losses import loss_rewrites
+from .memo import remembering
+from .near_misses import near_miss
 from .norm_rules import norm_rewrites
 from .products import product_rewrites
 from .report import Finding
-from .rewrite import Builder, Rewrite
-from .safety import hazard, position
+from .rewrite import Rewrite
+from .safety import hazard, position, waits
 from .slices import slice_rewrites
 from .source import source_line
-from .spellings import called, name_of, read, spelled_name, subject
-from .values import example, holds_tensors, is_tensor, number, tensors_in, trains
+from .spellings import called, unchanged_source
+from .trial import rejection
+from .values import example, tensors_in
 
 # Other subgraphs, such as FlexAttention's, must stay as Inductor can lower them.
 _REGIONS = ("activation_checkpoint", "invoke_subgraph", "autograd_function_apply")
+_LOSS = "sampled_softmax_loss"
 
 
 @dataclass(frozen=True)
@@ -34,21 +40,15 @@ class Policy:
     draws: bool = True
 
 
-def _unchanged_source(node: Node) -> Node | None:
-    """The argument that a call such as `x.float()` of a float32 x returns as it is."""
-    if spelled_name(node) == "dropout" and (call := read(node, "dropout")):
-        return call.input if call.training is False or number(call.p) == 0 else None
-    source = subject(node) if name_of(node) in ("cast", "contiguous") else None
-    is_same = isinstance(source, Node) and is_tensor(node) and example(source) is example(node)
-    return source if is_same else None
-
-
 def _drop_identities(module: GraphModule) -> None:
-    for node in list(module.graph.nodes):
+    sources: dict[Node, Node] = {}
+    for node in module.graph.nodes:
+        redirect(node, lambda each: sources.get(each, each))
         # A subgraph may not return one of its arguments.
-        if (source := _unchanged_source(node)) and all(user.op != "output" for user in node.users):
-            node.replace_all_uses_with(source)
-            module.graph.erase_node(node)
+        if (source := unchanged_source(node)) and all(user.op != "output" for user in node.users):
+            sources[node] = source
+    for node in sources:
+        module.graph.erase_node(node)
 
 
 class _Selection:
@@ -60,27 +60,64 @@ class _Selection:
         self.findings: list[tuple[int, Finding]] = []
         self._taken: set[Node] = set()
         self._removed: set[Node] = set()
+        self._in_losses: set[Node] = set()
+        # Where the results that wait for an input are made, and where each input is first read.
+        self._made_at: dict[Node, int] = {}
+        self._read_at: dict[Node, int] = {}
 
     def choose(self, node: Node, proposals: Iterable[Rewrite]) -> None:
         """Takes the first that is allowed, and notes why the better ones were not."""
         reasons: dict[str, str | None] = {}
         for rewrite in proposals:
-            own = rewrite.removed.union(rewrite.replaces)
-            if own & self._taken or self._removed.intersection(rewrite.inputs):
+            if rewrite.operator == _LOSS:
+                self._in_losses |= rewrite.covered
+            if self._clashes(rewrite):
                 continue
             if reason := self._refusal(rewrite):
                 reasons.setdefault(rewrite.operator, reason)
                 continue
-            no_gain = None if self.policy.always else rewrite.no_gain()
-            reason = reasons[rewrite.operator] = no_gain or rewrite.rejection()
-            if reason is None:
-                self.chosen.append(rewrite)
-                self._taken |= own
-                self._removed |= rewrite.removed
+            if no_gain := None if self.policy.always else rewrite.no_gain():
+                # A smaller one would gain even less.
+                reasons[rewrite.operator] = no_gain
+                break
+            if reason := rejection(rewrite):
+                reasons.setdefault(rewrite.operator, reason)
+                continue
+            reasons[rewrite.operator] = None
+            self._take(rewrite)
             break
         for name, reason in reasons.items():
-            finding = Finding(name, source_line(node), reason)
-            self.findings.append((self.effects.place[node], finding))
+            self._note(node, name, reason)
+
+    def _clashes(self, rewrite: Rewrite) -> bool:
+        """With one that is chosen: they share a step, or one reads what the other makes later."""
+        shares = not self._taken.isdisjoint([*rewrite.removed, *rewrite.replaces])
+        if shares or not self._removed.isdisjoint(rewrite.inputs):
+            return True
+        where = position(rewrite, self.effects)
+        if any(self._made_at.get(node, -1) >= where for node in rewrite.inputs):
+            return True
+        is_read = any(self._read_at.get(node, math.inf) <= where for node in rewrite.replaces)
+        return is_read and waits(rewrite, self.effects)
+
+    def _take(self, rewrite: Rewrite) -> None:
+        self.chosen.append(rewrite)
+        self._taken.update(rewrite.removed, rewrite.replaces)
+        self._removed |= rewrite.removed
+        where = position(rewrite, self.effects)
+        if waits(rewrite, self.effects):
+            self._made_at.update(dict.fromkeys(rewrite.replaces, where))
+        for node in rewrite.inputs:
+            self._read_at[node] = min(self._read_at.get(node, where), where)
+
+    def note_near_misses(self) -> None:
+        for node in self.effects.nodes:
+            if node not in self._in_losses and (reason := near_miss(node)):
+                self._note(node, _LOSS, reason)
+
+    def _note(self, node: Node, operator: str, reason: str | None) -> None:
+        finding = Finding(operator, source_line(node), reason)
+        self.findings.append((self.effects.place[node], finding))
 
     def _refusal(self, rewrite: Rewrite) -> str | None:
         if rewrite.operator in self.policy.skip:
@@ -93,46 +130,6 @@ class _Selection:
         return "this build has no kernels for the GPU" if needs_formula(tensor) else None
 
 
-def _insert(graph: Graph, rewrite: Rewrite, effects: Effects, successors: dict[Node, Node]) -> None:
-    """Adds its calls, and notes in `successors` which of them stand for its results."""
-    where = position(rewrite, effects)
-    copies: dict[Node, Node] = {}
-
-    def resolve(node: Node) -> Node:
-        if effects.place.get(node, -1) > where and not holds_tensors(node):
-            # A bound of a later slice, which follows from sizes that are known already.
-            return graph.node_copy(node, resolve)
-        return copies.get(node, successors.get(node, node))
-
-    builder = Builder(graph, rewrite.replaces[-1], resolve)
-    # The operator may save a tensor for backward that the model's steps did not, and that the
-    # model then changes. Autograd needs a copy of that, which Inductor drops again.
-    saves = trains(rewrite.replaces[-1]) and not rewrite.makes_views
-    with graph.inserting_before(effects.nodes[where + 1]):
-        for node in rewrite.inputs:
-            if saves and effects.is_written_after(node, where):
-                copies[node] = builder.call("clone", node)
-        for old, new in zip(rewrite.replaces, rewrite.build(builder), strict=True):
-            if saves and old is not rewrite.replaces[-1] and effects.is_written_after(old, where):
-                new = builder.call("clone", new)
-            # A nested compile region learns from this which of its results have gradients.
-            if trains(old) and not trains(new):
-                example(new).requires_grad_()
-            old.replace_all_uses_with(new, lambda user: user not in rewrite.covered)
-            successors[old] = new
-
-
-def _apply(module: GraphModule, rewrites: list[Rewrite], effects: Effects) -> None:
-    graph = module.graph
-    successors: dict[Node, Node] = {}
-    for rewrite in sorted(rewrites, key=lambda each: position(each, effects)):
-        _insert(graph, rewrite, effects, successors)
-    covered = {node for rewrite in rewrites for node in rewrite.covered}
-    for node in reversed(effects.nodes):
-        if node in covered and not node.users:
-            graph.erase_node(node)
-
-
 def _rules(policy: Policy) -> Iterator[Callable[[Node], Iterable[Rewrite]]]:
     """An earlier rule has the first claim on a node."""
     yield functools.partial(norm_rewrites, draws=policy.draws)
@@ -140,19 +137,33 @@ def _rules(policy: Policy) -> Iterator[Callable[[Node], Iterable[Rewrite]]]:
     yield from (slice_rewrites, product_rewrites, gradient_rewrites)
 
 
-def rewrite_graph(module: GraphModule, policy: Policy) -> list[Finding]:
-    """Changes `module` in place. The findings are in the order of the model's code."""
+def _rewrite_once(
+    module: GraphModule, policy: Policy, done: dict[GraphModule, list[Finding]]
+) -> list[Finding]:
+    if module in done:
+        return done[module]
     _drop_identities(module)
-    selection = _Selection(module, policy)
-    nodes, findings = selection.effects.nodes, selection.findings
-    for rule in _rules(policy):
-        for node in nodes:
-            selection.choose(node, rule(node))
-    _apply(module, selection.chosen, selection.effects)
+    with remembering(module.graph):
+        selection = _Selection(module, policy)
+        nodes, findings = selection.effects.nodes, selection.findings
+        for rule in _rules(policy):
+            for node in nodes:
+                selection.choose(node, rule(node))
+        selection.note_near_misses()
+    apply(module.graph, selection.chosen, selection.effects)
     for place, node in enumerate(nodes):
         if any(name in called(node) for name in _REGIONS):
             for inner in subgraphs(module, node):
-                findings += [(place, finding) for finding in rewrite_graph(inner, policy)]
+                findings += [(place, each) for each in _rewrite_once(inner, policy, done)]
     module.graph.lint()
     module.recompile()
-    return [finding for _, finding in sorted(findings, key=lambda pair: pair[0])]
+    done[module] = [finding for _, finding in sorted(findings, key=lambda pair: pair[0])]
+    return done[module]
+
+
+def rewrite_graph(module: GraphModule, policy: Policy) -> list[Finding]:
+    """Changes `module` in place. The findings are in the order of the model's code.
+
+    Those of a region that is run several times appear once for each use.
+    """
+    return _rewrite_once(module, policy, {})

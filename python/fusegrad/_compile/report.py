@@ -1,7 +1,7 @@
 """What the backend did with a model's graphs."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
@@ -13,6 +13,13 @@ class Finding(NamedTuple):
     reason: str | None
 
 
+class GraphBreak(NamedTuple):
+    """A place where Dynamo ended a graph. No pattern is found across it."""
+
+    source: str
+    reason: str
+
+
 @dataclass(frozen=True)
 class Report:
     """The result of `fusegrad.explain`, which prints as a table."""
@@ -20,6 +27,7 @@ class Report:
     findings: list[Finding]
     # None in a report that is not about compiled code.
     graphs: int | None
+    breaks: list[GraphBreak] = field(default_factory=list)
 
     @property
     def replaced(self) -> list[str]:
@@ -42,4 +50,7 @@ class Report:
                 times = f", {count} times" if count > 1 else ""
                 lines.append(f"  {operator:{width}}  {source}{times}")
                 lines += [f"  {'':{width}}    {reason}"] if reason else []
+        lines += ["", "Graph breaks"] if self.breaks else []
+        for source, why in self.breaks:
+            lines += [f"  {source}", f"    {why}"]
         return "\n".join(lines)

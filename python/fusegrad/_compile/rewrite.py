@@ -10,7 +10,6 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from .._ops.checks import ArgumentError
 from .spellings import operands, unwidened
 from .values import dtype_of, example, holds_tensors, tensors_in
 
@@ -18,8 +17,10 @@ from .values import dtype_of, example, holds_tensors, tensors_in
 class Builder:
     """Adds calls at the graph's insertion point, with the fake values that Inductor expects."""
 
-    def __init__(self, graph: Graph, origin: Node, resolve: Callable[[Node], Node]) -> None:
-        self._graph, self._origin, self._resolve = graph, origin, resolve
+    def __init__(
+        self, graph: Graph, origin: Node, resolve: Callable[[Node], Node], trains: bool = False
+    ) -> None:
+        self._graph, self._origin, self._resolve, self._trains = graph, origin, resolve, trains
         self._fake_mode = next(tensors_in(example(origin))).fake_mode  # type: ignore[attr-defined]
 
     def call(self, target: Callable[..., Any] | str, *arguments: Any, **keywords: Any) -> Node:
@@ -29,7 +30,7 @@ class Builder:
         node = self._graph.create_node(kind, target, *given)
         function = getattr(torch.Tensor, target) if isinstance(target, str) else target
         fakes, named_fakes = map_arg(given, example)
-        with self._fake_mode, torch.no_grad():
+        with self._fake_mode, torch.set_grad_enabled(self._trains):
             value = function(*fakes, **named_fakes)
         node.meta = {**self._origin.meta, "example_value": value}
         node.meta.pop("unbacked_bindings", None)
@@ -61,23 +62,6 @@ class Rewrite:
     makes_views: bool = False
     # Steps that it repeats, and that stay for their other users.
     repeats: Sequence[Node] = ()
-
-    def rejection(self) -> str | None:
-        """What the operator says against arguments that PyTorch's accepts, in a trial build."""
-        scratch = Graph()
-
-        def stand_in(node: Node) -> Node:
-            if node.graph is scratch:
-                return node
-            placeholder = scratch.placeholder(node.name)
-            placeholder.meta = node.meta
-            return placeholder
-
-        try:
-            self.build(Builder(scratch, self.replaces[-1], stand_in))
-        except ArgumentError as error:
-            return str(error)
-        return None
 
     @functools.cached_property
     def inputs(self) -> list[Node]:

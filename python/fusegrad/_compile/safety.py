@@ -1,11 +1,14 @@
 """Whether a rewrite keeps the meaning of the graph, and where its calls go."""
 
+from collections.abc import Iterable
+
 from torch.fx import Node
 
 from .effects import Effects
+from .memo import once
 from .rewrite import Rewrite
 from .source import mention
-from .spellings import called, is_in_place, operands, readers
+from .spellings import called, is_in_place, operands, value_readers
 from .torch_private import is_plain_fake
 from .values import example, is_permuted, tensors_in
 
@@ -17,6 +20,11 @@ def position(rewrite: Rewrite, effects: Effects) -> int:
     """The place of the node that the calls follow: the first result, or an input that is later."""
     first_result = min(effects.place[node] for node in rewrite.replaces)
     return max(first_result, *(effects.place[node] for node in rewrite.inputs))
+
+
+def waits(rewrite: Rewrite, effects: Effects) -> bool:
+    """Whether its first result comes later than in the model."""
+    return position(rewrite, effects) > min(effects.place[node] for node in rewrite.replaces)
 
 
 def _use(node: Node, user: Node) -> str:
@@ -47,20 +55,32 @@ def _reads_own_step(rewrite: Rewrite) -> str | None:
     return "one of its inputs is the result of one of its steps"
 
 
+@once
+def _watchers(node: Node) -> list[Node]:
+    return [user for user in node.users if called(user) in _WATCHERS]
+
+
+@once
+def _users_in_order(node: Node) -> list[Node]:
+    return sorted(node.users)
+
+
 def _other_use(rewrite: Rewrite, effects: Effects) -> str | None:
+    def first_outside(users: Iterable[Node]) -> Node | None:
+        return next((user for user in users if user not in rewrite.covered), None)
+
     # A step stays for a user of its sizes or dtype, which is harmless unless one is in place.
     overwrites = any(map(is_in_place, rewrite.covered))
     for node in sorted(rewrite.covered, key=effects.place.__getitem__):
-        for user in (each for each in node.users if each not in rewrite.covered):
-            is_read = overwrites or (user in readers(node) and node in operands(user))
-            is_watched = called(user) in _WATCHERS and node is not rewrite.replaces[-1]
-            if (node in rewrite.removed and is_read) or is_watched:
-                return _use(node, user)
+        users = node.users if overwrites else value_readers(node)
+        if node in rewrite.removed and (user := first_outside(users)):
+            return _use(node, user)
+        if node is not rewrite.replaces[-1] and (user := first_outside(_watchers(node))):
+            return _use(node, user)
     where = position(rewrite, effects)
     for node in rewrite.replaces:
-        for user in node.users:
-            if user not in rewrite.covered and effects.place[user] <= where:
-                return f"{_use(node, user)}, before the other inputs exist"
+        if (user := first_outside(_users_in_order(node))) and effects.place[user] <= where:
+            return f"{_use(node, user)}, before the other inputs exist"
     return None
 
 
@@ -68,10 +88,9 @@ def _interference(rewrite: Rewrite, effects: Effects) -> str | None:
     involved = [*rewrite.inputs, *rewrite.covered]
     places = [effects.place[node] for node in rewrite.covered]
     span = min(places), max(places)
-    writers = effects.writers(involved)
     # Autograd refuses a write to one of several views that a function returned, wherever it is.
-    writer = effects.first_between(
-        writers, *((0, len(effects.nodes)) if rewrite.makes_views else span)
+    writer = effects.writer_between(
+        involved, *((0, len(effects.nodes)) if rewrite.makes_views else span)
     )
     if writer := writer or effects.reshaper(involved):
         return f"{mention(writer)} may change one of its tensors in place"

@@ -11,8 +11,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._ops.slices import LARGEST
 from .gains import slices_shortfall
+from .memo import from_first_node, once
 from .rewrite import Builder, Rewrite
-from .spellings import read, readers, subject
+from .spellings import is_measure, read, subject
 from .values import depends_on_data, example, holds_tensors, is_float, shape_of, trains
 
 
@@ -69,16 +70,30 @@ def _slice(node: Node, base: Node) -> _Slice | None:
     return found._replace(dim=found.dim % rank)
 
 
+@from_first_node
+def _last_needed(number: Node) -> Node | None:
+    """The last input or tensor whose size it follows from. None if it reads a tensor's data."""
+    needed = [
+        (source if is_measure(number) else None) if holds_tensors(source) else _last_needed(source)
+        for source in number.all_input_nodes
+    ]
+    return None if None in needed else max(filter(None, needed), default=number)
+
+
 def _is_known_before(bound: Any, node: Node) -> bool:
-    """Whether it follows from the sizes of tensors that exist by then, and not from their data."""
     if not isinstance(bound, Node):
         return True
-    return all(
-        source < node and bound not in readers(source)
-        if holds_tensors(source)
-        else _is_known_before(source, node)
-        for source in bound.all_input_nodes
-    )
+    return (last := _last_needed(bound)) is not None and last < node
+
+
+@once
+def _slices_by_dim(base: Node) -> dict[int, dict[Node, _Slice]]:
+    """Those that have a gradient, in order."""
+    found: dict[int, dict[Node, _Slice]] = {}
+    for user in sorted(base.users):
+        if (cut := _slice(user, base)) and trains(user):
+            found.setdefault(cut.dim, {})[user] = cut
+    return found
 
 
 def _rewrite(base: Node, dim: int, views: dict[Node, _Slice]) -> Rewrite:
@@ -97,10 +112,7 @@ def slice_rewrites(node: Node) -> Iterator[Rewrite]:
     base = subject(node)
     if not (isinstance(base, Node) and is_float(base)) or not (first := _slice(node, base)):
         return
-    cuts = {user: _slice(user, base) for user in sorted(base.users)}
-    views = {
-        user: cut for user, cut in cuts.items() if cut and cut.dim == first.dim and trains(user)
-    }
+    views = _slices_by_dim(base).get(first.dim, {})
     if next(iter(views), None) is not node:
         return
     known = {

@@ -1,6 +1,7 @@
 """Where in the model's code a node came from."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -12,11 +13,14 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
 
 
-def source_line(node: Node) -> str:
+def innermost_line(frames: Sequence[tuple[str, str]]) -> str:
     """`file:line` of the innermost frame outside PyTorch and fusegrad."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not any(map(Path(frame[0]).is_relative_to, _LIBRARIES))]
     return ":".join((own or frames)[-1]) if frames else "an unknown line"
+
+
+def source_line(node: Node) -> str:
+    return innermost_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
 
 
 def mention(node: Node) -> str:

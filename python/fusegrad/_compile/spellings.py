@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
+from .memo import from_first_node, once
 from .torch_private import is_plain_fake, native_pad
 from .values import (
     dtype_of,
@@ -133,6 +135,7 @@ ZEROS = ("zeros", "zeros_like", "new_zeros")
 _MEASURES = ("size", "sym_size", "shape", "dim", "numel", "sym_numel")
 
 
+@once
 def spelled_name(node: Any) -> str | None:
     """Of a method, or of a function of PyTorch's or Python's. One in place ends in `_`."""
     if not isinstance(node, Node) or node.op not in ("call_method", "call_function"):
@@ -172,9 +175,10 @@ def is_in_place(node: Node) -> bool:
     name = spelled_name(node) or ""
     if name.endswith("_") and not name.endswith("__"):
         return getattr(operator, name, None) is not node.target  # `and_` and `or_` are not.
-    # Functions such as `F.relu` say so with a flag, and then return their argument.
-    has_flag = "inplace" in getattr(getattr(node.target, "__code__", None), "co_varnames", ())
-    return has_flag and any(example(node) is example(each) for each in node.all_input_nodes)
+    # Functions such as `F.relu` say so with a flag.
+    code = getattr(node.target, "__code__", None)
+    names = code.co_varnames[: code.co_argcount] if code else ()
+    return bool({**dict(zip(names, node.args, strict=False)), **node.kwargs}.get("inplace"))
 
 
 def _is_fresh(node: Node) -> bool:
@@ -189,12 +193,14 @@ def _is_fresh(node: Node) -> bool:
     return all(example(node).untyped_storage() is not each.untyped_storage() for each in given)
 
 
+@from_first_node
 def overwrites_temporary(node: Node) -> bool:
     """Whether a call in place changes a value that nothing else can see, as `y *= u` may."""
-    target = subject(node)
+    target = subject(node) if is_in_place(node) else None
     return isinstance(target, Node) and readers(target) == [node] and _is_fresh(target)
 
 
+@once
 def name_of(node: Any) -> str | None:
     """One name for all the spellings of an operation."""
     name = spelled_name(node)
@@ -202,13 +208,23 @@ def name_of(node: Any) -> str | None:
         if not overwrites_temporary(node):
             return None
         name = name.removesuffix("_")
+    if name == "view" and is_tensor(node) and dtype_of(node) != dtype_of(subject(node)):
+        return "bit_cast"
     return _SYNONYMS.get(name, name) if name else None
+
+
+def is_pointwise(node: Node) -> bool:
+    packet = getattr(torch.ops.aten, name, None) if (name := name_of(node)) else None
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return any(torch.Tag.pointwise in each.tags for each in overloads)
 
 
 def read(node: Any, name: str) -> Any:
     """The arguments of `node` as attributes, if it is the operation `name`; or else None."""
-    if name_of(node) != name:
-        return None
+    return _arguments(node, name) if name_of(node) == name else None
+
+
+def _arguments(node: Node, name: str) -> Any:
     signature = _SIGNATURES[name]
     positional = node.args[:1] if node.target is getattr else node.args
     given = dict(zip(signature, positional, strict=False))
@@ -225,30 +241,44 @@ def either_way(node: Any, name: str) -> list[tuple[Any, Any]]:
     return [(call.input, call.other), (call.other, call.input)] if call else []
 
 
+def is_measure(node: Node) -> bool:
+    return spelled_name(node) in _MEASURES
+
+
+@once
 def readers(node: Node) -> list[Node]:
     """The users that depend on more than its sizes."""
-    return [user for user in node.users if spelled_name(user) not in _MEASURES]
+    return [user for user in node.users if not is_measure(user)]
 
 
-def final_readers(node: Node) -> list[Node]:
-    """Its readers, and in place of those that only view it, theirs."""
-    return [
-        final
-        for user in readers(node)
-        for final in (final_readers(user) if name_of(user) in VIEWS else [user])
-    ]
+@once
+def operands(node: Node) -> dict[Node, None]:
+    """The nodes whose values it reads, in order. In `a.type_as(b)`, b is only a template."""
+    if name_of(node) in ("cast", "expand_as", "view"):
+        return {subject(node): None}
+    return {} if name_of(node) in ZEROS else dict.fromkeys(node.all_input_nodes)
+
+
+@once
+def value_readers(node: Node) -> list[Node]:
+    """Its readers, less those that take it as a template."""
+    return [user for user in readers(node) if node in operands(user)]
 
 
 def sole_reader(node: Node) -> Node | None:
-    users = [user for user in readers(node) if node in operands(user)]
+    users = value_readers(node)
     return users[0] if len(users) == 1 else None
 
 
-def operands(node: Node) -> list[Node]:
-    """The nodes whose values it reads. In `a.type_as(b)`, b is only a template."""
-    if name_of(node) in ("cast", "expand_as", "view"):
-        return [subject(node)]
-    return [] if name_of(node) in ZEROS else node.all_input_nodes
+def unchanged_source(node: Node) -> Node | None:
+    """The argument that a call such as `x.float()` of a float32 x returns as it is."""
+    name = spelled_name(node) or ""
+    if name == "dropout" and (call := _arguments(node, name)):
+        drops_nothing = not is_tensor(call.p) and statically_known_true(example(call.p) == 0)
+        return call.input if call.training is False or drops_nothing else None
+    source = subject(node) if _SYNONYMS.get(name, name) in ("cast", "contiguous") else None
+    is_same = isinstance(source, Node) and is_tensor(node) and example(source) is example(node)
+    return source if is_same else None
 
 
 def cast_source(node: Any) -> Node | None:
@@ -265,6 +295,7 @@ def unwidened(node: Any) -> Any:
     return source if widens else node
 
 
+@from_first_node
 def squeezed(node: Any) -> Any:
     """Looks through views that only add or drop dimensions of size one."""
     if name_of(node) not in ("view", "flatten", "unsqueeze", "squeeze", "getitem"):
@@ -275,7 +306,7 @@ def squeezed(node: Any) -> Any:
         index = call.other if isinstance(call.other, tuple) else (call.other,)
         if not all(each is None or each is ... or isinstance(each, (int, slice)) for each in index):
             return node
-    if not (is_tensor(node) and is_tensor(source)) or dtype_of(node) != dtype_of(source):
+    if not (is_tensor(node) and is_tensor(source)):
         return node
     sizes = (
         [size for size in shape_of(each) if not is_literal(size, 1)] for each in (node, source)

@@ -1,7 +1,7 @@
 """What Dynamo recorded of each node's value."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +9,14 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import (
     free_unbacked_symbols,
-    guard_or_false,
     statically_known_true,
 )
 
 from .._ops.checks import FLOATS
+from .torch_private import size_seen
+
+# Marks a node whose symbolic value a rule has taken for a constant.
+_READ = "fusegrad_read_as_constant"
 
 
 def example(argument: Any) -> Any:
@@ -64,11 +67,19 @@ def depends_on_data(value: Any) -> bool:
 
 
 def number(argument: Any) -> Any:
-    """A scalar's value, or None. A symbolic one is fixed by a guard, as ATen's norms fix theirs."""
+    """A scalar's value in the traced call, or None. `fix_numbers` holds later calls to it."""
     value = example(argument)
     if isinstance(value, (torch.SymInt, torch.SymFloat)) and not free_unbacked_symbols(value):
-        return int(value) if isinstance(value, torch.SymInt) else float(value)
+        argument.meta[_READ] = True
+        return size_seen(value)
     return value if isinstance(value, (int, float)) else None
+
+
+def fix_numbers(steps: Iterable[Node]) -> None:
+    """Guards the symbolic arguments that `number` has read, as ATen's norms guard theirs."""
+    for step in steps:
+        for value in (example(each) for each in step.all_input_nodes if _READ in each.meta):
+            (int if isinstance(value, torch.SymInt) else float)(value)
 
 
 def equal_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:
@@ -86,11 +97,17 @@ def is_last_dim(dim: Any, of: Node) -> bool:
     if isinstance(dim, (tuple, list)) and len(dim) == 1:
         (dim,) = dim
     rank = example(of).dim()
-    return rank > 0 and isinstance(dim, int) and dim in (-1, rank - 1)
+    return rank > 0 and type(dim) is int and dim in (-1, rank - 1)
+
+
+def _is_less(first: Any, second: Any) -> bool:
+    """In the traced call, or for any data. It adds no guard."""
+    seen = size_seen(first), size_seen(second)
+    return statically_known_true(first < second) if None in seen else seen[0] < seen[1]
 
 
 def is_permuted(tensor: Tensor) -> bool:
     """Whether its dimensions lie in memory in another order than their own."""
     axes = zip(tensor.shape, tensor.stride(), strict=True)
     strides = [stride for size, stride in axes if not statically_known_true(size == 1)]
-    return any(guard_or_false(outer < inner) for outer, inner in itertools.pairwise(strides))
+    return any(_is_less(outer, inner) for outer, inner in itertools.pairwise(strides))

@@ -1,0 +1,101 @@
+"""Puts the chosen rewrites into the graph, and takes out what they replace."""
+
+from collections.abc import Callable, Sequence
+
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from .effects import Effects
+from .memo import remembering
+from .precision import is_needless_widening
+from .rewrite import Builder, Rewrite
+from .safety import position, waits
+from .spellings import subject
+from .values import example, fix_numbers, holds_tensors, trains
+
+
+def redirect(user: Node, source: Callable[[Node], Node]) -> None:
+    """All of its arguments at once: one at a time is quadratic for a `cat` of many."""
+    if any(source(each) is not each for each in user.all_input_nodes):
+        user.args, user.kwargs = map_arg((user.args, user.kwargs), source)
+
+
+class _Insertion:
+    def __init__(self, graph: Graph, effects: Effects) -> None:
+        self._graph, self._effects = graph, effects
+        # The node that stands for each replaced one.
+        self.successors: dict[Node, Node] = {}
+        self._early_copies: dict[Node, Node] = {}
+
+    def _current(self, node: Node) -> Node:
+        return self._early_copies.get(node, self.successors.get(node, node))
+
+    def _compute_early(self, number: Node, where: int) -> None:
+        """Copies the steps to a later slice's bound, which follows from sizes known already."""
+        place, steps, pending = self._effects.place, set(), [number]
+        while pending:
+            node = pending.pop()
+            if place[node] > where and node not in self._early_copies and node not in steps:
+                steps.add(node)
+                pending += node.all_input_nodes
+        for node in sorted(steps, key=place.__getitem__):
+            self._early_copies[node] = self._graph.node_copy(node, self._current)
+
+    def add(self, rewrite: Rewrite, where: int) -> None:
+        """Rewrites must come in the order of `where`."""
+        effects, last = self._effects, rewrite.replaces[-1]
+        clones: dict[Node, Node] = {}
+
+        def resolve(node: Node) -> Node:
+            if node in effects.place and not holds_tensors(node):
+                self._compute_early(node, where)
+            return clones.get(node, self._current(node))
+
+        fix_numbers(rewrite.covered)
+        builder = Builder(self._graph, last, resolve)
+        # The operator may save a tensor for backward that the model's steps did not, and that the
+        # model then changes. Autograd needs a copy of that, which Inductor drops again.
+        saves = trains(last) and not rewrite.makes_views
+        with self._graph.inserting_before(effects.nodes[where + 1]):
+            for node in rewrite.inputs:
+                if saves and effects.is_written_after(node, where):
+                    clones[node] = builder.call("clone", node)
+            for old, new in zip(rewrite.replaces, rewrite.build(builder), strict=True):
+                if saves and old is not last and effects.is_written_after(old, where):
+                    new = builder.call("clone", new)
+                # A nested compile region learns from this which of its results have gradients.
+                if trains(old) and not trains(new):
+                    example(new).requires_grad_()
+                self.successors[old] = new
+
+
+def _skip_needless_widenings(graph: Graph, results: Sequence[Node]) -> None:
+    """A 16-bit result that is widened only to be rounded again goes to its readers as it is."""
+    with remembering(graph):
+        sources = {node: subject(node) for node in results if is_needless_widening(node)}
+    for user in dict.fromkeys(user for node in sources for user in node.users):
+        redirect(user, lambda node: sources.get(node, node))
+    for node in sources:
+        graph.erase_node(node)
+
+
+def apply(graph: Graph, rewrites: Sequence[Rewrite], effects: Effects) -> None:
+    insertion = _Insertion(graph, effects)
+    # One that waits for an input follows the rewrite that makes that input.
+    for rewrite in sorted(
+        rewrites, key=lambda each: (position(each, effects), waits(each, effects))
+    ):
+        insertion.add(rewrite, position(rewrite, effects))
+    owners = {node: rewrite for rewrite in rewrites for node in rewrite.replaces}
+    for user in dict.fromkeys(user for node in owners for user in node.users):
+
+        def source(node: Node, user: Node = user) -> Node:
+            is_replaced = node in owners and user not in owners[node].covered
+            return insertion.successors[node] if is_replaced else node
+
+        redirect(user, source)
+    covered = {node for rewrite in rewrites for node in rewrite.covered}
+    for node in reversed(effects.nodes):
+        if node in covered and not node.users:
+            graph.erase_node(node)
+    _skip_needless_widenings(graph, list(insertion.successors.values()))
