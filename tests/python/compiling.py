@@ -61,5 +61,5 @@ def assert_same(compiled, function, *arguments, tolerance):
     pairs = zip(results(compiled, arguments), results(function, arguments), strict=True)
     for actual, expected in pairs:
         actual, expected = actual.to_dense(), expected.to_dense()
-        largest = float(expected.detach().abs().max()) if expected.numel() else 0
+        largest = float(expected.detach().double().abs().max()) if expected.numel() else 0
         torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * largest)

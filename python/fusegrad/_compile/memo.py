@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch.fx import Graph, Node
 
 _Fact = TypeVar("_Fact")
-_Question = Callable[[Node], _Fact]
+_Question = Callable[[Any], _Fact]
 
 _answers: dict[Graph, defaultdict[object, dict[Node, Any]]] = {}
 
@@ -28,7 +28,7 @@ def _remembered(
     question: _Question[_Fact], order: Callable[[Any], Iterator[Node]] | None
 ) -> _Question[_Fact]:
     @functools.wraps(question)
-    def ask(node: Node) -> _Fact:
+    def ask(node: Any) -> _Fact:
         if not isinstance(node, Node) or node.graph not in _answers:
             return question(node)
         tables = _answers[node.graph]

@@ -7,7 +7,7 @@ import random
 import sys
 import threading
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +22,16 @@ _RECORDS = (
     *(types.SimpleNamespace, argparse.Namespace, random.Random),
     *(collections.UserDict, collections.UserList, collections.ChainMap),
 )
-_SHARED = (
-    *(type(threading.Lock()), type(threading.RLock())),
-    *(threading.Thread, threading.Event, threading.Condition),
-)
+_CONCURRENCY = ("_thread", "threading", "multiprocessing", "queue")
 _CONSTANTS = frozenset((type(None), bool, int, float, complex, str, bytes))
 
 
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
 def _is_standard(module: object) -> bool:
-    return str(module).partition(".")[0] in sys.stdlib_module_names
+    return _package(module) in sys.stdlib_module_names
 
 
 @functools.cache
@@ -45,7 +46,7 @@ def _is_library_file(file: str) -> bool:
 
 def _is_library(name: object) -> bool:
     file = getattr(sys.modules.get(str(name)), "__file__", None)
-    return _is_library_file(file) if file else _is_standard(name) or str(name).startswith("torch")
+    return _is_library_file(file) if file else _is_standard(name) or _package(name) == "torch"
 
 
 def _names(code: types.CodeType) -> set[str]:
@@ -93,14 +94,14 @@ def _is_left_alone(value: Any) -> bool:
         return True
     if issubclass(kind, type):
         return _is_library(value.__module__)
-    if str(kind.__module__).startswith(COMPILER_MODULES) and not isinstance(
-        value, (torch.nn.Module, torch.Generator, Tensor)
-    ):
+    if issubclass(kind, (torch.nn.Module, torch.optim.Optimizer, torch.Generator, Tensor)):
+        return False
+    if str(kind.__module__).startswith(COMPILER_MODULES):
         return True
-    # Another thread may be using it, and its work must not be undone.
+    # Such as a data loader's iterator or a progress bar, whose other threads' work must stay.
     own = (attributes(value) or {}).values()
-    has_thread = any(issubclass(type(each), _SHARED) for each in own)
-    return has_thread and not issubclass(kind, (torch.nn.Module, torch.optim.Optimizer))
+    has_workers = any(_package(type(each).__module__) in _CONCURRENCY for each in own)
+    return has_workers and not _is_standard(kind.__module__) and _is_library(kind.__module__)
 
 
 def has_own_state(value: object) -> bool:
@@ -140,7 +141,7 @@ def _references(value: Any) -> Iterator[Any]:
             yield from contents(functools.partial(slot.__get__, value))
 
 
-def contents(read: Any) -> list[Any]:
+def contents(read: Callable[[], Any]) -> list[Any]:
     """The value of a variable, a cell or a slot, or nothing if it is empty."""
     try:
         return [read()]

@@ -155,6 +155,8 @@ def tensors_behind(tensor: Tensor) -> Iterator[Tensor | None]:
     """Its base, its gradient, the parts of a subclass, and the leaves that it was computed from."""
     yield tensor._base
     yield tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+    if tensor.layout in (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc):
+        yield tensor.detach().values()
     if flatten := getattr(tensor, "__tensor_flatten__", None):
         yield from (getattr(tensor, name) for name in flatten()[0])
     seen, pending = set(), [tensor.grad_fn]

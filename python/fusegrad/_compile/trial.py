@@ -25,8 +25,14 @@ def _lies_otherwise(new: Tensor, old: Tensor) -> bool:
     return any(a != b for a, b in seen if None not in (a, b))
 
 
+def _has_same_sizes(new: Tensor, old: Tensor) -> bool:
+    """One that depends on data must keep its name: PyTorch does not chain their equalities."""
+    names = ([str(size) for size in each.shape if depends_on_data(size)] for each in (new, old))
+    return equal_sizes(new.shape, old.shape) and next(names) == next(names)
+
+
 def _difference(new: Tensor, old: Tensor) -> str | None:
-    if not equal_sizes(new.shape, old.shape):
+    if not _has_same_sizes(new, old):
         return f"shape {list(new.shape)} for {list(old.shape)}"
     if new.dtype != old.dtype:
         return f"{dtype_name(new.dtype)} for {dtype_name(old.dtype)}"

@@ -102,7 +102,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 def _tensor(tensor: Tensor) -> _Undo:
     """All but the values of a dense one, which its storage has."""
-    data = tensor.data.clone() if tensor.layout != torch.strided else tensor.data
+    data = tensor.data.clone() if tensor.is_sparse else tensor.data
     is_leaf, requires_grad = tensor.is_leaf, tensor.requires_grad
     has_grad = is_leaf or tensor.retains_grad
     grad = tensor.grad if has_grad else None
@@ -178,7 +178,8 @@ def _global_generators() -> Iterator[_Undo]:
 def _snapshot(roots: Iterable[Any]) -> list[_Undo]:
     values = reachable(roots)
     tensors = [each for each in values if issubclass(type(each), Tensor) and _is_dense(each)]
-    storages = {each.untyped_storage() for each in tensors if not each.is_meta}
+    storages = {each.untyped_storage() for each in tensors}
+    storages = {each for each in storages if each.device.type != "meta"}
     undos = [undo for value in values for undo in _undos(value)]
     return [*map(_memory, storages), *undos, *_global_generators()]
 
