@@ -305,6 +305,13 @@ def test_slices_inside_a_transform_are_left_to_pytorch():
     assert rewritten.assert_same(*leaves((4, 4))).replaced == []
 
 
+def test_gains_are_weighed_beside_a_transform():
+    def function(x):
+        return x[:2] @ x, x[1:] @ x, torch.vmap(lambda row: row.view(2, 2).sin())(x)
+
+    assert Rewritten(function, always=False).assert_same(*leaves((4, 4))).replaced == ["slices"]
+
+
 def test_looking_for_a_norm_fixes_no_size():
     def function(x):
         rows = x.shape[0]

@@ -108,11 +108,11 @@ def chains_of_views(count, x, w, ids):
     return y, losses.mean()
 
 
-def arguments():
-    return *leaves((4, 128), 128), torch.randint(4, (4, 3))
+def arguments(device="cpu"):
+    return *leaves((4, 128), 128, device=device), torch.randint(4, (4, 3), device=device)
 
 
-def lines_run(function, count, policy):
+def lines_run(function, count, device):
     lines = 0
 
     def trace(frame, event, _):
@@ -124,13 +124,13 @@ def lines_run(function, count, policy):
         before = sys.gettrace()
         sys.settrace(trace)
         try:
-            assert rewrite_graph(module, policy)
+            assert rewrite_graph(module, Policy())
         finally:
             sys.settrace(before)
         return module.forward
 
     torch.compiler.reset()
-    given = arguments()
+    given = arguments(device)
     if function is slices_with_running_bounds:
         torch._dynamo.maybe_mark_dynamic(given[2], 0)
     torch.compile(function, backend=backend, fullgraph=True)(count, *given)
@@ -146,9 +146,9 @@ def lines_run(function, count, policy):
         *(losses_of_one_table, chains_of_views),
     ],
 )
-def test_each_further_step_costs_the_same(function):
+def test_each_further_step_costs_the_same(device, function):
     # Gains are weighed too, since `always` is off. The first run fills PyTorch's caches.
-    _, few, more, most = (lines_run(function, count, Policy()) for count in (10, 10, 20, 40))
+    _, few, more, most = (lines_run(function, count, device) for count in (10, 10, 20, 40))
     assert most - more < 2.1 * (more - few)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from torch.fx import Node
 
 from .._native import product_speedup
+from .effects import Effects
 from .memo import from_first_node, from_last_node, once
 from .rewrite import Rewrite
 from .source import mention
@@ -38,11 +39,9 @@ def _fuses(node: Node) -> bool:
     name = name_of(node)
     if name is None or not is_tensor(node):
         return False
-    if name in VIEWS:
-        source = node.all_input_nodes[0]
-        return is_tensor(source) and (
-            example(source).untyped_storage() is not example(node).untyped_storage()
-        )
+    if name in VIEWS and is_tensor(node.all_input_nodes[0]):
+        # A reshape may have to copy.
+        return Effects.storages([node]).isdisjoint(Effects.storages(node.all_input_nodes[:1]))
     return is_pointwise(node) or name in _FUSED_BESIDE_POINTWISE
 
 

@@ -208,7 +208,8 @@ def name_of(node: Any) -> str | None:
         if not overwrites_temporary(node):
             return None
         name = name.removesuffix("_")
-    if name == "view" and is_tensor(node) and dtype_of(node) != dtype_of(subject(node)):
+    is_view = name == "view" and is_tensor(node) and is_tensor(subject(node))
+    if is_view and dtype_of(node) != dtype_of(subject(node)):
         return "bit_cast"
     return _SYNONYMS.get(name, name) if name else None
 
