@@ -198,6 +198,8 @@ def test_tensors_get_back_their_shapes_memory_and_hooks():
     x, moved, (trained,) = torch.randn(3, 4), torch.randn(4), leaves(4, dtype=torch.float32)
     before = copy.deepcopy([x, moved])
 
+    # PyTorch 2.11 cannot compile such changes of shape.
+    @torch.compiler.disable
     def function(x):
         trained.register_hook(lambda gradient: gradient * 2)
         moved.data = torch.zeros(9)

@@ -149,7 +149,7 @@ def lines_run(function, count, device):
 def test_each_further_step_costs_the_same(device, function):
     # Gains are weighed too, since `always` is off. The first run fills PyTorch's caches.
     _, few, more, most = (lines_run(function, count, device) for count in (10, 10, 20, 40))
-    assert most - more < 2.1 * (more - few)
+    assert most - more < 2.03 * (more - few)
 
 
 @pytest.mark.parametrize(
