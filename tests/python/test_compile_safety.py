@@ -305,11 +305,12 @@ def test_slices_inside_a_transform_are_left_to_pytorch():
     assert rewritten.assert_same(*leaves((4, 4))).replaced == []
 
 
-def test_gains_are_weighed_beside_a_transform():
+def test_gains_are_weighed_beside_a_transform(device):
     def function(x):
-        return x[:2] @ x, x[1:] @ x, torch.vmap(lambda row: row.view(2, 2).sin())(x)
+        return norm(x), torch.vmap(lambda row: row.view(2, 2).sin())(x.cos())
 
-    assert Rewritten(function, always=False).assert_same(*leaves((4, 4))).replaced == ["slices"]
+    report = Rewritten(function, always=False).assert_same(*leaves((4, 4), device=device))
+    assert [each.operator for each in report.findings] == ["layer_norm"]
 
 
 def test_looking_for_a_norm_fixes_no_size():

@@ -117,8 +117,8 @@ def lines_run(function, count, device):
 
     def trace(frame, event, _):
         nonlocal lines
-        lines += 1
-        return trace if event != "call" or frame.f_code.co_filename.startswith(COUNTED) else None
+        lines += event == "line"
+        return trace if frame.f_code.co_filename.startswith(COUNTED) else None
 
     def backend(module, _):
         before = sys.gettrace()

@@ -1,6 +1,7 @@
 """Puts the chosen rewrites into the graph, and takes out what they replace."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -39,7 +40,10 @@ class _Insertion:
                 steps.add(node)
                 pending += node.all_input_nodes
         for node in sorted(steps, key=place.__getitem__):
-            self._early_copies[node] = self._graph.node_copy(node, self._current)
+            # Not `node_copy`, which searches for a free name from the original's number on.
+            arguments: Any = map_arg((node.args, node.kwargs), self._current)
+            copy = self._graph.create_node(node.op, node.target, *arguments)
+            copy.meta, self._early_copies[node] = dict(node.meta), copy
 
     def add(self, rewrite: Rewrite, where: int) -> None:
         """Rewrites must come in the order of `where`."""
