@@ -208,7 +208,7 @@ SELECTIONS = {
     "gates": lambda x, i, a, b, c: x[a] * norm(x[b]) * norm(x[c]),
     "concatenation": lambda x, i, a, b, c: torch.cat([u := x[a], y := x[b], norm(y) * u], 1),
     "add_norm": lambda x, i, a, b, c: norm(norm(x[a] + x[b]) + x[c]),
-    "columns": lambda x, i, a, b, c: F.rms_norm(y := x.T[:, a], y.shape[-1:]),
+    "columns": lambda x, i, a, b, c: F.layer_norm(y := x.T[:, a], y.shape[-1:]),
     "dots": lambda x, i, a, b, c: (x[i[a]] * x[b][:, None]).sum(-1),
     "table": lambda x, i, a, b, c: F.embedding(i[b] % 2, x[a]),
     "loss": lambda x, i, a, b, c: sampled_loss(x[a], x, i[b][:, :1], i[c]),
