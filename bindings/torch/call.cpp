@@ -17,6 +17,8 @@ namespace {
 // The Python layer draws seeds from the same range, so both give the same masks.
 constexpr int64_t kSeedLimit = int64_t{1} << 62;
 
+constexpr int kMostAllocationFailures = 4;
+
 struct DTypeCode {
   DType dtype;
   int32_t code;
@@ -183,13 +185,19 @@ Tensor Call::empty(const TensorSpec& spec) const {
 
 Tensor Call::empty(const TensorSpec& spec, const Dims& strides) const {
   AtenTensorHandle handle = nullptr;
-  if (aoti_torch_empty_strided(std::ssize(spec.sizes), spec.sizes.data(), strides.data(),
-                               code_of(spec.dtype), device_type_, device_index_,
-                               &handle) != AOTI_TORCH_SUCCESS) {
+  // Memory may have been freed by the time of the repeat, and the allocation is then tried again.
+  for (int failures = 1; aoti_torch_empty_strided(std::ssize(spec.sizes), spec.sizes.data(),
+                                                  strides.data(), code_of(spec.dtype), device_type_,
+                                                  device_index_, &handle) != AOTI_TORCH_SUCCESS;
+       ++failures) {
     // In floating point, since a size that overflows is one reason to fail.
     double bytes = size_of(spec.dtype);
     for (const int64_t size : spec.sizes) bytes *= static_cast<double>(size);
-    fail_as_repeated("allocate", {first_}, static_cast<int64_t>(std::fmin(bytes, 0x1p62)));
+    repeat("allocate", {first_}, static_cast<int64_t>(std::fmin(bytes, 0x1p62)));
+    if (failures == kMostAllocationFailures) {
+      throw std::runtime_error(
+          text("fusegrad: PyTorch cannot allocate a tensor of shape ", spec.sizes));
+    }
   }
   Tensor tensor(handle);
   if (context_.device == Device::kCpu)

@@ -9,12 +9,18 @@ MatmulSettings::Reader settings_reader = nullptr;
 
 }  // namespace
 
-void fail_as_repeated(const std::string& call, const std::vector<Tensor>& tensors, int64_t bytes) {
+void repeat(const std::string& call, const std::vector<Tensor>& tensors, int64_t bytes) {
   using torch::stable::detail::from;
   std::array stack{from(call), from(tensors), from(bytes)};
   TORCH_ERROR_CODE_CHECK(
       torch_call_dispatcher("fusegrad::_repeat_failed_call", "", stack.data(), TORCH_ABI_VERSION));
-  throw std::runtime_error(torch::stable::detail::to<std::string>(stack[0]));
+  const auto message = torch::stable::detail::to<std::string>(stack[0]);
+  if (!message.empty()) throw std::runtime_error(message);
+}
+
+void fail_as_repeated(const std::string& call, const std::vector<Tensor>& tensors) {
+  repeat(call, tensors);
+  throw std::runtime_error("fusegrad: PyTorch's " + call + " failed, but not when it was repeated");
 }
 
 void MatmulSettings::read_with(Reader reader) { settings_reader = reader; }

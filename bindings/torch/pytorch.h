@@ -15,9 +15,9 @@ using Tensor = torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
 // The stable ABI reports that a call failed, but drops the exception. So the Python layer makes
-// the call again, and this throws what it caught.
-[[noreturn]] void fail_as_repeated(const std::string& call, const std::vector<Tensor>& tensors,
-                                   int64_t bytes = 0);
+// the call again, and this throws what it caught, if anything.
+void repeat(const std::string& call, const std::vector<Tensor>& tensors, int64_t bytes = 0);
+[[noreturn]] void fail_as_repeated(const std::string& call, const std::vector<Tensor>& tensors);
 
 // Calls one of PyTorch's operators, which the Python layer must know how to repeat.
 template <class... Arguments>

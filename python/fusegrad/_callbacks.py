@@ -25,7 +25,7 @@ _caught = threading.local()
 
 
 def _repeat_failed_call(call: str, tensors: list[Tensor], size: int) -> str:
-    """Makes again a call that failed in C++, and keeps its exception. Returns the message."""
+    """Makes again a call that failed in C++, and keeps its exception. Returns any message."""
     try:
         if call == "allocate":
             tensors[0].new_empty(size, dtype=torch.uint8)
@@ -33,8 +33,8 @@ def _repeat_failed_call(call: str, tensors: list[Tensor], size: int) -> str:
             _REPEATS[call](*tensors)
     except Exception as error:
         _caught.error = error.with_traceback(None)
-        return str(error)
-    return f"fusegrad: PyTorch's {call} failed, but not when it was repeated"
+        return str(error) or repr(error)
+    return ""
 
 
 def pytorch_error_behind(error: Exception) -> Exception | None:

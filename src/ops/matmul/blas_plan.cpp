@@ -73,15 +73,10 @@ double time_of_gemms(const Plan& plan, const Machine& machine, int alignment) {
   // which takes a third of a microsecond however little it holds.
   const double processors = machine.gpu->multiprocessors;
   double arithmetic = m * n * k / machine.products_per_time;
-  const auto time_in_tiles = [&](double rows, double columns) {
-    const double tiles = batches * std::ceil(m / rows) * std::ceil(n / columns);
-    const double each = rows * columns * padded(k, 64) * processors / machine.products_per_time;
-    return std::ceil(tiles / processors) * std::max(each, 1.0 / 3);
-  };
-  if (batches > 1) arithmetic = time_in_tiles(64, 128);
-  // Without tensor cores there are small tiles too, at about half the rate.
-  if (batches > 1 && !machine.uses_tensor_cores) {
-    arithmetic = std::min(arithmetic, 2 * time_in_tiles(32, 32));
+  if (batches > 1) {
+    const double tiles = batches * padded(m, 64) / 64 * padded(n, 128) / 128;
+    const double each = 64 * 128 * padded(k, 64) * processors / machine.products_per_time;
+    arithmetic = std::ceil(tiles / processors) * std::max(each, 1.0 / 3);
   }
   // The vendor writes an outer product at under half the memory's rate.
   const double waste = plan.k.empty() ? 3 : alignment == 8 ? 1 : 2;
@@ -270,6 +265,9 @@ Plan plan_for(const Contraction& problem, const Machine& machine, const Choices&
     best_rank = rank;
     best = std::move(plan);
   }
+  const double products =
+      static_cast<double>(problem.results()) * static_cast<double>(problem.terms());
+  best.microseconds = std::max(best.microseconds, products * machine.least_product_time);
   return best;
 }
 

@@ -17,9 +17,12 @@ struct Machine {
     if (gpu == nullptr) return;
     // Those of an H100's multiprocessor.
     bytes_per_time = 22e3 * gpu->multiprocessors;
-    uses_tensor_cores = element_bytes == 2 || (dtype == DType::kFloat32 && uses_tf32);
-    const double of_tensor_cores = element_bytes == 2 ? 2.8e6 : 1.2e6;
-    products_per_time = (uses_tensor_cores ? of_tensor_cores : 0.2e6) * gpu->multiprocessors;
+    products_per_time = (element_bytes == 2         ? 2.8e6
+                         : dtype == DType::kFloat32 ? 1.2e6
+                                                    : 0.2e6) *
+                        gpu->multiprocessors;
+    if (dtype == DType::kFloat32 && !uses_tf32)
+      least_product_time = 1 / (0.2e6 * gpu->multiprocessors);
     launch_time = 3;
   }
 
@@ -42,9 +45,11 @@ struct Machine {
   int element_bytes;
   // A CPU that has no instructions to multiply this 16-bit dtype.
   bool lacks_multiply;
-  bool uses_tensor_cores = false;
   double bytes_per_time = 10e3;
   double products_per_time = 50e3;
+  // Of one multiplication in float32 without TF32. It bounds all ways to call BLAS alike, so the
+  // choice among them is made at TF32's rate.
+  double least_product_time = 0;
   double launch_time = 1;
 };
 
