@@ -19,6 +19,13 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
+find_program(FUSEGRAD_CCACHE ccache)
+foreach(language CXX CUDA)
+  if(FUSEGRAD_CCACHE AND NOT DEFINED CMAKE_${language}_COMPILER_LAUNCHER)
+    set(CMAKE_${language}_COMPILER_LAUNCHER ${FUSEGRAD_CCACHE})
+  endif()
+endforeach()
+
 if(FUSEGRAD_TORCH)
   include(cmake/PyTorch.cmake)
 endif()

@@ -1,87 +1,14 @@
-set(host_sources
-  core/choices.cpp
-  core/copy.cpp
-  core/cpu.cpp
-  core/info.cpp
-  core/layout.cpp
-  core/overlap.cpp
-  core/staging.cpp
-  core/sum.cpp
-  core/tensor.cpp
-  core/workspace.cpp
-  ops/add_norm/op.cpp
-  ops/dropout_mask/op.cpp
-  ops/embedding/call.cpp
-  ops/embedding/cpu.cpp
-  ops/embedding/op.cpp
-  ops/embedding/plan.cpp
-  ops/embedding_dot/op.cpp
-  ops/layer_norm/op.cpp
-  ops/matmul/blas.cpp
-  ops/matmul/blas_plan.cpp
-  ops/matmul/call.cpp
-  ops/matmul/direct/plan.cpp
-  ops/matmul/direct/run.cpp
-  ops/matmul/estimate.cpp
-  ops/matmul/op.cpp
-  ops/matmul/pieces.cpp
-  ops/matmul/plan.cpp
-  ops/matmul/product.cpp
-  ops/matmul/sum_rows.cpp
-  ops/matmul/tiled/plan.cpp
-  ops/matmul/tiled/run.cpp
-  ops/matmul/vector.cpp
-  ops/matmul/widened.cpp
-  ops/norm_multiply_dropout/op.cpp
-  ops/sampled_softmax/op.cpp
-  ops/slices/cpu.cpp
-  ops/slices/op.cpp
-  ops/var_mean/arrangement.cpp
-  ops/var_mean/columns.cpp
-  ops/var_mean/op.cpp
-  row/call.cpp
-  row/cpu/driver.cpp
-  row/cpu/planner.cpp
-  row/cuda/planner.cpp
-  row/plan_text.cpp
-  row/spec.cpp)
-# Compiled once per instruction set.
-set(simd_sources
-  ops/add_norm/kernels.cpp
-  ops/embedding/kernels.cpp
-  ops/layer_norm/kernels.cpp
-  ops/matmul/sum_rows_simd.cpp
-  ops/matmul/vector_simd.cpp
-  ops/matmul/widened_simd.cpp
-  ops/norm_multiply_dropout/kernels.cpp
-  ops/var_mean/kernels.cpp
-  row/cpu/mask.cpp)
-# Compiled by nvcc or, for the tests, as C++ on the emulator.
-set(kernel_sources
-  core/cuda/copy.cu
-  core/cuda/sum.cu
-  ops/add_norm/kernels.cu
-  ops/embedding/dot.cu
-  ops/embedding/lookup.cu
-  ops/embedding/private.cu
-  ops/embedding/runs.cu
-  ops/embedding/sort.cu
-  ops/layer_norm/kernels.cu
-  ops/matmul/direct/dots.cu
-  ops/matmul/direct/outer.cu
-  ops/matmul/direct/rows.cu
-  ops/norm_multiply_dropout/concat_kernels.cu
-  ops/norm_multiply_dropout/kernels.cu
-  ops/sampled_softmax/attend.cu
-  ops/sampled_softmax/softmax.cu
-  ops/slices/kernels.cu
-  ops/var_mean/columns.cu
-  ops/var_mean/kernels.cu
-  row/cuda/driver.cu)
+# A source's name says how it is compiled.
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS *.cpp)
+# Once per instruction set.
+file(GLOB_RECURSE simd_sources CONFIGURE_DEPENDS kernels.cpp *_simd.cpp)
+list(REMOVE_ITEM host_sources ${simd_sources})
+# By nvcc or, for the tests, as C++ on the emulator.
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS *.cu)
+list(FILTER kernel_sources EXCLUDE REGEX "/core/cuda/runtime.cu$")
 # The same, but for sm_90a whatever the build's architectures: no other chip launches them.
-set(hopper_sources
-  ops/matmul/tiled/backward.cu
-  ops/matmul/tiled/reduce.cu)
+file(GLOB_RECURSE hopper_sources CONFIGURE_DEPENDS *_sm90.cu)
+list(REMOVE_ITEM kernel_sources ${hopper_sources})
 
 # What everything that sees the private headers is compiled with.
 add_library(fusegrad_internals INTERFACE)

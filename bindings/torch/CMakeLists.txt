@@ -1,18 +1,5 @@
-add_library(fusegrad_torch MODULE
-  add_norm.cpp
-  call.cpp
-  dropout_mask.cpp
-  embedding.cpp
-  embedding_dot.cpp
-  exports.cpp
-  gemm.cpp
-  layer_norm.cpp
-  matmul.cpp
-  norm_multiply_dropout.cpp
-  pytorch.cpp
-  sampled_softmax.cpp
-  slices.cpp
-  var_mean.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+add_library(fusegrad_torch MODULE ${sources})
 target_include_directories(fusegrad_torch SYSTEM PRIVATE ${FUSEGRAD_TORCH_ROOT}/include)
 target_compile_definitions(fusegrad_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 # PyTorch loads its libraries privately, so this one must name the one whose functions it calls.

@@ -15,7 +15,7 @@ NormKind kind_for(bool rms) { return rms ? NormKind::kRms : NormKind::kLayer; }
 Five run_forward(bool in_place, const Tensor& x, const Tensor& residual,
                  const OptionalTensor& weight, const OptionalTensor& bias, double eps,
                  double dropout_ratio, const OptionalTensor& seed, bool rms) {
-  Call call("add_norm", x);
+  TorchCall call("add_norm", x);
   const auto overwritten =
       in_place ? std::optional(call.output_into("residual", residual)) : std::nullopt;
   const AddNorm op{call.view("x", x),
@@ -52,7 +52,7 @@ Four add_norm_backward(const Tensor& d_y, const OptionalTensor& d_total, const T
                        const OptionalTensor& weight, const OptionalTensor& bias, const Tensor& mean,
                        const Tensor& var, const Tensor& mask, double eps, double dropout_ratio,
                        bool rms, int64_t wanted, bool parameter_dtypes) {
-  const Call call("add_norm", d_y);
+  const TorchCall call("add_norm", d_y);
   const AddNormBackward op{call.view("d_y", d_y),
                            call.view("d_total", d_total),
                            call.view("total", total),

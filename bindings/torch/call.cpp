@@ -101,7 +101,7 @@ void ask_for_huge_pages([[maybe_unused]] const Tensor& tensor, [[maybe_unused]] 
 
 }  // namespace
 
-Call::Call(const char* op, const Tensor& first)
+TorchCall::TorchCall(const char* op, const Tensor& first)
     : check_{op},
       first_(first),
       device_type_(device_type_of(first)),
@@ -123,7 +123,7 @@ Call::Call(const char* op, const Tensor& first)
   };
 }
 
-TensorView Call::layout_of(const char* name, const Tensor& tensor) const {
+TensorView TorchCall::layout_of(const char* name, const Tensor& tensor) const {
   const int32_t type = device_type_of(tensor);
   const int32_t index = tensor.get_device_index();
   if (type != device_type_ || (context_.device == Device::kCuda && index != device_index_)) {
@@ -147,7 +147,7 @@ TensorView Call::layout_of(const char* name, const Tensor& tensor) const {
   return layout;
 }
 
-TensorView Call::view(const char* name, const Tensor& tensor) const {
+TensorView TorchCall::view(const char* name, const Tensor& tensor) const {
   TensorView result = layout_of(name, tensor);
   result.data = tensor.const_data_ptr();
   if (context_.device == Device::kCpu && result.numel() > 0 &&
@@ -158,17 +158,17 @@ TensorView Call::view(const char* name, const Tensor& tensor) const {
 }
 
 // A checkpoint that is mapped into memory may start a tensor at any byte.
-const void* Call::aligned_copy(const TensorView& view) const {
+const void* TorchCall::aligned_copy(const TensorView& view) const {
   const int64_t span = span_of(view);
   void* data = aligned_copies_.emplace_back(empty({view.dtype, {span}})).mutable_data_ptr();
   return std::memcpy(data, view.data, span * size_of(view.dtype));
 }
 
-OptionalView Call::view(const char* name, const OptionalTensor& tensor) const {
+OptionalView TorchCall::view(const char* name, const OptionalTensor& tensor) const {
   return tensor && tensor->defined() ? OptionalView(view(name, *tensor)) : std::nullopt;
 }
 
-Tensor Call::borrow(const TensorView& view) const {
+Tensor TorchCall::borrow(const TensorView& view) const {
   AtenTensorHandle handle = nullptr;
   if (aoti_torch_create_tensor_from_blob(const_cast<void*>(view.data), std::ssize(view.sizes),
                                          view.sizes.data(), view.strides.data(), 0,
@@ -179,11 +179,11 @@ Tensor Call::borrow(const TensorView& view) const {
   return Tensor(handle);
 }
 
-Tensor Call::empty(const TensorSpec& spec) const {
+Tensor TorchCall::empty(const TensorSpec& spec) const {
   return empty(spec, contiguous_strides(spec.sizes));
 }
 
-Tensor Call::empty(const TensorSpec& spec, const Dims& strides) const {
+Tensor TorchCall::empty(const TensorSpec& spec, const Dims& strides) const {
   AtenTensorHandle handle = nullptr;
   // Memory may have been freed by the time of the repeat, and the allocation is then tried again.
   for (int failures = 1; aoti_torch_empty_strided(std::ssize(spec.sizes), spec.sizes.data(),
@@ -205,39 +205,39 @@ Tensor Call::empty(const TensorSpec& spec, const Dims& strides) const {
   return tensor;
 }
 
-Output Call::output(const TensorSpec& spec) const {
+Output TorchCall::output(const TensorSpec& spec) const {
   return output(spec, contiguous_strides(spec.sizes));
 }
 
-Output Call::output(const TensorSpec& spec, Dims strides) const {
+Output TorchCall::output(const TensorSpec& spec, Dims strides) const {
   const Tensor tensor = empty(spec, strides);
   return {tensor, {tensor.mutable_data_ptr(), spec, std::move(strides)}};
 }
 
-Output Call::output_into(const char* name, const Tensor& tensor) const {
+Output TorchCall::output_into(const char* name, const Tensor& tensor) const {
   const TensorView layout = layout_of(name, tensor);
   return {tensor, {tensor.mutable_data_ptr(), layout, layout.strides}};
 }
 
-OptionalResult Call::output_if(bool wanted, const TensorSpec& spec) const {
+OptionalResult TorchCall::output_if(bool wanted, const TensorSpec& spec) const {
   if (!wanted) return {empty({spec.dtype, {0}}), std::nullopt};
   Output result = output(spec);
   return {std::move(result.tensor), std::move(result.view)};
 }
 
-OptionalResult Call::parameter_gradient(bool wanted, const OptionalView& parameter, DType like,
-                                        bool own_dtype) const {
+OptionalResult TorchCall::parameter_gradient(bool wanted, const OptionalView& parameter, DType like,
+                                             bool own_dtype) const {
   if (!parameter) return output_if(false, {accumulation_dtype(like), {}});
   return output_if(wanted,
                    {own_dtype ? parameter->dtype : accumulation_dtype(like), parameter->sizes});
 }
 
-Seed Call::seed(const OptionalTensor& given, double dropout_ratio) {
+Seed TorchCall::seed(const OptionalTensor& given, double dropout_ratio) {
   if (given && given->defined()) {
     check_(given->numel() == 1, "seed must have one element, but has ", given->numel());
     check_.dtype("seed", {dtype_of(check_, "seed", *given)}, DType::kInt64, DType::kInt64);
     if (given->is_cpu()) {
-      const Call on_cpu(check_.op, *given);
+      const TorchCall on_cpu(check_.op, *given);
       return {.value = *static_cast<const int64_t*>(on_cpu.view("seed", *given).data)};
     }
     return {.pointer = static_cast<const int64_t*>(view("seed", *given).data)};

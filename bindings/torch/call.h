@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "errors.h"
 #include "fusegrad/context.h"
 #include "fusegrad/norm.h"
 #include "fusegrad/tensor.h"
@@ -30,11 +31,11 @@ struct OptionalResult {
 
 // One operator call: on the device of its first argument, and on that device's current stream.
 // That argument must outlive it.
-class Call {
+class TorchCall {
  public:
-  Call(const char* op, const Tensor& first);
-  Call(const Call&) = delete;
-  Call& operator=(const Call&) = delete;
+  TorchCall(const char* op, const Tensor& first);
+  TorchCall(const TorchCall&) = delete;
+  TorchCall& operator=(const TorchCall&) = delete;
 
   [[nodiscard]] const Check& check() const { return check_; }
   [[nodiscard]] const Context& context() const { return context_; }
@@ -80,10 +81,11 @@ inline bool wants(int64_t wanted, int index) { return (wanted >> index & 1) != 0
 }  // namespace fusegrad::bindings
 
 // Registers `function` as the CPU and, if they are built, CUDA kernel of fusegrad::`function`.
-#define FUSEGRAD_REGISTER(function)                                            \
-  STABLE_TORCH_LIBRARY_IMPL(fusegrad, CPU, library) {                          \
-    library.impl(#function, TORCH_BOX(&(function)));                           \
-  }                                                                            \
-  STABLE_TORCH_LIBRARY_IMPL(fusegrad, CUDA, library) {                         \
-    if (fusegrad::kCudaBuilt) library.impl(#function, TORCH_BOX(&(function))); \
+#define FUSEGRAD_REGISTER(function)                                             \
+  STABLE_TORCH_LIBRARY_IMPL(fusegrad, CPU, library) {                           \
+    library.impl(#function, &noting_argument_errors<TORCH_BOX(&(function))>);   \
+  }                                                                             \
+  STABLE_TORCH_LIBRARY_IMPL(fusegrad, CUDA, library) {                          \
+    if (fusegrad::kCudaBuilt)                                                   \
+      library.impl(#function, &noting_argument_errors<TORCH_BOX(&(function))>); \
   }

@@ -6,7 +6,7 @@ namespace fusegrad::bindings {
 namespace {
 
 Tensor dropout_mask(const Tensor& seed, int64_t rows, int64_t width, double dropout_ratio) {
-  Call call("dropout_mask", seed);
+  TorchCall call("dropout_mask", seed);
   const Output mask = call.output(dropout_mask_spec(rows, width, dropout_ratio));
   fusegrad::dropout_mask(call.context(), rows, width, dropout_ratio, call.seed(seed, dropout_ratio),
                          mask.view);

@@ -7,7 +7,7 @@ namespace {
 
 Tensor embedding_forward(const Tensor& weight, const Tensor& indices, int64_t padding_idx,
                          bool /*scale_grad_by_freq*/, bool /*sparse*/) {
-  const Call call("embedding", weight);
+  const TorchCall call("embedding", weight);
   const Embedding op{call.view("weight", weight), call.view("indices", indices)};
   const TensorSpec spec = infer(op);
   call.check().padding_idx(padding_idx, op.weight.sizes[0]);
@@ -18,7 +18,7 @@ Tensor embedding_forward(const Tensor& weight, const Tensor& indices, int64_t pa
 
 Tensor embedding_dense_backward(const Tensor& grad, const Tensor& indices, int64_t num_weights,
                                 int64_t padding_idx, bool scale_grad_by_freq) {
-  const Call call("embedding_dense_backward", grad);
+  const TorchCall call("embedding_dense_backward", grad);
   const EmbeddingDenseBackward op{call.view("grad", grad), call.view("indices", indices),
                                   num_weights, padding_idx, scale_grad_by_freq};
   const Output d_weight = call.output(infer(op));

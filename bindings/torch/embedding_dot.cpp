@@ -7,7 +7,7 @@
 namespace fusegrad::bindings {
 namespace {
 
-EmbeddingDot describe(const Call& call, const Tensor& queries, const Tensor& weight,
+EmbeddingDot describe(const TorchCall& call, const Tensor& queries, const Tensor& weight,
                       const Tensor& indices, bool normalize, double eps, int64_t padding_idx) {
   return {call.view("queries", queries),
           call.view("weight", weight),
@@ -20,7 +20,7 @@ EmbeddingDot describe(const Call& call, const Tensor& queries, const Tensor& wei
 std::tuple<Tensor, Tensor> embedding_dot_forward(const Tensor& queries, const Tensor& weight,
                                                  const Tensor& indices, bool normalize, double eps,
                                                  int64_t padding_idx, bool wide) {
-  const Call call("embedding_dot", queries);
+  const TorchCall call("embedding_dot", queries);
   EmbeddingDot op = describe(call, queries, weight, indices, normalize, eps, padding_idx);
   op.wide = wide;
   const auto specs = infer(op);
@@ -34,7 +34,7 @@ std::tuple<Tensor, Tensor> embedding_dot_backward(const Tensor& d_out, const Ten
                                                   const Tensor& weight, const Tensor& indices,
                                                   const Tensor& scales, bool normalize, double eps,
                                                   int64_t padding_idx, int64_t wanted) {
-  const Call call("embedding_dot", queries);
+  const TorchCall call("embedding_dot", queries);
   const EmbeddingDot op = describe(call, queries, weight, indices, normalize, eps, padding_idx);
   const auto d_queries = call.output_if(wants(wanted, 0), op.queries);
   const auto d_weight = call.output_if(wants(wanted, 1), op.weight);

@@ -3,9 +3,11 @@
 #include <exception>
 #include <sstream>
 #include <string>
+#include <utility>
 
 #include "core/check.h"
 #include "core/choices.h"
+#include "errors.h"
 #include "fusegrad/info.h"
 #include "gemm.h"
 #include "ops/matmul/estimate.h"
@@ -54,6 +56,10 @@ FUSEGRAD_EXPORT const char* fusegrad_build_info() {
 }
 
 FUSEGRAD_EXPORT const char* fusegrad_cuda_obstacle() { return answer(fusegrad::cuda_obstacle); }
+
+FUSEGRAD_EXPORT const char* fusegrad_take_argument_error() {
+  return answer([] { return std::exchange(fusegrad::bindings::latest_argument_error, {}); });
+}
 
 FUSEGRAD_EXPORT const char* fusegrad_prefer_plan(const char* words) {
   return answer([&] {

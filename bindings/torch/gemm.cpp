@@ -6,7 +6,7 @@
 namespace fusegrad::bindings {
 namespace {
 
-void multiply(const Call& call, const GemmCall& gemm) {
+void multiply(const TorchCall& call, const GemmCall& gemm) {
   const bool is_batch = gemm.batches > 1;
   std::vector<Tensor> resolved;
   const auto tensor_of = [&](const GemmCall::Matrices& each, int64_t rows, int64_t columns) {
@@ -59,7 +59,7 @@ Context for_products(Context context, DType dtype) {
   return context;
 }
 
-Gemm pytorch_gemm(const Call& call) {
+Gemm pytorch_gemm(const TorchCall& call) {
   return [&call](const GemmCall& gemm) { multiply(call, gemm); };
 }
 

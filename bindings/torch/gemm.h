@@ -10,7 +10,7 @@ namespace fusegrad::bindings {
 Context for_products(Context context, DType dtype);
 
 // `call` must outlive it.
-Gemm pytorch_gemm(const Call& call);
+Gemm pytorch_gemm(const TorchCall& call);
 
 // A copy.
 Tensor conjugate_of(const Tensor& tensor);

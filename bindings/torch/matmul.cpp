@@ -18,7 +18,7 @@ struct GradientOptions {
   // It is float32, if its operand has 16 bits.
   int64_t wide;
 
-  [[nodiscard]] OptionalResult output(const Call& call, TensorSpec spec, int index) const {
+  [[nodiscard]] OptionalResult output(const TorchCall& call, TensorSpec spec, int index) const {
     if (wants(wide, index) && size_of(spec.dtype) == 2) spec.dtype = DType::kFloat32;
     const bool exchanges = wants(transposed, index) && spec.sizes.size() > 1;
     if (!wants(wanted, index) || !exchanges) return call.output_if(wants(wanted, index), spec);
@@ -32,14 +32,14 @@ struct GradientOptions {
 };
 
 template <class Op>
-Tensor run_forward(const Call& call, const Op& op) {
+Tensor run_forward(const TorchCall& call, const Op& op) {
   const Output out = call.output(infer(op));
   forward(for_products(call.context(), out.view.dtype), pytorch_gemm(call), op, out.view);
   return out.tensor;
 }
 
 Tensor matmul_forward(const Tensor& a, const Tensor& b, int64_t conjugated) {
-  const Call call("matmul", a);
+  const TorchCall call("matmul", a);
   return run_forward(call, Matmul{{call.view("a", a), wants(conjugated, 0)},
                                   {call.view("b", b), wants(conjugated, 1)}});
 }
@@ -47,7 +47,7 @@ Tensor matmul_forward(const Tensor& a, const Tensor& b, int64_t conjugated) {
 std::tuple<Tensor, Tensor> matmul_backward(const Tensor& grad, const Tensor& a, const Tensor& b,
                                            int64_t wanted, int64_t transposed, int64_t conjugated,
                                            int64_t wide) {
-  const Call call("matmul", a);
+  const TorchCall call("matmul", a);
   const Matmul op{{call.view("a", a), wants(conjugated, 1)},
                   {call.view("b", b), wants(conjugated, 2)}};
   const GradientOptions options{wanted, transposed, wide};
@@ -60,7 +60,7 @@ std::tuple<Tensor, Tensor> matmul_backward(const Tensor& grad, const Tensor& a, 
 
 Tensor linear_forward(const Tensor& input, const Tensor& weight, const OptionalTensor& bias,
                       int64_t conjugated) {
-  const Call call("linear", input);
+  const TorchCall call("linear", input);
   const OptionalTensor shift = bias && wants(conjugated, 2) ? conjugate_of(*bias) : bias;
   const Linear op{{call.view("input", input), wants(conjugated, 0)},
                   {call.view("weight", weight), wants(conjugated, 1)},
@@ -72,7 +72,7 @@ std::tuple<Tensor, Tensor, Tensor> linear_backward(const Tensor& grad, const Ten
                                                    const Tensor& weight, int64_t wanted,
                                                    int64_t transposed, int64_t conjugated,
                                                    int64_t wide) {
-  const Call call("linear", input);
+  const TorchCall call("linear", input);
   const Linear op{{call.view("input", input), wants(conjugated, 1)},
                   {call.view("weight", weight), wants(conjugated, 2)}};
   const TensorSpec out = infer(op);

@@ -11,14 +11,14 @@ namespace {
 using Name = std::optional<std::string>;
 using Results = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-Activation activation(const Call& call, const char* argument, const Name& name) {
+Activation activation(const TorchCall& call, const char* argument, const Name& name) {
   if (!name) return Activation::kNone;
   call.check()(*name == "silu" || *name == "sigmoid", argument,
                " must be None, 'silu' or 'sigmoid', but is '", *name, "'");
   return *name == "silu" ? Activation::kSilu : Activation::kSigmoid;
 }
 
-NormMultiplyDropout describe(const Call& call, const Tensor& x, const Tensor& u,
+NormMultiplyDropout describe(const TorchCall& call, const Tensor& x, const Tensor& u,
                              const OptionalTensor& weight, const OptionalTensor& bias, double eps,
                              double dropout_ratio, const Name& u_activation, int64_t groups,
                              bool concat_u, const Name& concat_u_activation, bool concat_x) {
@@ -40,7 +40,7 @@ Results norm_multiply_dropout_forward(const Tensor& x, const Tensor& u,
                                       double eps, double dropout_ratio, const OptionalTensor& seed,
                                       const Name& u_activation, int64_t groups, bool concat_u,
                                       const Name& concat_u_activation, bool concat_x) {
-  Call call("norm_multiply_dropout", x);
+  TorchCall call("norm_multiply_dropout", x);
   const auto op = describe(call, x, u, weight, bias, eps, dropout_ratio, u_activation, groups,
                            concat_u, concat_u_activation, concat_x);
   const auto specs = infer(op);
@@ -60,7 +60,7 @@ Results norm_multiply_dropout_backward(const Tensor& d_out, const Tensor& x, con
                                        int64_t groups, bool concat_u,
                                        const Name& concat_u_activation, bool concat_x,
                                        int64_t wanted, bool parameter_dtypes) {
-  const Call call("norm_multiply_dropout", x);
+  const TorchCall call("norm_multiply_dropout", x);
   const auto op = describe(call, x, u, weight, bias, eps, dropout_ratio, u_activation, groups,
                            concat_u, concat_u_activation, concat_x);
   const auto d_x = call.output_if(wants(wanted, 0), op.x);

@@ -11,7 +11,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> sampled_softmax_forward(
     const Tensor& queries, const Tensor& weight, const Tensor& positives, const Tensor& negatives,
     const OptionalTensor& weights, double temperature, bool normalize, int64_t padding_idx,
     bool differentiates_queries, double eps) {
-  const Call call("sampled_softmax_loss", queries);
+  const TorchCall call("sampled_softmax_loss", queries);
   const SampledSoftmax op{call.view("queries", queries),
                           call.view("weight", weight),
                           call.view("positives", positives),
@@ -39,7 +39,7 @@ std::tuple<Tensor, Tensor> sampled_softmax_backward(const Tensor& d_loss, const 
                                                     const Tensor& query_slopes, bool normalize,
                                                     int64_t padding_idx, int64_t wanted,
                                                     double eps) {
-  const Call call("sampled_softmax_loss", queries);
+  const TorchCall call("sampled_softmax_loss", queries);
   const SampledSoftmax op{.queries = call.view("queries", queries),
                           .weight = call.view("weight", weight),
                           .normalize = normalize,

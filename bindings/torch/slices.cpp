@@ -13,7 +13,7 @@ using Bound = std::optional<int64_t>;
 
 Tensor slice_backward(const Tensor& grad, const Dims& input_sizes, int64_t dim, Bound start,
                       Bound end, int64_t step) {
-  const Call call("slice_backward", grad);
+  const TorchCall call("slice_backward", grad);
   const TensorView view = call.view("grad", grad);
   const Slice op{{view.dtype, input_sizes}, dim, {start, end, step}};
   call.check().matches("grad", view, infer(op));
@@ -24,7 +24,7 @@ Tensor slice_backward(const Tensor& grad, const Dims& input_sizes, int64_t dim, 
 
 void slice_backward_out(const Tensor& grad, const Dims& input_sizes, int64_t dim, Bound start,
                         Bound end, int64_t step, const Tensor& out) {
-  const Call call("slice_backward", grad);
+  const TorchCall call("slice_backward", grad);
   const Output d_input = call.output_into("out", out);
   const TensorView view = call.view("grad", grad);
   backward(call.context(), Slice{{view.dtype, input_sizes}, dim, {start, end, step}}, view,
@@ -39,7 +39,7 @@ Tensor slices_backward(const std::vector<Tensor>& grads, const Dims& input_sizes
   check(starts.size() == count && ends.size() == count && steps.size() == count,
         "each list of bounds must have as many entries as grads, ", count, ", but they have ",
         Dims{std::ssize(starts), std::ssize(ends), std::ssize(steps)});
-  const Call call(check.op, grads[0]);
+  const TorchCall call(check.op, grads[0]);
   Slices op{{call.view("grad 0", grads[0]).dtype, input_sizes}, dim};
   std::vector<OptionalView> views;
   for (size_t i = 0; i < count; ++i) {

@@ -11,7 +11,7 @@ namespace {
 
 std::tuple<Tensor, Tensor> var_mean_forward(const Tensor& input, const Dims& dims,
                                             double correction, bool keepdim) {
-  const Call call("var_mean", input);
+  const TorchCall call("var_mean", input);
   const VarMean op{call.view("input", input), dims, correction, keepdim};
   const auto specs = infer(op);
   const Output var = call.output(specs.var);
@@ -23,7 +23,7 @@ std::tuple<Tensor, Tensor> var_mean_forward(const Tensor& input, const Dims& dim
 Tensor var_mean_backward(const Tensor& input, const OptionalTensor& d_var,
                          const OptionalTensor& d_mean, const Dims& dims, double correction,
                          bool keepdim) {
-  const Call call("var_mean", input);
+  const TorchCall call("var_mean", input);
   const VarMean op{call.view("input", input), dims, correction, keepdim};
   // With the input's order of strides, both are walked in step.
   const Output d_input = call.output_into("d_input", torch::stable::empty_like(input));

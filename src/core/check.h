@@ -30,6 +30,11 @@ std::string text(const Parts&... parts) {
   return out.str();
 }
 
+// A bad argument that is a position which does not exist, such as a dimension or a row.
+struct IndexError : std::invalid_argument {
+  using std::invalid_argument::invalid_argument;
+};
+
 struct Check {
   const char* op;
 
@@ -43,6 +48,16 @@ struct Check {
     if (!holds) [[unlikely]] {
       fail(message...);
     }
+  }
+
+  template <class... Parts>
+  [[noreturn]] void fail_as_index(const Parts&... message) const {
+    throw IndexError(text(op, ": ", message...));
+  }
+
+  void dim(int64_t value, int64_t rank) const {
+    if (-rank <= value && value < rank) return;
+    fail_as_index("dim must be in [", -rank, ", ", rank - 1, "], but is ", value);
   }
 
   void floating(const char* name, const TensorSpec& tensor) const {

@@ -16,8 +16,8 @@ constexpr int kWidestAccessBytes = 16;
 
 }  // namespace
 
-Call::Call(Check check, const Context& context, const TensorSpec& like, size_t row_dims, double eps,
-           NormKind kind, int64_t groups)
+NormCall::NormCall(Check check, const Context& context, const TensorSpec& like, size_t row_dims,
+                   double eps, NormKind kind, int64_t groups)
     : context_(context), staging_(check, context), row_dims_(row_dims) {
   const std::span sizes(like.sizes);
   norm_.rows = product(sizes.first(row_dims));
@@ -30,11 +30,11 @@ Call::Call(Check check, const Context& context, const TensorSpec& like, size_t r
   while (norm_.width % problem_.widest_access != 0) problem_.widest_access /= 2;
 }
 
-int64_t Call::columns_of(const TensorView& view) const {
+int64_t NormCall::columns_of(const TensorView& view) const {
   return product(std::span(view.sizes).subspan(row_dims_));
 }
 
-std::optional<int64_t> Call::row_stride(const TensorView& view) const {
+std::optional<int64_t> NormCall::row_stride(const TensorView& view) const {
   const std::span sizes(view.sizes);
   const std::span strides(view.strides);
   if (view.numel() == 0) return 0;
@@ -44,7 +44,7 @@ std::optional<int64_t> Call::row_stride(const TensorView& view) const {
   return flat_stride(sizes.first(row_dims_), strides.first(row_dims_), 0);
 }
 
-WideRows Call::narrow_access_to_fit(const void* data, int64_t stride, DType dtype) {
+WideRows NormCall::narrow_access_to_fit(const void* data, int64_t stride, DType dtype) {
   const auto bits = reinterpret_cast<int64_t>(data) | stride * size_of(dtype);
   int& access = problem_.widest_access;
   while (bits % std::min(access * size_of(dtype), kWidestAccessBytes) != 0) access /= 2;
@@ -56,7 +56,7 @@ WideRows Call::narrow_access_to_fit(const void* data, int64_t stride, DType dtyp
   return {const_cast<void*>(data), stride};
 }
 
-WideRows Call::read_rows(const char* name, const TensorView& view) {
+WideRows NormCall::read_rows(const char* name, const TensorView& view) {
   if (const auto stride = row_stride(view)) {
     return narrow_access_to_fit(staging_.read(name, view, true, Staging::Use::kReadInStep), *stride,
                                 view.dtype);
@@ -70,14 +70,14 @@ WideRows Call::read_rows(const char* name, const TensorView& view) {
                               view.dtype);
 }
 
-WideRows Call::write_rows(const char* name, const OutputView& view) {
+WideRows NormCall::write_rows(const char* name, const OutputView& view) {
   const auto stride = row_stride(view);
   const void* data = staging_.write(name, view, stride.has_value());
   return narrow_access_to_fit(data, stride && data == view.data ? *stride : columns_of(view),
                               view.dtype);
 }
 
-Parameter Call::read_parameter(const char* name, const TensorView& view) {
+Parameter NormCall::read_parameter(const char* name, const TensorView& view) {
   const void* data = nullptr;
   if (view.numel() == norm_.columns()) {
     // Copying a misaligned parameter is cheaper than narrowing every access to the rows.
@@ -90,36 +90,36 @@ Parameter Call::read_parameter(const char* name, const TensorView& view) {
   return {const_cast<void*>(data), size_of(view.dtype)};
 }
 
-void Call::read_parameters(const OptionalView& weight, const OptionalView& bias,
-                           double weight_offset) {
+void NormCall::read_parameters(const OptionalView& weight, const OptionalView& bias,
+                               double weight_offset) {
   if (weight) norm_.weight = read_parameter("weight", *weight);
   if (weight) norm_.weight_offset = weight_offset;
   if (bias) norm_.bias = read_parameter("bias", *bias);
 }
 
-void Call::read_statistics(const TensorView& mean, const TensorView& var) {
+void NormCall::read_statistics(const TensorView& mean, const TensorView& var) {
   if (norm_.centered) norm_.mean = const_cast<void*>(staging_.read_contiguous("mean", mean));
   norm_.variance = const_cast<void*>(staging_.read_contiguous("var", var));
 }
 
-void Call::read_mask(const TensorView& mask, double ratio, int parts) {
+void NormCall::read_mask(const TensorView& mask, double ratio, int parts) {
   void* data = const_cast<void*>(staging_.read_contiguous("mask", mask));
   norm_.dropout = make_dropout(ratio, {}, ratio == 0 ? nullptr : data, norm_.columns(), parts);
   problem_.dropout = norm_.dropout.mask != nullptr;
 }
 
-void Call::write_statistics(const OutputView& mean, const OutputView& var) {
+void NormCall::write_statistics(const OutputView& mean, const OutputView& var) {
   if (norm_.centered) norm_.mean = staging_.write_contiguous("mean", mean);
   norm_.variance = staging_.write_contiguous("var", var);
 }
 
-void Call::write_mask(const OutputView& mask, double ratio, Seed seed, int parts) {
+void NormCall::write_mask(const OutputView& mask, double ratio, Seed seed, int parts) {
   void* data = staging_.write_contiguous("mask", mask);
   norm_.dropout = make_dropout(ratio, seed, data, norm_.columns(), parts);
   problem_.dropout = norm_.dropout.mask != nullptr;
 }
 
-void Call::write_parameter_gradients(const ParameterGradients& gradients) {
+void NormCall::write_parameter_gradients(const ParameterGradients& gradients) {
   if (const auto& view = gradients.d_weight) {
     d_weight_ = {staging_.write_contiguous("d_weight", *view), &*view};
   }
@@ -128,21 +128,21 @@ void Call::write_parameter_gradients(const ParameterGradients& gradients) {
   }
 }
 
-Rows Call::part(Rows rows, int index) const {
+Rows NormCall::part(Rows rows, int index) const {
   if (norm_.rows == 0) return rows;
   return {static_cast<char*>(rows.data) + index * norm_.columns() * size_of(problem_.dtype),
           rows.stride, true};
 }
 
 template <class Plan>
-void Call::report(const Plan& plan) const {
+void NormCall::report(const Plan& plan) const {
   if (!debugging_plans()) return;
   staging_.report(text(problem_.backward ? "backward " : "forward ", problem_.dtype, ' ',
                        Dims{norm_.rows, norm_.groups, norm_.width}),
                   describe(plan));
 }
 
-void Call::run_on_cpu(const void* program, cpu::Kernel (*kernel)(Isa, DType)) {
+void NormCall::run_on_cpu(const void* program, cpu::Kernel (*kernel)(Isa, DType)) {
   CpuPlan plan = plan_for_cpu(problem_, best_isa(), preferences_in(choices()));
   report(plan);
   allocate_partials(plan.grid, plan.storage == Storage::kSplit, sizeof(double));
@@ -150,7 +150,7 @@ void Call::run_on_cpu(const void* program, cpu::Kernel (*kernel)(Isa, DType)) {
   finish(plan.grid);
 }
 
-void Call::rotate_parameters() {
+void NormCall::rotate_parameters() {
   if constexpr (kCudaBuilt) {
     const int64_t length = kPackSize * rotated_length(norm_.width);
     const int64_t weight_bytes = length * norm_.weight.element_bytes;
@@ -163,8 +163,8 @@ void Call::rotate_parameters() {
   }
 }
 
-void Call::run_on_gpu([[maybe_unused]] const void* program,
-                      [[maybe_unused]] std::span<const GpuKernel> kernels) {
+void NormCall::run_on_gpu([[maybe_unused]] const void* program,
+                          [[maybe_unused]] std::span<const GpuKernel> kernels) {
   if constexpr (kCudaBuilt) {
     GpuPlan plan =
         plan_for_gpu(problem_, kernels, cuda::profile(context_), preferences_in(choices()));
@@ -181,12 +181,12 @@ void Call::run_on_gpu([[maybe_unused]] const void* program,
   }
 }
 
-bool Call::is_its_own_partial(const ParameterGradient& gradient, const Grid& grid) const {
+bool NormCall::is_its_own_partial(const ParameterGradient& gradient, const Grid& grid) const {
   return context_.device == Device::kCuda && grid.row_blocks == 1 && gradient.view != nullptr &&
          gradient.view->numel() == norm_.columns();
 }
 
-void Call::allocate_partials(Grid& grid, bool split, int sum_bytes) {
+void NormCall::allocate_partials(Grid& grid, bool split, int sum_bytes) {
   if (split) {
     constexpr int64_t kMostSums = sizeof(Moments<float>) / sizeof(float);
     grid.tile_sums =
@@ -205,7 +205,7 @@ void Call::allocate_partials(Grid& grid, bool split, int sum_bytes) {
   grid.bias_partials = bias_bytes > 0 ? partials + weight_bytes : d_bias_.data;
 }
 
-void Call::finish(const Grid& grid) {
+void NormCall::finish(const Grid& grid) {
   const int64_t columns = norm_.columns();
   const DType wide = accumulation_dtype(problem_.dtype);
   std::vector<StridedSum> over_rows;

@@ -13,11 +13,11 @@
 namespace fusegrad::row {
 
 // Inputs must be given before outputs, and every view must outlive this object.
-class Call {
+class NormCall {
  public:
   // `like` gives the dtype and the shape; its first `row_dims` dimensions count the rows.
-  Call(Check check, const Context& context, const TensorSpec& like, size_t row_dims, double eps,
-       NormKind kind = NormKind::kLayer, int64_t groups = 1);
+  NormCall(Check check, const Context& context, const TensorSpec& like, size_t row_dims, double eps,
+           NormKind kind = NormKind::kLayer, int64_t groups = 1);
 
   template <class Operand = Rows>
   Operand read(const char* name, const TensorView& view) {

@@ -57,7 +57,7 @@ struct TiledTensor {
   int64_t strides[kRank]{1, 8, 8, 8, 8};
 };
 
-// What the copy engine reads to find its tiles. It must be part of a FUSEGRAD_CONSTANT parameter.
+// What TMA reads to find its tiles. It must be part of a FUSEGRAD_CONSTANT parameter.
 struct alignas(64) TileMap {
   unsigned char bytes[128];
 };

@@ -1,4 +1,4 @@
-// Hopper's copy engine and tensor cores, on tiles of 64 x 64 16-bit floats in shared memory.
+// Hopper's TMA and wgmma, on tiles of 64 x 64 16-bit floats in shared memory.
 // The tests supply the same names on the host. Files that include this are built for sm_90a alone.
 #pragma once
 
@@ -9,7 +9,7 @@
 namespace fusegrad::cuda {
 
 // The threads that multiply together: four warps.
-inline constexpr int kGroupThreads = 128;
+inline constexpr int kWarpgroupThreads = 128;
 
 // A line is 64 elements along the tensor's contiguous axis. Its 16-byte pieces are permuted by the
 // line's number, so that reading across lines meets no bank twice. Aligned to 1,024 bytes.
@@ -52,11 +52,11 @@ FUSEGRAD_DEVICE unsigned char* aligned_shared_memory() {
   return shared_memory() + (0U - shared_address(shared_memory())) % 1024;
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
-FUSEGRAD_DEVICE void publish_to_engines() { asm volatile("fence.proxy.async;" ::: "memory"); }
+// Makes this thread's writes to shared memory visible to TMA and wgmma.
+FUSEGRAD_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
 // A round ends when all its members have arrived, and all the bytes that they expect.
-class TileBarrier {
+class MBarrier {
  public:
   // One thread opens it, and publishes that before the block's barrier.
   FUSEGRAD_DEVICE void open(int members) {
@@ -88,8 +88,8 @@ class TileBarrier {
 };
 
 // Elements outside the tensor load as zeros.
-FUSEGRAD_DEVICE void load_tile(Tile* tile, const TileMap& map, const TileOrigin& at,
-                               TileBarrier& barrier) {
+FUSEGRAD_DEVICE void tma_load(Tile* tile, const TileMap& map, const TileOrigin& at,
+                              MBarrier& barrier) {
   asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
                " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];" ::"r"(shared_address(tile)),
                "l"(&map), "r"(shared_address(&barrier)), "r"(at.along[0]), "r"(at.along[1]),
@@ -98,7 +98,7 @@ FUSEGRAD_DEVICE void load_tile(Tile* tile, const TileMap& map, const TileOrigin&
 }
 
 // Elements outside the tensor are left out. The tile is in use until this thread awaits its stores.
-FUSEGRAD_DEVICE void store_tile(const TileMap& map, const TileOrigin& at, const Tile* tile) {
+FUSEGRAD_DEVICE void tma_store(const TileMap& map, const TileOrigin& at, const Tile* tile) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5, %6}], [%0];"
       " cp.async.bulk.commit_group;" ::"r"(shared_address(tile)),
@@ -107,26 +107,28 @@ FUSEGRAD_DEVICE void store_tile(const TileMap& map, const TileOrigin& at, const 
       : "memory");
 }
 
-FUSEGRAD_DEVICE void await_tile_stores() {
+FUSEGRAD_DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
-// Products run in the background, in batches. A group's threads all make these calls.
-FUSEGRAD_DEVICE void begin_products() {
+// wgmma runs in the background, in commit groups. A warpgroup's threads all make these calls.
+FUSEGRAD_DEVICE void wgmma_fence() {
   // Lanes may leave a barrier's loop at different times, and these instructions need them together.
   sync_warp();
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-FUSEGRAD_DEVICE void end_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+FUSEGRAD_DEVICE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
-// Until only the last `kPending` batches may still be running.
+// Until only the last `kPending` groups may still be running.
 template <int kPending>
-FUSEGRAD_DEVICE void await_products() {
+FUSEGRAD_DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
-// Keeps the compiler from moving its own use of the sums across `begin_products` or a wait.
+// Keeps the compiler from moving its own use of the sums across `wgmma_fence` or a wait.
 template <int kCount>
 FUSEGRAD_DEVICE void pin(float (&sums)[kCount]) {
   FUSEGRAD_UNROLL
@@ -166,7 +168,7 @@ FUSEGRAD_DEVICE uint64_t describe_tiles(const void* tiles, int part) {
   else FUSEGRAD_WGMMA_AS("f16", __VA_ARGS__)
 
 template <class T, bool kAcrossA, bool kAcrossB, int kCount>
-FUSEGRAD_DEVICE void multiply_part(float (&sums)[kCount], uint64_t a, uint64_t b) {
+FUSEGRAD_DEVICE void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
   if constexpr (kCount == 4) {
     FUSEGRAD_WGMMA("8", "{%0, %1, %2, %3}, %4, %5, 1, 1, 1, %6, %7;", FUSEGRAD_SUMS_4(0));
   } else if constexpr (kCount == 32) {
@@ -189,8 +191,8 @@ template <class T, bool kAcrossA, bool kAcrossB, int kCount>
 FUSEGRAD_DEVICE void multiply_tiles(float (&sums)[kCount], const Tile* a, const void* b) {
   FUSEGRAD_UNROLL
   for (int part = 0; part < 4; ++part) {
-    multiply_part<T, kAcrossA, kAcrossB>(sums, describe_tiles<kAcrossA>(a, part),
-                                         describe_tiles<kAcrossB>(b, part));
+    wgmma<T, kAcrossA, kAcrossB>(sums, describe_tiles<kAcrossA>(a, part),
+                                 describe_tiles<kAcrossB>(b, part));
   }
 }
 

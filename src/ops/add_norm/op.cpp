@@ -32,7 +32,7 @@ AddNorm::Outputs<TensorSpec> infer_from(const Op& op, const char* branch_name,
 template <bool kWide>
 void run_forward(const Context& context, const AddNorm& op, Seed seed,
                  const AddNorm::Outputs<OutputView>& outputs) {
-  row::Call call(kCheck, context, op.x, op.x.sizes.size() - 1, op.eps, op.kind);
+  row::NormCall call(kCheck, context, op.x, op.x.sizes.size() - 1, op.eps, op.kind);
   add_norm::Forward<kWide> program;
   program.x = call.read("x", op.x);
   program.residual = call.read<row::Matrix<kWide>>("residual", op.residual);
@@ -48,7 +48,7 @@ template <bool kWide>
 void run_backward(const Context& context, const AddNormBackward& op,
                   const AddNormBackward::Gradients& gradients) {
   using Stream = row::Matrix<kWide>;
-  row::Call call(kCheck, context, op.d_y, op.d_y.sizes.size() - 1, op.eps, op.kind);
+  row::NormCall call(kCheck, context, op.d_y, op.d_y.sizes.size() - 1, op.eps, op.kind);
   add_norm::Backward<kWide> program;
   program.total = call.read<Stream>("total", op.total);
   program.d_y = call.read("d_y", op.d_y);

@@ -38,30 +38,32 @@ TableSum part_of(TableSum sum, int64_t begin, int64_t end) {
 
 }  // namespace
 
-Call::Call(Check check, const Context& context, DType dtype, int64_t width)
+TableCall::TableCall(Check check, const Context& context, DType dtype, int64_t width)
     : staging(check, context), check_(check), context_(context), dtype_(dtype), width_(width) {}
 
-Ids Call::read_ids(const char* name, const TensorView& view, int64_t limit, bool has_gaps,
-                   const std::function<bool(int64_t)>& is_unread) {
+Ids TableCall::read_ids(const char* name, const TensorView& view, int64_t limit, bool has_gaps,
+                        const std::function<bool(int64_t)>& is_unread) {
   const Ids ids{staging.read_contiguous(name, view), view.numel(), limit,
                 view.dtype == DType::kInt64, has_gaps};
   if (context_.device == Device::kCpu && !all_allowed(context_, ids)) {
     for (int64_t i = 0; i < ids.count; ++i) {
       if (ids.allows(ids[i]) || ids.is_gap(ids[i]) || (is_unread && is_unread(i))) continue;
-      check_.fail(name, " must be in [0, ", limit, "), but holds ", ids[i]);
+      check_.fail_as_index(name, " must be in [0, ", limit, "), but holds ", ids[i]);
     }
   }
   // A kernel takes row 0 in place of a bad id.
-  check_(limit > 0 || ids.count == 0, name, " must be in [0, 0), but holds ", ids.count, " ids");
+  if (limit <= 0 && ids.count > 0) {
+    check_.fail_as_index(name, " must be in [0, 0), but holds ", ids.count, " ids");
+  }
   return ids;
 }
 
-Rows Call::read_rows(const char* name, const TensorView& view) {
+Rows TableCall::read_rows(const char* name, const TensorView& view) {
   const std::optional<int64_t> stride = row_stride_of(view);
   return {staging.read(name, view, stride.has_value()), stride.value_or(width_) * size_of(dtype_)};
 }
 
-Plan Call::plan(const Problem& problem) const {
+Plan TableCall::plan(const Problem& problem) const {
   const Plan plan = plan_for(problem, cuda::profile_for(context_), choices());
   if (debugging_plans()) {
     staging.report(text(dtype_, ' ', problem.ids, " ids into ", Dims{problem.rows, width_}),
@@ -70,11 +72,11 @@ Plan Call::plan(const Problem& problem) const {
   return plan;
 }
 
-Results Call::results_in(void* data, DType dtype) const {
+Results TableCall::results_in(void* data, DType dtype) const {
   return {data, dtype, width_ * size_of(dtype)};
 }
 
-void Call::sum_into_table(const TableSum& sum, void* table) {
+void TableCall::sum_into_table(const TableSum& sum, void* table) {
   const int64_t rows = sum.ids.limit;
   const Results whole = results_in(table, dtype_);
   const int64_t table_bytes = rows * whole.row_bytes;
@@ -114,8 +116,8 @@ void Call::sum_into_table(const TableSum& sum, void* table) {
   run(ClearUnwritten{{table, dtype_, whole.row_bytes, results.written}, rows});
 }
 
-void Call::sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int64_t bags,
-                         void* result, DType result_dtype) {
+void TableCall::sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int64_t bags,
+                              void* result, DType result_dtype) {
   const Results results = results_in(result, result_dtype);
   if (width_ == 0 || ids.count == 0) return fill_zero(context_, result, bags * results.row_bytes);
   const int64_t bag = ids.count / bags;
@@ -136,7 +138,7 @@ void Call::sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int
       results);
 }
 
-void Call::sum_privately(const TableSum& sum, const Plan& plan, void* table) {
+void TableCall::sum_privately(const TableSum& sum, const Plan& plan, void* table) {
   SumPrivately pass{sum.ids,         sum.rows,           static_cast<int>(width_),
                     sum.padding_idx, plan.ids_per_block, plan.private_threads};
   const int64_t cells = sum.ids.limit * width_;
@@ -146,8 +148,8 @@ void Call::sum_privately(const TableSum& sum, const Plan& plan, void* table) {
   add_up(context_, {&over_blocks, 1});
 }
 
-void Call::sort_and_sum(const TableSum& sum, const Plan& plan, const Results& results,
-                        void* cleared, int64_t cleared_bytes) {
+void TableCall::sort_and_sum(const TableSum& sum, const Plan& plan, const Results& results,
+                             void* cleared, int64_t cleared_bytes) {
   const int64_t count = sum.ids.count;
   Sort pass{.ids = sum.ids,
             .key_shift = static_cast<int>(std::bit_width<uint64_t>(count - 1)),
@@ -179,7 +181,7 @@ void Call::sort_and_sum(const TableSum& sum, const Plan& plan, const Results& re
            plan, results);
 }
 
-void Call::sum_runs(const Terms& terms, const Plan& plan, const Results& results) {
+void TableCall::sum_runs(const Terms& terms, const Plan& plan, const Results& results) {
   const DType wide = accumulation_dtype(dtype_);
   const int64_t slot_bytes = width_ * size_of(wide);
   SumRuns pass{terms, terms, width_, plan.first.chunk, plan.first.access, results};

@@ -34,9 +34,9 @@ inline uint64_t address_bits_as(DType dtype, DType wider, const void* data) {
 }
 
 // Inputs must be staged before outputs, and every view must outlive this object.
-class Call {
+class TableCall {
  public:
-  Call(Check check, const Context& context, DType dtype, int64_t width);
+  TableCall(Check check, const Context& context, DType dtype, int64_t width);
 
   // On the CPU, throws for an id outside [0, limit), unless it is a gap or `is_unread(position)`.
   Ids read_ids(const char* name, const TensorView& view, int64_t limit, bool has_gaps = false,

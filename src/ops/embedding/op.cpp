@@ -24,7 +24,7 @@ TensorSpec infer(const Embedding& op) {
 void forward(const Context& context, const Embedding& op, const OutputView& out) {
   kLookupCheck.matches("out", out, infer(op));
   const TensorView& weight = op.weight;
-  embedding::Call call(kLookupCheck, context, weight.dtype, weight.sizes[1]);
+  embedding::TableCall call(kLookupCheck, context, weight.dtype, weight.sizes[1]);
   const embedding::Lookup pass{.ids = call.read_ids("indices", op.indices, weight.sizes[0]),
                                .table = {call.staging.read("weight", weight, true),
                                          weight.strides[0] * size_of(weight.dtype)},
@@ -52,7 +52,7 @@ TensorSpec infer(const EmbeddingDenseBackward& op) {
 void backward(const Context& context, const EmbeddingDenseBackward& op,
               const OutputView& d_weight) {
   kBackwardCheck.matches("d_weight", d_weight, infer(op));
-  embedding::Call call(kBackwardCheck, context, op.grad.dtype, op.grad.sizes.back());
+  embedding::TableCall call(kBackwardCheck, context, op.grad.dtype, op.grad.sizes.back());
   const embedding::TableSum sum{.ids = call.read_ids("indices", op.indices, op.num_weights),
                                 .rows = call.read_rows("grad", op.grad),
                                 .padding_idx = op.padding_idx,

@@ -21,7 +21,7 @@ EmbeddingDot::Outputs<TensorSpec> infer(const Check& check, const EmbeddingDot& 
           {wide, op.normalize ? op.indices.sizes : Dims{0}}};
 }
 
-embedding::Dot prepare(embedding::Call& call, const EmbeddingDot& op) {
+embedding::Dot prepare(embedding::TableCall& call, const EmbeddingDot& op) {
   embedding::Dot pass{.queries = call.read_rows("queries", op.queries),
                       .table = call.read_rows("weight", op.weight),
                       .width = op.queries.sizes[1],
@@ -44,7 +44,7 @@ void backward(const Check& check, const Context& context, const EmbeddingDot& op
   if (d_weight) check.matches("d_weight", *d_weight, op.weight);
   if (!d_queries && !d_weight) return;
 
-  embedding::Call call(check, context, dtype, op.queries.sizes[1]);
+  embedding::TableCall call(check, context, dtype, op.queries.sizes[1]);
   Staging& staging = call.staging;
   embedding::TableSum sum{.ids = call.read_ids(incoming.indices_name, op.indices,
                                                op.weight.sizes[0], incoming.has_gaps),
@@ -92,7 +92,7 @@ void forward(const Context& context, const EmbeddingDot& op,
   const auto specs = infer(op);
   kCheck.matches("dots", outputs.dots, specs.dots);
   kCheck.matches("scales", outputs.scales, specs.scales);
-  embedding::Call call(kCheck, context, op.queries.dtype, op.queries.sizes[1]);
+  embedding::TableCall call(kCheck, context, op.queries.dtype, op.queries.sizes[1]);
   embedding::Dot pass = embedding_dot::prepare(call, op);
   pass.ids = call.read_ids("indices", op.indices, op.weight.sizes[0]);
   if (pass.ids.count == 0) return;

@@ -11,7 +11,7 @@ EmbeddingDot::Outputs<TensorSpec> infer(const Check& check, const EmbeddingDot& 
                                         const char* indices_name);
 
 // Stages the queries and the table, and leaves the ids and the outputs to the caller.
-embedding::Dot prepare(embedding::Call& call, const EmbeddingDot& op);
+embedding::Dot prepare(embedding::TableCall& call, const EmbeddingDot& op);
 
 // The gradient of the dots is `d_out`, times the scalar `common` if that is given.
 struct Incoming {

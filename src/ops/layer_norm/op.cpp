@@ -14,7 +14,7 @@ Check check_for(const LayerNorm& op) {
 
 size_t row_dims(const LayerNorm& op) { return op.input.sizes.size() - op.normalized_shape.size(); }
 
-row::Call start_call(const Context& context, const LayerNorm& op) {
+row::NormCall start_call(const Context& context, const LayerNorm& op) {
   return {check_for(op), context, op.input, row_dims(op), op.eps, op.kind};
 }
 
@@ -41,7 +41,7 @@ void forward(const Context& context, const LayerNorm& op,
   check_for(op).matches("y", outputs.y, specs.y);
   row::check_statistics(check_for(op), outputs.statistics, specs.statistics);
 
-  row::Call call = start_call(context, op);
+  row::NormCall call = start_call(context, op);
   layer_norm::Forward program;
   program.input = call.read("input", op.input);
   call.read_parameters(op.weight, op.bias, op.weight_offset);
@@ -59,7 +59,7 @@ void backward(const Context& context, const LayerNorm& op, const TensorView& d_o
   if (gradients.d_input) check.matches("d_input", *gradients.d_input, op.input);
   row::check_parameter_gradients(check, op.weight, op.bias, gradients.parameters);
 
-  row::Call call = start_call(context, op);
+  row::NormCall call = start_call(context, op);
   layer_norm::Backward program;
   program.input = call.read("input", op.input);
   program.d_out = call.read("d_out", d_out);

@@ -23,8 +23,8 @@ int64_t bytes_of(const TensorSpec& spec) { return spec.numel() * size_of(spec.dt
 
 }  // namespace
 
-Call::Call(Check check, const Context& context, const Gemm& gemm, Named a, Named b,
-           bool b_is_transposed)
+ProductCall::ProductCall(Check check, const Context& context, const Gemm& gemm, Named a, Named b,
+                         bool b_is_transposed)
     : context_(context),
       gemm_(gemm),
       a_(a),
@@ -35,11 +35,11 @@ Call::Call(Check check, const Context& context, const Gemm& gemm, Named a, Named
   check(static_cast<bool>(gemm), "gemm must be a function, but is empty");
 }
 
-void Call::read(Role role, const char* name, const Factor& factor) {
+void ProductCall::read(Role role, const char* name, const Factor& factor) {
   product_.place(role, staging_.read(name, factor, true), factor.strides, factor.conjugated);
 }
 
-void* Call::write(Role role, const char* name, const OutputView& view) {
+void* ProductCall::write(Role role, const char* name, const OutputView& view) {
   void* data = staging_.write(name, view, role == kOut ? is_contiguous(view) : is_dense(view));
   product_.place(role, data, data == view.data ? view.strides : contiguous_strides(view.sizes));
   product_.tensors[role].is_wide = view.dtype != product_.dtype;
@@ -47,27 +47,27 @@ void* Call::write(Role role, const char* name, const OutputView& view) {
 }
 
 // The gradient of a sum repeats one value, and makes products of this kind.
-void Call::compute_repeats_once(Role result, Role first, Role second, bool keeps_columns) {
+void ProductCall::compute_repeats_once(Role result, Role first, Role second, bool keeps_columns) {
   if (auto whole = product_.drop_repeats(result, first, second, keeps_columns, staging_))
     repeating_.emplace_back(std::move(*whole), result);
 }
 
-void Call::deliver() {
+void ProductCall::deliver() {
   for (const auto& [whole, role] : repeating_) copy(context_, whole, product_.view_of(role));
   staging_.deliver();
 }
 
-bool Call::has_no_terms() const {
+bool ProductCall::has_no_terms() const {
   return std::ranges::count(product_.dimensions, 0, &Dimension::size) != 0;
 }
 
-void Call::report(const char* name, const std::string& plan) const {
+void ProductCall::report(const char* name, const std::string& plan) const {
   staging_.report(text(name, ' ', product_.dtype, ' ', a_.factor.sizes, " by ", b_.factor.sizes),
                   plan);
 }
 
-void Call::run(const char* name, const Contraction& problem, const Plan& plan,
-               tiled::Result row_sums) {
+void ProductCall::run(const char* name, const Contraction& problem, const Plan& plan,
+                      tiled::Result row_sums) {
   if (debugging_plans()) report(name, describe(plan));
   if (const auto* calls = std::get_if<blas::Plan>(&plan)) {
     blas::run(context_, gemm_, problem, *calls);
@@ -80,7 +80,7 @@ void Call::run(const char* name, const Contraction& problem, const Plan& plan,
   }
 }
 
-void Call::forward(const OptionalView& bias, const OutputView& out) {
+void ProductCall::forward(const OptionalView& bias, const OutputView& out) {
   read(kA, a_.name, a_.factor);
   read(kB, b_.name, b_.factor);
   const void* shift = bias ? staging_.read_contiguous("bias", *bias) : nullptr;
@@ -100,8 +100,8 @@ void Call::forward(const OptionalView& bias, const OutputView& out) {
   deliver();
 }
 
-void Call::backward(const Factor& grad, const OptionalOutput& d_a, const OptionalOutput& d_b,
-                    const OptionalOutput& d_bias) {
+void ProductCall::backward(const Factor& grad, const OptionalOutput& d_a, const OptionalOutput& d_b,
+                           const OptionalOutput& d_bias) {
   // The bias's sum needs rows; other passes then take the same copy.
   SumRows bias{.dtype = grad.dtype};
   if (d_bias) {

@@ -11,7 +11,7 @@
 namespace fusegrad::matmul {
 
 // The arguments have been validated, and every view must outlive this object.
-class Call {
+class ProductCall {
  public:
   struct Named {
     const char* name;
@@ -19,8 +19,8 @@ class Call {
     const Factor& factor;
   };
 
-  Call(Check check, const Context& context, const Gemm& gemm, Named a, Named b,
-       bool b_is_transposed);
+  ProductCall(Check check, const Context& context, const Gemm& gemm, Named a, Named b,
+              bool b_is_transposed);
 
   void forward(const OptionalView& bias, const OutputView& out);
   void backward(const Factor& grad, const OptionalOutput& d_a, const OptionalOutput& d_b,

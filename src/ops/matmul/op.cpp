@@ -24,11 +24,11 @@ void check_gradient(const Check& check, const char* name, const OptionalOutput& 
               size_of(operand.dtype) == 2 ? DType::kFloat32 : operand.dtype);
 }
 
-matmul::Call call_of(const Context& context, const Gemm& gemm, const Matmul& op) {
+matmul::ProductCall call_of(const Context& context, const Gemm& gemm, const Matmul& op) {
   return {kMatmulCheck, context, gemm, {"a", "d_a", op.a}, {"b", "d_b", op.b}, false};
 }
 
-matmul::Call call_of(const Context& context, const Gemm& gemm, const Linear& op) {
+matmul::ProductCall call_of(const Context& context, const Gemm& gemm, const Linear& op) {
   return {kLinearCheck,
           context,
           gemm,

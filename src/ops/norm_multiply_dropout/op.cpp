@@ -21,11 +21,11 @@ void check_parameter_shape(const char* name, const OptionalView& parameter, int6
          width, "], a value per column, or [", groups, "], a value per group, but has ", sizes);
 }
 
-row::Call start_call(const Context& context, const NormMultiplyDropout& op) {
+row::NormCall start_call(const Context& context, const NormMultiplyDropout& op) {
   return {kCheck, context, op.x, op.x.sizes.size() - 1, op.eps, NormKind::kLayer, op.groups};
 }
 
-gate::Operands read_inputs(row::Call& call, const NormMultiplyDropout& op) {
+gate::Operands read_inputs(row::NormCall& call, const NormMultiplyDropout& op) {
   gate::Operands operands;
   operands.x = call.read("x", op.x);
   operands.u = call.read("u", op.u);
@@ -34,7 +34,7 @@ gate::Operands read_inputs(row::Call& call, const NormMultiplyDropout& op) {
 }
 
 // `whole` is y or its gradient.
-void divide_into_parts(gate::Operands& operands, const row::Call& call,
+void divide_into_parts(gate::Operands& operands, const row::NormCall& call,
                        const NormMultiplyDropout& op, row::Rows whole) {
   int index = 0;
   const auto next = [&](Activation activation) {
@@ -78,7 +78,7 @@ void forward(const Context& context, const NormMultiplyDropout& op, Seed seed,
   kCheck.matches("var", outputs.var, specs.var);
   kCheck.matches("mask", outputs.mask, specs.mask);
 
-  row::Call call = start_call(context, op);
+  row::NormCall call = start_call(context, op);
   gate::Operands operands = read_inputs(call, op);
   divide_into_parts(operands, call, op, call.write("y", outputs.y));
   call.write_statistics(outputs.mean, outputs.var);
@@ -102,7 +102,7 @@ void backward(const Context& context, const NormMultiplyDropout& op, const Tenso
   if (gradients.d_u) kCheck.matches("d_u", *gradients.d_u, op.u);
   row::check_parameter_gradients(kCheck, op.weight, op.bias, gradients.parameters);
 
-  row::Call call = start_call(context, op);
+  row::NormCall call = start_call(context, op);
   gate::Operands operands = read_inputs(call, op);
   divide_into_parts(operands, call, op, call.read("d_out", d_out));
   call.read_statistics(mean, var);

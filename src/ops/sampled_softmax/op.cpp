@@ -95,7 +95,7 @@ void forward(const Context& context, const SampledSoftmax& op,
   const int64_t group = candidates.sizes[1];
 
   const EmbeddingDot dots = dots_of(op, op.negatives);
-  embedding::Call call(kCheck, context, op.queries.dtype, op.queries.sizes[1]);
+  embedding::TableCall call(kCheck, context, op.queries.dtype, op.queries.sizes[1]);
   Staging& staging = call.staging;
   embedding::Dot dot = embedding_dot::prepare(call, dots);
   const void* weights = op.weights ? staging.read_contiguous("weights", *op.weights) : nullptr;

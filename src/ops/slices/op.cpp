@@ -30,7 +30,7 @@ size_t sliced_dim(const Check& check, const TensorSpec& input, int64_t dim) {
   }
   const auto rank = std::ssize(input.sizes);
   check(rank > 0, "input_sizes must have at least one dimension, but is []");
-  check(-rank <= dim && dim < rank, "dim must be in [", -rank, ", ", rank - 1, "], but is ", dim);
+  check.dim(dim, rank);
   return (dim + rank) % rank;
 }
 

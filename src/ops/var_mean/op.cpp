@@ -24,8 +24,7 @@ std::vector<bool> reduced_dims(const VarMean& op) {
   const int64_t limit = std::max<int64_t>(rank, 1);
   std::vector<bool> reduced(limit, op.dims.empty());
   for (const int64_t dim : op.dims) {
-    kCheck(-limit <= dim && dim < limit, "dim must be in [", -limit, ", ", limit - 1, "], but is ",
-           dim);
+    kCheck.dim(dim, limit);
     kCheck(!reduced[(dim + limit) % limit], "dim must name each dimension once, but is ", op.dims);
     reduced[(dim + limit) % limit] = true;
   }
@@ -68,7 +67,7 @@ class Reduction {
     const bool one_pass = rest.strided == 1 && rest.inner == 1;
     const Sink first = one_pass ? sink : moments_for(rest.numel());
     if (goes_along_rows()) {
-      row::Call call(kCheck, context_, input, arrangement.row_dims, 0);
+      row::NormCall call(kCheck, context_, input, arrangement.row_dims, 0);
       call.run(var_mean::AlongRows{{}, call.read("input", input), first});
     } else {
       run(var_mean::DownColumns{input.data, arrangement.shape, slice_rows, rest.strided, first});
@@ -164,7 +163,7 @@ void backward(const Context& context, const VarMean& op, const OptionalView& d_v
   // The mean that forward gave was rounded, so both ways take the moments afresh. The row
   // engine's arithmetic would turn an infinite slope into NaN.
   if (d_var && arrangement.shape.strided == 1 && std::isfinite(reduction.inverse_divisor)) {
-    row::Call call(kCheck, context, reduction.input, arrangement.row_dims, 0);
+    row::NormCall call(kCheck, context, reduction.input, arrangement.row_dims, 0);
     const row::Rows input = call.read("input", reduction.input);
     const var_mean::Slopes per_row = slopes(call);
     return call.run(var_mean::RowGradient{{}, input, call.write("d_input", out), per_row});

@@ -11,9 +11,9 @@
 namespace fusegrad::cuda {
 
 inline unsigned char* aligned_shared_memory() { return shared_memory(); }
-inline void publish_to_engines() {}
+inline void fence_async_proxy() {}
 
-class TileBarrier {
+class MBarrier {
  public:
   void open(int members) {
     *this = {};
@@ -68,7 +68,7 @@ void for_each_element(const Tile* tile, const TileMap& map, const TileOrigin& at
   }
 }
 
-inline void load_tile(Tile* tile, const TileMap& map, const TileOrigin& at, TileBarrier& barrier) {
+inline void tma_load(Tile* tile, const TileMap& map, const TileOrigin& at, MBarrier& barrier) {
   for_each_element(tile, map, at,
                    [](uint16_t& to, const uint16_t* from) { to = from ? *from : 0; });
   barrier.receive(1);
@@ -79,7 +79,7 @@ inline std::vector<std::function<void()>>& stores_of_this_thread() {
   return stores[thread_x()];
 }
 
-inline void store_tile(const TileMap& map, const TileOrigin& at, const Tile* tile) {
+inline void tma_store(const TileMap& map, const TileOrigin& at, const Tile* tile) {
   stores_of_this_thread().emplace_back([=] {
     for_each_element(tile, map, at, [](uint16_t from, uint16_t* to) {
       if (to != nullptr) *to = from;
@@ -87,15 +87,15 @@ inline void store_tile(const TileMap& map, const TileOrigin& at, const Tile* til
   });
 }
 
-inline void await_tile_stores() {
+inline void tma_store_wait() {
   for (const auto& store : std::exchange(stores_of_this_thread(), {})) store();
 }
 
-inline void begin_products() { sync_warp(); }
-inline void end_batch() {}
+inline void wgmma_fence() { sync_warp(); }
+inline void wgmma_commit() {}
 
 template <int kPending>
-void await_products() {
+void wgmma_wait() {
   sync_warp();
 }
 

@@ -10,8 +10,8 @@ namespace fusegrad::matmul::tiled {
 // It follows the tiles.
 struct Control {
   cuda::Ones ones;
-  cuda::TileBarrier filled[kMaxStages];
-  cuda::TileBarrier emptied[kMaxStages];
+  cuda::MBarrier filled[kMaxStages];
+  cuda::MBarrier emptied[kMaxStages];
 
   // The whole block calls it. A stage is emptied by `readers` arrivals.
   template <class T>
@@ -24,7 +24,7 @@ struct Control {
       filled[cuda::thread_x()].open(1);
       emptied[cuda::thread_x()].open(readers);
     }
-    cuda::publish_to_engines();
+    cuda::fence_async_proxy();
     cuda::sync_block();
   }
 };

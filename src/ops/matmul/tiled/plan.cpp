@@ -22,7 +22,7 @@ struct Extent {
   int64_t stride;
 };
 
-// Nothing unless the copy engine can walk these axes, of which the first is contiguous.
+// Nothing unless TMA can walk these axes, of which the first is contiguous.
 std::optional<cuda::TiledTensor> tiled_tensor(const void* data,
                                               std::initializer_list<Extent> axes) {
   cuda::TiledTensor tensor{data};

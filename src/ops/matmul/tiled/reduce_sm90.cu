@@ -1,4 +1,4 @@
-// A product with a long sum. One warp keeps the copy engine filling a ring of stages, and two
+// A product with a long sum. One warp keeps TMA filling a ring of stages, and two
 // groups multiply what has arrived.
 #include "ops/matmul/tiled/pipeline.h"
 
@@ -6,7 +6,7 @@ namespace fusegrad::matmul::tiled {
 namespace {
 
 constexpr int kGroups = 2;
-constexpr int kMultiplyingThreads = kGroups * cuda::kGroupThreads;
+constexpr int kMultiplyingThreads = kGroups * cuda::kWarpgroupThreads;
 constexpr int kThreads = kMultiplyingThreads + kWarpSize;
 
 // Blocks that read the same terms are adjacent, so that they meet in the L2 cache.
@@ -47,16 +47,15 @@ FUSEGRAD_DEVICE void load_all(const Reduce& pass, const Share& share, cuda::Tile
   Turn turn;
   for (int step = 0; step < share.steps; ++step, turn.advance(pass.stages)) {
     if (turn.round > 0) control.emptied[turn.stage].wait(turn.round - 1);
-    cuda::TileBarrier& filled = control.filled[turn.stage];
+    cuda::MBarrier& filled = control.filled[turn.stage];
     const auto load = [&](const Reduce::Operand& operand, int first, int count, cuda::Tile* to) {
       for (int i = 0; i < count; ++i) {
         const int term = inner * kTile;
         const int index = first + i * kTile;
-        cuda::load_tile(
-            to + i, operand.map,
-            {{operand.across ? index : term, operand.across ? term : index, outer,
-              share.batch[0] * operand.follows[0], share.batch[1] * operand.follows[1]}},
-            filled);
+        cuda::tma_load(to + i, operand.map,
+                       {{operand.across ? index : term, operand.across ? term : index, outer,
+                         share.batch[0] * operand.follows[0], share.batch[1] * operand.follows[1]}},
+                       filled);
       }
     };
     cuda::Tile* stage = tiles + turn.stage * (pass.block_rows + pass.block_columns);
@@ -73,7 +72,7 @@ FUSEGRAD_DEVICE void load_all(const Reduce& pass, const Share& share, cuda::Tile
 template <class T, bool kAcrossA, bool kAcrossB, int kRows, int kColumns, bool kSumsRows>
 FUSEGRAD_DEVICE void multiply_all(const Reduce& pass, const Share& share, const cuda::Tile* tiles,
                                   Control& control) {
-  const int own_tiles = cuda::shuffle_from(cuda::thread_x() / cuda::kGroupThreads, 0) * kRows;
+  const int own_tiles = cuda::shuffle_from(cuda::thread_x() / cuda::kWarpgroupThreads, 0) * kRows;
   float sums[kRows][32 * kColumns]{};
   float row_sums[kRows][4]{};
   const auto pin_all = [&] {
@@ -88,7 +87,7 @@ FUSEGRAD_DEVICE void multiply_all(const Reduce& pass, const Share& share, const 
     const cuda::Tile* stage = tiles + turn.stage * (kGroups * kRows + kColumns);
     control.filled[turn.stage].wait(turn.round);
     pin_all();
-    cuda::begin_products();
+    cuda::wgmma_fence();
     FUSEGRAD_UNROLL
     for (int i = 0; i < kRows; ++i) {
       const cuda::Tile* a = stage + own_tiles + i;
@@ -96,9 +95,9 @@ FUSEGRAD_DEVICE void multiply_all(const Reduce& pass, const Share& share, const 
       if constexpr (kSumsRows)
         cuda::multiply_tiles<T, kAcrossA, false>(row_sums[i], a, &control.ones);
     }
-    cuda::end_batch();
+    cuda::wgmma_commit();
     // The other group keeps the tensor cores busy meanwhile.
-    cuda::await_products<0>();
+    cuda::wgmma_wait<0>();
     pin_all();
     if (cuda::thread_x() % kWarpSize == 0) control.emptied[turn.stage].arrive();
   }

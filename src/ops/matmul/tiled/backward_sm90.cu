@@ -14,7 +14,7 @@ class Block {
  public:
   FUSEGRAD_DEVICE explicit Block(const Backward& pass)
       : pass_(pass),
-        group_(cuda::shuffle_from(cuda::thread_x() / cuda::kGroupThreads, 0)),
+        group_(cuda::shuffle_from(cuda::thread_x() / cuda::kWarpgroupThreads, 0)),
         w_(reinterpret_cast<cuda::Tile*>(cuda::aligned_shared_memory())),
         d_x_(w_ + pass.groups * kNTiles),
         stages_(d_x_ + pass.groups),
@@ -56,7 +56,7 @@ class Block {
     control_.filled[turn.stage].wait(turn.round);
     cuda::pin(d_x);
     pin_sums();
-    cuda::begin_products();
+    cuda::wgmma_fence();
     FUSEGRAD_UNROLL
     for (int i = 0; i < kNTiles; ++i) {
       // A product's columns must lie along d_x's lines.
@@ -67,25 +67,25 @@ class Block {
         cuda::multiply_tiles<T, false, kKContiguous>(d_x, g + i, w);
       }
     }
-    cuda::end_batch();
+    cuda::wgmma_commit();
     cuda::multiply_tiles<T, !kRowsContiguous, !kRowsContiguous>(sums.d_w, g + kNTiles + group_, g);
     FUSEGRAD_UNROLL
     for (int i = 0; kSumsBias && i < kNTiles; ++i) {
       cuda::multiply_tiles<T, !kRowsContiguous, false>(sums.d_bias[i], g + i, &control_.ones);
     }
-    cuda::end_batch();
+    cuda::wgmma_commit();
     // The last step's d_x must have left its tiles.
-    if (cuda::thread_x() == 0) cuda::await_tile_stores();
+    if (cuda::thread_x() == 0) cuda::tma_store_wait();
     cuda::sync_block();
-    cuda::await_products<1>();
+    cuda::wgmma_wait<1>();
     cuda::pin(d_x);
     FUSEGRAD_UNROLL
     for (int i = 0; i < 32; i += 2) {
       d_x_[group_].words[cuda::Tile::word_of(cuda::product_row(i), cuda::product_column(i))] =
           cuda::pack_halves<T>(d_x[i], d_x[i + 1]);
     }
-    cuda::publish_to_engines();
-    cuda::await_products<0>();
+    cuda::fence_async_proxy();
+    cuda::wgmma_wait<0>();
     pin_sums();
   }
 
@@ -98,13 +98,13 @@ class Block {
       cuda::sync_block();
       if (cuda::thread_x() == 0) {
         for (int i = 0; i < pass_.groups; ++i) {
-          cuda::store_tile(pass_.d_x, origin_of(step, first_k_ + i * kTile), d_x_ + i);
+          cuda::tma_store(pass_.d_x, origin_of(step, first_k_ + i * kTile), d_x_ + i);
         }
         load_step(step + pass_.stages * pass_.splits, turn.stage);
       }
     }
 
-    if (cuda::thread_x() == 0) cuda::await_tile_stores();
+    if (cuda::thread_x() == 0) cuda::tma_store_wait();
     const int k = first_k_ + group_ * kTile;
     store_product<T>(pass_.d_w, split_, k * pass_.d_w_k_stride,
                      {pass_.k - k, pass_.n, pass_.d_w_k_stride, pass_.d_w_n_stride, false},
@@ -133,21 +133,21 @@ class Block {
     for (int i = 0; i < pass_.groups * kNTiles; ++i) {
       const int k = first_k_ + i / kNTiles * kTile;
       const int n = i % kNTiles * kTile;
-      cuda::load_tile(w_ + i, pass_.w, {{kKContiguous ? k : n, kKContiguous ? n : k}},
-                      control_.emptied[0]);
+      cuda::tma_load(w_ + i, pass_.w, {{kKContiguous ? k : n, kKContiguous ? n : k}},
+                     control_.emptied[0]);
     }
   }
 
   FUSEGRAD_DEVICE void load_step(int step, int index) {
     if (step >= pass_.steps) return;
-    cuda::TileBarrier& filled = control_.filled[index];
+    cuda::MBarrier& filled = control_.filled[index];
     filled.arrive_expecting(kNTiles + pass_.groups);
     for (int i = 0; i < kNTiles; ++i) {
-      cuda::load_tile(stage(index) + i, pass_.g, origin_of(step, i * kTile), filled);
+      cuda::tma_load(stage(index) + i, pass_.g, origin_of(step, i * kTile), filled);
     }
     for (int i = 0; i < pass_.groups; ++i) {
-      cuda::load_tile(stage(index) + kNTiles + i, pass_.x, origin_of(step, first_k_ + i * kTile),
-                      filled);
+      cuda::tma_load(stage(index) + kNTiles + i, pass_.x, origin_of(step, first_k_ + i * kTile),
+                     filled);
     }
   }
 
@@ -162,7 +162,7 @@ class Block {
 };
 
 template <class T, bool kRowsContiguous, bool kKContiguous, int kNTiles>
-FUSEGRAD_KERNEL(kMaxGroups* cuda::kGroupThreads)
+FUSEGRAD_KERNEL(kMaxGroups* cuda::kWarpgroupThreads)
 backward_kernel(FUSEGRAD_CONSTANT Backward pass) {
   Block<T, kRowsContiguous, kKContiguous, kNTiles> block(pass);
   cuda::await_earlier_kernels();
@@ -191,7 +191,7 @@ void run(const Context& context, DType dtype, const Backward& pass) {
   const int tiles = pass.groups * (pass.n_tiles + 1) + pass.stages * (pass.n_tiles + pass.groups);
   cuda::launch(context, kernel,
                {int64_t{ceil_div(pass.k, pass.groups * kTile)} * pass.splits,
-                pass.groups * cuda::kGroupThreads, 1, tiles * kTileBytes + kSpareBytes},
+                pass.groups * cuda::kWarpgroupThreads, 1, tiles * kTileBytes + kSpareBytes},
                pass);
 }
 
