@@ -6,11 +6,13 @@ BIN := $(abspath $(VENV))/bin
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # A MovieLens ratings file for the demo; without one it generates sequences.
 RATINGS ?=
+# Further arguments for pytest, such as a file or `-k name`.
+TESTS ?=
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
-.PHONY: demo install test test-cpp test-python lint format
+.PHONY: demo install test test-cpp test-python lint format reference
 
 demo: install
 	python -m fusegrad info
@@ -31,7 +33,7 @@ install: $(VENV)/ready
 	  -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON .
 
 test-python: install
-	python -m pytest --quiet --numprocesses $(JOBS)
+	python -m pytest --quiet --numprocesses $(JOBS) $(TESTS)
 
 test-cpp: $(VENV)/ready
 	test -e /usr/include/gtest/gtest.h || tools/apt-install libgtest-dev
@@ -48,7 +50,11 @@ lint: $(VENV)/ready
 	ruff check
 	ruff format --check
 	mypy
+	PYTHONPATH=python lint-imports --no-cache
 	tools/tidy $(JOBS)
+
+reference: install
+	python tools/reference.py
 
 format: $(VENV)/ready
 	clang-format -i $(CXX_FILES)

@@ -2,19 +2,19 @@
 
 from . import nn
 from ._compile.explain import explain
-from ._native import __version__
+from ._core.native import __version__
+from ._core.routing import portable
 from ._ops.add_norm import add_norm
 from ._ops.embedding import embedding, embedding_dense_backward
 from ._ops.embedding_dot import embedding_dot
 from ._ops.layer_norm import layer_norm, rms_norm
-from ._ops.linear import linear
 from ._ops.matmul import dot, matmul, matmul_backward
+from ._ops.matmul.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
 from ._ops.sampled_softmax import sampled_softmax_loss
 from ._ops.slices import slice_backward, slices
 from ._ops.var_mean import var_mean
 from ._patch import explain_patch, patch, unpatch
-from ._routing import portable
 
 __all__ = [
     "__version__",

@@ -4,11 +4,11 @@ import platform
 
 import torch
 
-from . import _native
+from ._core import native
 
 
 def describe() -> str:
-    build = _native.build_info()
+    build = native.build_info()
     cuda = "none: this is a CPU-only build"
     if build["cuda_version"]:
         targets = (
@@ -25,7 +25,7 @@ def describe() -> str:
         f" on {torch.get_num_threads()} threads",
     }
     for index in range(torch.cuda.device_count()):
-        obstacle = _native.cuda_obstacle(index)
+        obstacle = native.cuda_obstacle(index)
         path = f"the portable path: {obstacle}" if obstacle else "the CUDA kernels"
         lines[f"cuda:{index}"] = f"{torch.cuda.get_device_name(index)} runs {path}"
     if torch.cuda.device_count() == 0:

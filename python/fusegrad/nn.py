@@ -1,96 +1,29 @@
 """Modules over fusegrad's operators."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
-
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
-from torch.nn import Module, functional
+from torch.nn import functional
 
-from ._interception import ROUTES, function_modes, is_watched
-from ._ops.checks import HALVES, Check, shapes_differ
-from ._ops.embedding import embedding
-from ._ops.layer_norm import layer_norm, rms_norm
-from ._ops.linear import linear
-from ._ops.norm_multiply_dropout import norm_multiply_dropout
-from ._scripting import scriptable_forward
-from ._suitability import (
+from ._core.checks import Check
+from ._core.symbolic import shapes_differ
+from ._layers.suitability import (
     as_rms_norm_saves,
     suit_layer_norm,
     suit_lookup,
     suit_product,
     suit_rms_norm,
 )
-from ._torch_private import any_autocast_enabled
+from ._layers.yielding import PATCHED, is_small_norm, is_small_product, yields_to_pytorch
+from ._ops.embedding import embedding
+from ._ops.layer_norm import layer_norm, rms_norm
+from ._ops.matmul.linear import linear
+from ._ops.norm_multiply_dropout import norm_multiply_dropout
 
 # Saved models name these classes, so they must stay importable from here.
 __all__ = ["Embedding", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
 
-_Layer = TypeVar("_Layer", bound=type[Module])
-_SizeTest = Callable[[Any, Tensor], bool]
 
-# The attribute with which `patch` marks a module. Saved models hold it.
-PATCHED = "_fusegrad_patched"
-
-# Below these many elements and multiplications, a kernel gains less than its call costs the host.
-_SMALL_NORM, _SMALL_PRODUCT = 2**23, 2**35
-# A product with fewer outputs than this waits for memory, and takes no less time.
-_THIN = 512
-
-
-def _is_small_norm(_: Module, input: Tensor) -> bool:
-    return input.numel() < _SMALL_NORM
-
-
-def _is_small_product(module: torch.nn.Linear, input: Tensor) -> bool:
-    return input.numel() * max(module.out_features, _THIN) < _SMALL_PRODUCT
-
-
-def _needs_widening(module: Module, input: object) -> bool:
-    """Our operators take float32 parameters beside 16-bit input. Not all of PyTorch's do."""
-    if not isinstance(input, Tensor) or input.dtype not in HALVES or any_autocast_enabled():
-        return False
-    dtypes = {parameter.dtype for parameter in module.parameters()}
-    return dtypes == {torch.float32}
-
-
-def _yields_to_pytorch(is_small: _SizeTest | None = None) -> Callable[[_Layer], _Layer]:
-    """Makes a layer run its base's `forward` whenever other code intercepts that.
-
-    The user of `patch` asked for speed, and not for these kernels. So with `is_small`, a patched
-    layer also yields to a compiler, which can fuse the steps, and in a small call on a GPU.
-    """
-
-    def decorate(kind: _Layer) -> _Layer:
-        base: Any = kind.__base__
-        fused, replaced_step = kind.forward, ROUTES[base].replaced_step
-
-        def run(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            forward, is_patched = base.forward, PATCHED in module.__dict__
-            # Somebody may have put our `forward` on PyTorch's class.
-            if forward is kind.forward:
-                return fused(module, *args, **kwargs)
-            input = args[0] if args else next(iter(kwargs.values()), None)
-            if is_patched and is_small is not None and isinstance(input, Tensor):
-                # A mode would see us measure the input.
-                yields = is_compiling() or (function_modes() > 0 and is_watched(module))
-                if yields or (input.is_cuda and is_small(module, input)):
-                    return forward(module, *args, **kwargs)
-            if not is_watched(module) and replaced_step() is None:
-                return fused(module, *args, **kwargs)
-            if not is_patched and args and _needs_widening(module, input):
-                return forward(module, args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
-            return forward(module, *args, **kwargs)
-
-        for name, member in scriptable_forward(base, run).items():
-            setattr(kind, name, member)
-        return kind
-
-    return decorate
-
-
-@_yields_to_pytorch()
+@yields_to_pytorch()
 class Embedding(torch.nn.Embedding):
     """`torch.nn.Embedding` on fusegrad's kernels."""
 
@@ -101,7 +34,7 @@ class Embedding(torch.nn.Embedding):
         return look_up(input, weight, self.padding_idx, *options)
 
 
-@_yields_to_pytorch(_is_small_norm)
+@yields_to_pytorch(is_small_norm)
 class LayerNorm(torch.nn.LayerNorm):
     """`torch.nn.LayerNorm` on fusegrad's kernels."""
 
@@ -112,7 +45,7 @@ class LayerNorm(torch.nn.LayerNorm):
         return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
-@_yields_to_pytorch(_is_small_product)
+@yields_to_pytorch(is_small_product)
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` on fusegrad's kernels."""
 
@@ -123,7 +56,7 @@ class Linear(torch.nn.Linear):
         return functional.linear(input, weight, bias)
 
 
-@_yields_to_pytorch(_is_small_norm)
+@yields_to_pytorch(is_small_norm)
 class RMSNorm(torch.nn.RMSNorm):
     """`torch.nn.RMSNorm` on fusegrad's kernels."""
 

@@ -3,7 +3,7 @@
 import torch
 
 from fusegrad._compile.passes import Policy, rewrite_graph
-from fusegrad._compile.report import Report
+from fusegrad._core.report import Report
 
 
 class Rewritten:

@@ -55,5 +55,5 @@ def _blas_sums_in_float32():
 @pytest.fixture
 def _kernels_at_any_size(monkeypatch):
     """Patched modules leave small inputs on a GPU to PyTorch."""
-    monkeypatch.setattr("fusegrad.nn._SMALL_NORM", 0)
-    monkeypatch.setattr("fusegrad.nn._SMALL_PRODUCT", 0)
+    monkeypatch.setattr("fusegrad._layers.yielding._SMALL_NORM", 0)
+    monkeypatch.setattr("fusegrad._layers.yielding._SMALL_PRODUCT", 0)

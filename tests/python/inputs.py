@@ -130,3 +130,14 @@ def operators_run(call):
 def kernels_run(call):
     names = calls_made(call)
     return {name.removeprefix("fusegrad::") for name in names if name.startswith("fusegrad::")}
+
+
+# What the error says of a tensor that is `shrunk`.
+REFUSED = "must have a storage of at least"
+
+
+def shrunk(tensor, bytes_left=0):
+    """A twin that starts inside its storage, so that its address is not null when that is freed."""
+    twin = tensor.new_empty(tensor.numel() + 4)[4:].view(tensor.shape)
+    twin.requires_grad_(tensor.requires_grad).untyped_storage().resize_(bytes_left)
+    return twin

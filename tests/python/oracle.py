@@ -1,9 +1,21 @@
-"""The operators' definitions in float64 primitives, and what it means to match them."""
+"""What it means to match an operator's definition in float64, and the parts that those share.
+
+The definitions are in `ops`, and are attributes here too: the module can stand in for `fusegrad`.
+"""
+
+import importlib
 
 import torch
 
 FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
-ACTIVATIONS = {None: lambda u: u, "sigmoid": torch.sigmoid, "silu": lambda u: u * torch.sigmoid(u)}
+
+
+def __getattr__(name):
+    # Only now, because the files of `ops` import this one.
+    definitions = {} if name.startswith("_") else importlib.import_module("ops").DEFINITIONS
+    if name not in definitions:
+        raise AttributeError(name)
+    return definitions[name]
 
 
 def wide(dtype):
@@ -12,8 +24,8 @@ def wide(dtype):
 
 def exact(tensor):
     """A float64 leaf with the same values."""
-    if tensor is None:
-        return None
+    if tensor is None or not tensor.is_floating_point():
+        return tensor
     return tensor.detach().double().requires_grad_(tensor.requires_grad)
 
 
@@ -35,95 +47,6 @@ def dropout(values, ratio, seed):
     rows = values.shape[:-1].numel()
     mask = torch.ops.fusegrad.dropout_mask(seed.cpu(), rows, values.shape[-1], ratio)
     return values * unpack_mask(mask.to(values.device), values.shape) / (1 - ratio or 1)
-
-
-def norm_multiply_dropout(
-    x, u, weight=None, bias=None, eps=1e-5, dropout_ratio=0.0, *, seed=None, groups=1, **options
-):
-    width = x.shape[-1]
-    normed = normalize(x.reshape(*x.shape[:-1], groups, width // groups), eps).reshape(x.shape)
-    if weight is not None:
-        normed = normed * weight.repeat_interleave(width // len(weight))
-    if bias is not None:
-        normed = normed + bias.repeat_interleave(width // len(bias))
-    parts = [ACTIVATIONS[options.get("concat_u_activation")](u)] if options.get("concat_u") else []
-    parts += [x] if options.get("concat_x") else []
-    parts += [ACTIVATIONS[options.get("u_activation")](u) * normed]
-    return dropout(torch.cat(parts, -1), dropout_ratio, seed)
-
-
-def layer_norm(x, shape, weight=None, bias=None, eps=1e-5, centered=True):
-    normed = normalize(x, eps, tuple(range(-len(shape), 0)), centered)
-    return normed * (1 if weight is None else weight) + (0 if bias is None else bias)
-
-
-def rms_norm(x, shape, weight=None, eps=None, weight_offset=0):
-    scale = None if weight is None else weight + weight_offset
-    return layer_norm(x, shape, scale, None, eps, centered=False)
-
-
-def add_norm(
-    x,
-    residual,
-    weight=None,
-    bias=None,
-    eps=1e-5,
-    dropout_ratio=0.0,
-    *,
-    seed=None,
-    kind="layer",
-    stored=None,
-):
-    total = dropout(x, dropout_ratio, seed) + residual
-    source = total if stored is None else total + (stored - total).detach()
-    return layer_norm(source, x.shape[-1:], weight, bias, eps, kind == "layer"), total
-
-
-def var_mean(x, dim=None, correction=1, keepdim=False):
-    mean = x.mean(dim, keepdim=True)
-    squares = ((x - mean) ** 2).sum(dim, keepdim=keepdim)
-    return squares / (x.numel() // mean.numel() - correction), mean.reshape(squares.shape)
-
-
-def _shares(ids, rows, padding_idx, by_frequency):
-    """The part of its summed gradient that each row gets."""
-    shares = torch.ones(rows, dtype=torch.float64, device=ids.device)
-    if by_frequency:
-        shares /= ids.flatten().bincount(minlength=rows).clamp(min=1)
-    if padding_idx is not None:
-        shares[padding_idx] = 0
-    return shares[:, None]
-
-
-def embedding(ids, weight, padding_idx=None, *, scale_grad_by_freq=False):
-    if padding_idx is not None or scale_grad_by_freq:
-        shares = _shares(ids, len(weight), padding_idx, scale_grad_by_freq)
-        weight = weight.detach() + shares * (weight - weight.detach())
-    return weight.index_select(0, ids.flatten().long()).reshape(*ids.shape, weight.shape[1])
-
-
-def embedding_dense_backward(grad, ids, rows, padding_idx, by_frequency):
-    terms = grad.reshape(ids.numel(), grad.shape[-1])
-    sums = grad.new_zeros(rows, grad.shape[-1]).index_add(0, ids.flatten().long(), terms)
-    return sums * _shares(ids, rows, None if padding_idx == -1 else padding_idx, by_frequency)
-
-
-def embedding_dot(queries, weight, ids, *, normalize=False, eps=1e-6, padding_idx=None):
-    rows = embedding(ids, weight, padding_idx)
-    if normalize:
-        rows = rows / (rows * rows).sum(-1, keepdim=True).clamp(min=eps**2).sqrt()
-    return (queries[:, None] * rows).sum(-1)
-
-
-def sampled_softmax_loss(
-    queries, weight, positives, negatives, *, temperature=1.0, weights=None, **options
-):
-    positive = embedding_dot(queries, weight, positives[:, None], **options)
-    # In parts, since a repeated negative's equal terms would drift in one long sum.
-    dots = [embedding_dot(queries, weight, part, **options) for part in negatives.split(16, 1)]
-    margins = (torch.cat(dots, 1) - positive) / temperature
-    losses = (margins.exp() * (negatives != positives[:, None])).sum(1).log1p()
-    return losses.mean() if weights is None else (losses * weights).sum() / weights.sum()
 
 
 def assert_rounded(actual, expected, name="", scale=1.0):
@@ -175,7 +98,7 @@ def assert_matches(function, formula, tensors, *, scale=1.0, lay_out=lambda t: t
             assert_rounded(gradient, truth, f"gradient {index}", scale * terms**0.5)
         tensors, twins = [*tensors, *incoming], [*twins, *incoming_twins]
     for tensor, twin in zip(tensors, twins, strict=True):
-        assert tensor is None or torch.equal(tensor.double(), twin)
+        assert tensor is None or torch.equal(tensor.to(twin.dtype), twin)
 
 
 def assert_same_bits_at_any_thread_count(call):

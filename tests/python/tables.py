@@ -7,7 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 import fusegrad
-from fusegrad._native import prefer_plan
+from fusegrad._core.native import prefer_plan
 
 SKEWS = ["uniform", "zipf", "equal", "ascending", "ends"]
 ID_DTYPES = [torch.int32, torch.int64]

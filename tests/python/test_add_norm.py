@@ -8,10 +8,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from inputs import random, seed_on
+from inputs import REFUSED, random, seed_on, shrunk
 
 import fusegrad
-from fusegrad._native import prefer_plan
+from fusegrad._core.native import prefer_plan
 
 KINDS = ["layer", "rms"]
 
@@ -212,3 +212,30 @@ def test_more_than_two_to_the_32_elements(gpu):
     torch.testing.assert_close(last_rows(x), last_rows(x[-8:]))
     del x
     torch.cuda.empty_cache()
+
+
+def test_known_derivatives(device):
+    t = torch.ones((), dtype=torch.float64, device=device, requires_grad=True)
+    x = torch.stack([t, -t])
+    value = fusegrad.add_norm(x, torch.ones_like(x), eps=1.0)[0][0]
+    for expected in (0.353553, -0.530330, 0.795495):
+        (value,) = torch.autograd.grad(value, t, create_graph=True)
+        assert value.item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("rms", [False, True])
+def test_opcheck_in_place(device, rms):
+    x = random((3, 2, 12), torch.bfloat16, device, "reversed dims", requires_grad=False)
+    residual, weight = torch.randn(3, 2, 12, device=device), torch.randn(12, device=device)
+    arguments = (x, residual, weight, None, 1e-5, 0.3, seed_on(device), rms)
+    torch.library.opcheck(torch.ops.fusegrad.add_norm_inplace, arguments)
+
+
+@pytest.mark.parametrize("path", ["kernels", "portable"])
+def test_a_freed_residual_is_refused_in_place_and_under_autocast(device, path):
+    for trains in (False, True):
+        x = torch.ones(4, 8, device=device, requires_grad=trains)
+        with inputs.on_path(path), pytest.raises(ValueError, match=f"residual {REFUSED}"):
+            fusegrad.add_norm(x, shrunk(x.detach()), inplace=True)
+    with torch.autocast(device, torch.bfloat16), pytest.raises(ValueError, match=REFUSED):
+        fusegrad.add_norm(x, shrunk(x.detach().bfloat16()))

@@ -7,13 +7,16 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from inputs import calls_made
 
 import fusegrad
 from fusegrad import bench
-from fusegrad.bench import _check, _embeddings, _measure, _runner, _selection
-from fusegrad.bench._model import Case, Growth, Near, Percent, Speedup, Work
+from fusegrad._core.benchmark import HOST_CASE, Case, Work
+from fusegrad._ops.embedding.bench import _ids
+from fusegrad._ops.norm_multiply_dropout import bench as gate_bench
+from fusegrad._ops.sampled_softmax import bench as loss_bench
+from fusegrad.bench import _check, _layer_time, _measure, _runner, _selection
 from fusegrad.bench._table import table
-from fusegrad.bench._targets import judge
 
 CPU = torch.device("cpu")
 COPY_RATE = 1e10
@@ -104,7 +107,7 @@ def test_wrong_result_fails_its_case_alone(cli, monkeypatch, fault, message):
             return fault(right, x, *rest, **options)
         return right(x, *rest, **options)
 
-    monkeypatch.setattr(fusegrad, "norm_multiply_dropout", wrong_at_width_50)
+    monkeypatch.setattr(gate_bench, "norm_multiply_dropout", wrong_at_width_50)
     monkeypatch.setattr(_check, "_CHUNK_ELEMENTS", 500)
     status, out, _ = cli(*SMALL, "--shape", "33x64", "--dtype", "float32", "--json")
     wrong, fine = json.loads(out)["results"]
@@ -136,43 +139,13 @@ def test_default_cpu_run_compiles_once_and_stops_in_time(cli, monkeypatch):
     monkeypatch.setattr(_runner, "_quick_compiles", nullcontext)
     out = cli()[1]
     assert "--peers eager compile" in out
-    assert "were not run; see --op embedding sampled_softmax_loss" in out
+    assert {"embedding", "sampled_softmax_loss"} <= set(
+        out.partition("not run; see --op")[2].split()
+    )
     assert compiled == [True] + [False] * (len(compiled) - 1)
     assert len(compiled) > 1
     monkeypatch.setattr(_runner, "_BRIEF_RUN_SECONDS", -1)
-    assert "were not run; see --op norm_multiply_dropout" in cli()[1]
-
-
-def figures(case="", **times):
-    return {
-        "operator": "op",
-        "case": case,
-        "error": None,
-        "recorded": [name for name in times if name == "meta"],
-        "time_us": {name: {"forward": time} for name, time in times.items()},
-        "percent": {name: {"forward": 900 / time} for name, time in times.items()},
-    }
-
-
-@pytest.mark.parametrize(
-    ("target", "peers", "met"),
-    [
-        (Percent(90, 99), {}, True),
-        (Percent(91, 1), {}, False),
-        (Near("92%", points=3), {}, True),
-        (Near("92%", points=1), {}, False),
-        (Near("not run", points=3), {}, None),
-        (Speedup(2), {"eager": 30, "compile": 20}, True),
-        (Speedup(2), {"eager": 30, "compile": 20, "meta": 19}, False),
-        (Speedup(2), {"eager": 30}, None),
-        (Speedup(2), {"eager": 19}, False),
-        (Speedup(2), {}, None),
-    ],
-)
-def test_targets(target, peers, met):
-    earlier = [figures("92%", fusegrad=900 / 92)]
-    verdicts = judge(Case((1, 1), target), figures(fusegrad=10, **peers), earlier)
-    assert verdicts["forward"]["met"] is met
+    assert "norm_multiply_dropout" in cli()[1].partition("were not run; see --op")[2]
 
 
 def test_sweep_and_its_chart_from_saved_json(cli, monkeypatch, tmp_path):
@@ -205,7 +178,7 @@ def test_missing_matplotlib_is_reported_before_the_run(cli, monkeypatch, tmp_pat
     [
         ("--op softmax", "invalid choice"),
         ("--shape 0x8", "positive sizes"),
-        ("--shape 8x8x8", "norm_multiply_dropout takes --shape ROWSxWIDTH"),
+        ("--shape 8x8x8", "takes --shape ROWSxWIDTH"),
         ("--op embedding --sweep", "embedding takes --shape ROWSxWIDTHxIDS"),
         ("--shape 8x8 --sweep", "not allowed with"),
         ("--dtype float32", "needs --shape or --sweep"),
@@ -232,15 +205,8 @@ def test_bad_flags(cli, monkeypatch, tmp_path, flags, message):
 
 def test_a_shape_alone_times_the_norms_only():
     cases = _selection.select(CPU, [], [], [(8, 16)], torch.float32)
-    names = ["norm_multiply_dropout", "layer_norm", "rms_norm", "add_norm", "var_mean"]
-    assert [operator.name for operator, _ in cases] == names
-
-
-def test_wall_times_are_not_held_to_the_targets(cli):
-    flags = "--op", GATE.name, "--case", "float32", "--peers", "none", "--json"
-    for extra, verdicts in [((), {"both"}), (("--wall",), set())]:
-        (result,) = json.loads(cli(*flags, *extra)[1])["results"]
-        assert (result["wall_time"], set(result["verdicts"])) == (True, verdicts)
+    names = [name for name in fusegrad.__all__ if "norm" in name or name == "var_mean"]
+    assert sorted(operator.name for operator, _ in cases) == names
 
 
 def test_embedding_on_a_cpu_times_backward_alone_at_each_skew(cli):
@@ -260,13 +226,13 @@ def test_embedding_on_a_cpu_times_backward_alone_at_each_skew(cli):
 
 
 def test_zipf_ids_have_their_exponent():
-    counts = _embeddings._ids("zipf", 1000, 10**6, CPU).bincount().sort(descending=True).values
+    counts = _ids("zipf", 1000, 10**6, CPU).bincount().sort(descending=True).values
     assert float(counts[0] / counts[9]) == pytest.approx(10**1.05, rel=0.04)
 
 
 @pytest.mark.parametrize("variant", ["", "table-first"])
 def test_the_loss_is_checked_against_what_its_peers_compute(monkeypatch, variant):
-    monkeypatch.setitem(_embeddings._GATHERED_ELEMENTS, "cpu", 1)
+    monkeypatch.setitem(loss_bench._GATHERED_ELEMENTS, "cpu", 1)
     problem = LOSS.build(Case((40, 8, 30, 5), dtype=torch.float64, variant=variant), CPU)
     results = []
     for function in (problem.formula, problem.definition):
@@ -281,33 +247,16 @@ def test_the_loss_is_checked_against_what_its_peers_compute(monkeypatch, variant
 def test_wrong_gradient_of_a_table_is_caught(cli, monkeypatch, name, shape):
     flags, right = ("--op", name, "--shape", shape, "--peers=none"), getattr(fusegrad, name)
     assert cli(*flags)[0] == 0
-    monkeypatch.setattr(fusegrad, name, lambda a, w, *r, **k: right(a, spoil_gradient(w), *r, **k))
+    home = sys.modules[_selection.OPERATORS[name].build.__module__]
+    monkeypatch.setattr(home, name, lambda a, w, *r, **k: right(a, spoil_gradient(w), *r, **k))
     status, out, _ = cli(*flags)
     assert status == 1
     assert "the gradient of weight has" in out
 
 
-@pytest.mark.parametrize(
-    ("case", "time", "peak", "met"),
-    [
-        (Case((1,), most_bytes=1e9), 1, 9e8, {"memory": True}),
-        (Case((1,), most_bytes=1e9), 1, 1e9, {"memory": False}),
-        (Case((1,), Growth("small", 10)), 99, 1001, {"forward": True, "memory": False}),
-        (Case((1,), Growth("small", 10)), 101, 999, {"forward": False, "memory": True}),
-        (Case((1,), Growth("not run", 10)), 1, 1, {"forward": None, "memory": None}),
-    ],
-)
-def test_targets_for_memory_and_growth(case, time, peak, met):
-    earlier = [{**figures("small", fusegrad=10), "peak_bytes": {"fusegrad": 100}}]
-    verdicts = judge(case, {**figures(fusegrad=time), "peak_bytes": {"fusegrad": peak}}, earlier)
-    assert {phase: verdict["met"] for phase, verdict in verdicts.items()} == met
-
-
-def test_saved_report_loads_with_or_without_the_later_fields(cli, tmp_path):
+def test_a_saved_report_of_several_operators_loads(cli, tmp_path):
     pytest.importorskip("matplotlib")
     report = json.loads(cli(*SMALL, "--json")[1])
-    (older,) = report["results"]
-    del older["wall_time"], older["peak_bytes"]
     flags = ("--op", "embedding", "--shape", "30x8x50", "--peers", "none", "--json")
     report["results"] += json.loads(cli(*flags)[1])["results"]
     report["results"][-1]["peak_bytes"] = {"fusegrad": 25 * 10**7}
@@ -320,7 +269,9 @@ def test_saved_report_loads_with_or_without_the_later_fields(cli, tmp_path):
 
 
 def test_gpu_measures_the_memory_of_the_loss(gpu):
-    case = Case((500, 256, 400, 64), dtype=torch.float32, wall_time=True, most_bytes=1e9, tf32=True)
+    case = Case(
+        (500, 256, 400, 64), dtype=torch.float32, wall_time=True, with_memory=True, tf32=True
+    )
     precision = torch.get_float32_matmul_precision()
     result = _measure.measure(LOSS, case, torch.device(gpu), COPY_RATE, ["eager"])
     assert result["error"] is None
@@ -333,3 +284,21 @@ def test_gpu_times_each_way():
     result = _measure.measure(GATE, Case((33, 50)), torch.device("cuda"), COPY_RATE, ["eager"])
     assert result["error"] is None
     assert list(result["time_us"]["eager"]) == ["forward", "backward"]
+
+
+def test_the_time_of_a_layer_is_what_a_deeper_stack_adds(monkeypatch):
+    depths = {}
+
+    def times(calls, *_):
+        for name, call in calls.items():
+            depths[name] = (
+                sum("layer_norm" in each and "fusegrad" in each for each in calls_made(call)) // 2
+            )
+        return {name: 100 + 7 * int(name.split()[1]) for name in calls}
+
+    monkeypatch.setattr(_layer_time, "wall_times_us", times)
+    result = _measure.measure(
+        _selection.OPERATORS["layer_norm"], HOST_CASE, CPU, COPY_RATE, ["eager"]
+    )
+    assert result["time_us"] == {"fusegrad": {"both": 7}, "eager": {"both": 7}}
+    assert depths == {"fusegrad 4": 4, "fusegrad 36": 36, "eager 4": 0, "eager 36": 0}

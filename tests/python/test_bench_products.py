@@ -1,16 +1,15 @@
-"""The benchmark of the products: floors, peers, targets and sweep. Nothing asserts a speed."""
+"""The benchmark of the products: floors, peers and sweep. Nothing asserts a speed."""
 
 import pytest
 import torch
 
 import fusegrad
+from fusegrad._ops.matmul import cases as product_cases
+from fusegrad._ops.matmul.cases import ProductCase
 from fusegrad.bench import _check, _measure, _selection
-from fusegrad.bench._model import Case, Speedup
-from fusegrad.bench._product_sweep import PRODUCT_SWEEP
-from fusegrad.bench._products import LINEAR, MATMUL, ProductCase
-from fusegrad.bench._targets import judge
 
 CPU = torch.device("cpu")
+MATMUL, LINEAR, PRODUCT_SWEEP = map(_selection.OPERATORS.get, ("matmul", "linear", "product_sweep"))
 CASES = [
     ProductCase((40,), other=(40,)),
     ProductCase((7, 8), other=(8,), transposed=(True, False)),
@@ -48,21 +47,15 @@ def test_a_wrong_gradient_is_caught_in_every_variant_of_a_shape(monkeypatch, ope
 
     assert errors() == [None] * len(operator.variants)
     right = getattr(fusegrad, operator.name)
-    monkeypatch.setattr(fusegrad, operator.name, lambda a, b, *r: right(a, 2 * b - b.detach(), *r))
+    monkeypatch.setattr(
+        product_cases, operator.name, lambda a, b, *r: right(a, 2 * b - b.detach(), *r)
+    )
     assert all("the gradient of b has" in error for error in errors())
 
 
 def test_the_floor_of_backward_is_its_bytes_or_its_arithmetic():
     floors = [round(case.backward.floor_us(3.05e12)) for case in LINEAR.gpu_cases]
     assert floors == [264, 1392]
-
-
-def test_a_target_may_judge_one_phase_and_never_counts_einsum():
-    times = {"fusegrad": 10, "eager": 30, "compile": 20, "einsum": 1}
-    phases = {name: {"forward": time, "backward": time} for name, time in times.items()}
-    result = {"recorded": [], "time_us": phases, "percent": phases}
-    verdicts = judge(Case((1,), Speedup(2, phase="backward")), result, [])
-    assert {phase: each["met"] for phase, each in verdicts.items()} == {"backward": True}
 
 
 def test_the_sweep_runs_only_when_named():

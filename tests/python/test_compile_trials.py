@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from compiling import Rewritten, assert_same, leaves
 
-from fusegrad._compile import norm_rules
 from fusegrad._compile.passes import Policy, rewrite_graph
+from fusegrad._ops.norm_multiply_dropout import patterns
 
 DATA_DEPENDENT = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
 
@@ -121,8 +121,8 @@ def test_a_faulty_rule_gives_way_to_the_next(monkeypatch, words):
         rewrite.build = lambda builder: [spoil(builder, *build(builder), gate.norm.x)]
         return rewrite
 
-    sound = norm_rules._Gate.rewrite
-    monkeypatch.setattr(norm_rules._Gate, "rewrite", spoiled)
+    sound = patterns._Gate.rewrite
+    monkeypatch.setattr(patterns._Gate, "rewrite", spoiled)
     report = Rewritten(lambda x, u: norm(x) * u).assert_same(*leaves((4, 4), (4, 4)))
     assert report.replaced == ["layer_norm"]
     assert words in report.left_alone[0].reason
@@ -186,8 +186,8 @@ def test_a_trial_that_asserts_leaves_nothing_behind(monkeypatch, is_dynamic):
         x = x if is_dynamic else x[mask]
         return norm(x) * x.sin()
 
-    sound = norm_rules._Gate.rewrite
-    monkeypatch.setattr(norm_rules._Gate, "rewrite", demanding)
+    sound = patterns._Gate.rewrite
+    monkeypatch.setattr(patterns._Gate, "rewrite", demanding)
     given = *leaves((5, 4)), torch.arange(5) != 2
     findings, added = assumptions_added(function, *given, dynamic=is_dynamic)
     assert [(each.operator, each.reason is None) for each in findings] == [

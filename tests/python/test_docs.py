@@ -79,3 +79,12 @@ def test_links_resolve(page):
 def test_the_readme_links_to_every_page():
     readme, *others = PAGES
     assert set(others) <= {ROOT / link for link in relative_links(readme)}
+
+
+def test_quoted_code_is_in_the_source():
+    files = [*ROOT.glob("python/**/*.py"), *ROOT.glob("tests/python/ops/*.py")]
+    source = "".join(map(read, files))
+    blocks = [block for page in PAGES for block in FENCED.finditer(read(page))]
+    quoted = [block["code"] for block in blocks if block["language"] == "py"]
+    assert quoted
+    assert [code for code in quoted if code not in source] == []

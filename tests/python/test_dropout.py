@@ -10,7 +10,7 @@ from inputs import random, seed_on
 from torch.utils.checkpoint import checkpoint
 
 import fusegrad
-from fusegrad._native import prefer_plan
+from fusegrad._core.native import prefer_plan
 
 
 def gate_mask(shape, ratio, seed, device, dtype=torch.bfloat16, **options):

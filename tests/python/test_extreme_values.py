@@ -9,7 +9,7 @@ import tables
 import torch
 
 import fusegrad
-from fusegrad._native import prefer_plan
+from fusegrad._core.native import prefer_plan
 
 # Each takes the module that has the function, x and a weight.
 NORMS = {

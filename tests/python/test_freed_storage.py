@@ -1,36 +1,12 @@
-"""A tensor whose storage has been resized under it is refused, wherever it is passed."""
+"""A tensor whose storage has been resized under it is refused, also where no kernel reads it."""
 
 import pytest
 import torch
-from every_call import Step, each_case
-from inputs import on_path
+from inputs import REFUSED, on_path, shrunk
 
 import fusegrad
 
-REFUSED = "must have a storage of at least"
 paths = pytest.mark.parametrize("path", ["kernels", "portable"])
-
-
-def shrunk(tensor, bytes_left=0):
-    """A twin that starts inside its storage, so that its address is not null when that is freed."""
-    twin = tensor.new_empty(tensor.numel() + 4)[4:].view(tensor.shape)
-    twin.requires_grad_(tensor.requires_grad).untyped_storage().resize_(bytes_left)
-    return twin
-
-
-@each_case
-@paths
-@pytest.mark.parametrize("bytes_left", [0, 16])
-def test_each_argument_in_turn(device, name, path, bytes_left):
-    step = Step(name, device)
-    for index, tensor in enumerate(list(step.tensors)):
-        # The case multiplies this one itself, and slices are views that read nothing.
-        if (name, index) in [("add_norm in place", 1), ("slices", 0)]:
-            continue
-        step.tensors[index] = shrunk(tensor, bytes_left)
-        with on_path(path), pytest.raises(ValueError, match=REFUSED):
-            step()
-        step.tensors[index] = tensor
 
 
 @paths
@@ -41,11 +17,10 @@ def test_a_destination(device, path, trains):
     calls = [
         lambda: fusegrad.slice_backward(x, [4, 8], 0, 0, 4, 1, out=shrunk(x.detach())),
         lambda: fusegrad.slice_backward(x.long(), [4, 8], 0, 0, 4, 1, out=shrunk(x.long())),
-        lambda: fusegrad.add_norm(x, shrunk(x.detach()), inplace=True),
         lambda: fusegrad.matmul(square, square, out=shrunk(square)),
     ]
     for call in calls:
-        with on_path(path), pytest.raises(ValueError, match=f"(out|residual) {REFUSED}"):
+        with on_path(path), pytest.raises(ValueError, match=f"out {REFUSED}"):
             call()
 
 
@@ -92,7 +67,6 @@ def test_an_argument_that_is_cast_first(device):
         lambda: fusegrad.layer_norm(x, 8, shrunk(half[0])),
         lambda: fusegrad.layer_norm(shrunk(half), 8),
         lambda: fusegrad.norm_multiply_dropout(x, shrunk(half)),
-        lambda: fusegrad.add_norm(x, shrunk(half)),
     ]
     for call in [*calls, *map(torch.autocast(device, torch.bfloat16), under_autocast)]:
         with pytest.raises(ValueError, match=REFUSED):

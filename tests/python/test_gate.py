@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from inputs import random, seed_on
 
 import fusegrad
-from fusegrad._native import prefer_plan
+from fusegrad._core.native import prefer_plan
 
 ACTIVATIONS = st.sampled_from([None, "silu", "sigmoid"])
 

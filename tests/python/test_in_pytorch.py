@@ -1,81 +1,20 @@
 """The operators among PyTorch's other parts: compile, autocast, modules, streams and memory."""
 
+import contextlib
 import copy
 import functools
 import pickle
+import re
 
 import oracle
 import pytest
 import torch
-from inputs import operators_run, random, seed_on
+from inputs import on_path, operators_run, random, seed_on
 
 import fusegrad
 
 FORWARD = torch.ops.fusegrad.norm_multiply_dropout_forward.default
 BACKWARD = torch.ops.fusegrad.norm_multiply_dropout_backward.default
-
-
-@pytest.mark.parametrize("ratio", [0.0, 0.3])
-@pytest.mark.parametrize("options", [{}, {"groups": 2, "concat_x": True}], ids=str)
-def test_opcheck(device, ratio, options):
-    x, u = (random((3, 2, 12), torch.bfloat16, device, "reversed dims") for _ in range(2))
-    tensors = (x, u, random((12,), device=device), None)
-    torch.library.opcheck(FORWARD, (*tensors, 1e-5, ratio, seed_on(device)), options)
-    with torch.no_grad():
-        y, *saved = FORWARD(*tensors, 1e-5, ratio, **options)
-    detached = [each if each is None else each.detach() for each in tensors]
-    torch.library.opcheck(BACKWARD, (y, *detached, *saved, 1e-5, ratio), options)
-    torch.library.opcheck(torch.ops.fusegrad.dropout_mask.default, (seed_on(device), 3, 12, ratio))
-
-
-@pytest.mark.parametrize("rms", [False, True])
-def test_opcheck_of_the_norms(device, rms):
-    ops = torch.ops.fusegrad
-    x = random((3, 2, 12), torch.bfloat16, device, "reversed dims")
-    residual, weight = random((3, 2, 12), device=device), random((12,), device=device)
-    dropout = (1e-5, 0.3, seed_on(device), rms)
-    torch.library.opcheck(ops.layer_norm_forward, (x, weight, None, [12], 1e-5, rms))
-    torch.library.opcheck(ops.add_norm_forward, (x, residual, weight, None, *dropout))
-    torch.library.opcheck(ops.var_mean_forward, (x, [0], 1.0, rms))
-
-    x, residual, weight = x.detach(), residual.detach(), weight.detach()
-    torch.library.opcheck(ops.add_norm_inplace, (x, residual, weight, None, *dropout))
-    y, *saved = ops.layer_norm_forward(x, weight, None, [12], 1e-5, rms)
-    torch.library.opcheck(ops.layer_norm_backward, (y, x, weight, None, *saved, [12], 1e-5, rms))
-    y, total, *saved = ops.add_norm_forward(x, residual, weight, None, *dropout)
-    arguments = (y, residual, total, weight, None, *saved, 1e-5, 0.3, rms)
-    torch.library.opcheck(ops.add_norm_backward, arguments)
-    torch.library.opcheck(ops.var_mean_backward, (x, x[0], None, [0]))
-
-
-def test_norms_compile_once_for_all_row_counts(device):
-    def block(module, x, residual, weight, seed):
-        y, total = module.add_norm(x, residual, weight, dropout_ratio=0.2, seed=seed)
-        y = module.rms_norm(module.layer_norm(y, x.shape[-1:], weight), [24], eps=0.1)
-        return y, total, *module.var_mean(y, 0)
-
-    torch.compiler.reset()
-    compiled = torch.compile(functools.partial(block, fusegrad), fullgraph=True, dynamic=True)
-    for rows, stance in [(5, "default"), (9, "fail_on_recompile"), (300, "fail_on_recompile")]:
-        tensors = [random(shape, torch.float64, device) for shape in [(rows, 24)] * 2 + [(24,)]]
-        with torch.compiler.set_stance(stance):
-            formula = functools.partial(block, oracle)
-            oracle.assert_matches(compiled, formula, tensors, scale=16, seed=seed_on(device))
-
-
-def test_compiles_once_for_all_row_counts(device):
-    def gate(*tensors, **options):
-        return fusegrad.norm_multiply_dropout(*tensors, **options)
-
-    torch.compiler.reset()
-    compiled = torch.compile(gate, fullgraph=True, dynamic=True)
-    options = {"dropout_ratio": 0.25, "seed": seed_on(device)}
-    for rows, stance in [(5, "default"), (9, "fail_on_recompile"), (300, "fail_on_recompile")]:
-        tensors = [random(shape, device=device) for shape in [(rows, 24)] * 2 + [(24,)] * 2]
-        with torch.compiler.set_stance(stance):
-            oracle.assert_matches(compiled, oracle.norm_multiply_dropout, tensors, **options)
-    ran = operators_run(lambda: compiled(*tensors, **options).sum().backward())
-    assert {FORWARD.name(), BACKWARD.name()} <= ran
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -175,3 +114,121 @@ def test_more_than_two_to_the_32_elements(gpu):
         oracle.assert_rounded(actual[-8:], truth)
     del x, u, y, d_x, d_u, actual
     torch.cuda.empty_cache()
+
+
+def doubles(device, *shapes):
+    return [shape and random(shape, torch.float64, device) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: fusegrad.layer_norm(x, [2], eps=1.0),
+        lambda x: fusegrad.norm_multiply_dropout(x, torch.ones_like(x), eps=1.0),
+    ],
+)
+def test_known_derivatives(device, norm):
+    t = torch.ones((), dtype=torch.float64, device=device, requires_grad=True)
+    value = norm(torch.stack([t, -t]))[0]
+    for expected in (0.353553, -0.530330, 0.795495):
+        (value,) = torch.autograd.grad(value, t, create_graph=True)
+        assert value.item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_vmap_obeys_its_randomness(device, randomness):
+    x = torch.randn(3, 8, 32, device=device)
+    gate = functools.partial(fusegrad.norm_multiply_dropout, dropout_ratio=0.5)
+    dropped = torch.func.vmap(gate, randomness=randomness)(x, x) == 0
+    assert dropped.any()
+    assert torch.equal(dropped[0], dropped[1]) == (randomness == "same")
+
+
+def test_a_tensor_that_outlived_its_transform_keeps_its_history(device):
+    (x,) = doubles(device, (3, 6))
+    kept = []
+    torch.func.grad(lambda inner: kept.append(inner) or inner.sum())(x)
+    gradients = [
+        torch.autograd.grad(module.layer_norm(kept[0], [6]).sin().sum(), x)
+        for module in (fusegrad, oracle)
+    ]
+    torch.testing.assert_close(*gradients)
+
+
+def test_raw_operator_under_vmap(device):
+    x, u = torch.randn(2, 3, 4, 8, device=device)
+    forward = torch.ops.fusegrad.norm_multiply_dropout_forward
+    batched = torch.func.vmap(lambda x, u: forward(x, u, None, None)[:3])(x, u)
+    torch.testing.assert_close(batched, forward(x, u, None, None)[:3])
+
+
+def test_unneeded_gradients_are_not_allocated(device):
+    x, u, weight, bias = (each.detach() for each in doubles(device, (5, 8), (5, 8), (8,), (8,)))
+    y, *saved = torch.ops.fusegrad.norm_multiply_dropout_forward(x, u, weight, bias)
+    backward = torch.ops.fusegrad.norm_multiply_dropout_backward
+    everything = backward(y, x, u, weight, bias, *saved)
+    for index in range(4):
+        gradients = backward(y, x, u, weight, bias, *saved, wanted=1 << index)
+        assert torch.equal(gradients[index], everything[index])
+        assert sum(each.numel() for each in gradients) == everything[index].numel()
+
+
+def test_forward_mode_inside_a_compiled_function():
+    def tangent(module, x, direction):
+        with torch.autograd.forward_ad.dual_level():
+            dual = torch.autograd.forward_ad.make_dual(x, direction)
+            y = module.layer_norm(module.embedding(torch.arange(3) % 2, dual), [4])
+            return torch.autograd.forward_ad.unpack_dual(y).tangent
+
+    x, direction = torch.randn(2, 3, 4, dtype=torch.float64)
+    compiled = torch.compile(tangent, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(fusegrad, x, direction), tangent(oracle, x, direction))
+
+
+@pytest.mark.parametrize("ratio", [0.0, 0.3])
+def test_opcheck_of_the_mask(device, ratio):
+    torch.library.opcheck(torch.ops.fusegrad.dropout_mask.default, (seed_on(device), 3, 12, ratio))
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_raw_backward_operator_under_transforms(device):
+    (x,) = doubles(device, (3, 6))
+    x, d_out = x.detach(), torch.randn(4, 3, 6, dtype=x.dtype, device=device)
+    _, *saved = torch.ops.fusegrad.layer_norm_forward(x, None, None, [6])
+
+    def ours(d_out, x):
+        return torch.ops.fusegrad.layer_norm_backward(d_out, x, None, None, *saved, [6])[0]
+
+    def formula(d_out, x):
+        return torch.func.vjp(lambda x: oracle.layer_norm(x, [6]), x)[1](d_out)[0]
+
+    torch.testing.assert_close(*(torch.func.vmap(f, (0, None))(d_out, x) for f in (ours, formula)))
+    for transform in (torch.func.jacrev, torch.func.jacfwd):
+        torch.testing.assert_close(*(transform(f, (0, 1))(d_out[0], x) for f in (ours, formula)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.complex64, torch.int16])
+def test_unsupported_dtype(dtype):
+    x = torch.ones(3, 8, dtype=dtype)
+    with pytest.raises(ValueError, match="norm_multiply_dropout: x must"):
+        fusegrad.norm_multiply_dropout(x, x)
+
+
+@pytest.mark.parametrize("route", [contextlib.nullcontext, fusegrad.portable])
+def test_missing_dimension_is_an_index_error_as_in_pytorch(device, route):
+    with route(), pytest.raises(IndexError, match="var_mean: dim must be in"):
+        fusegrad.var_mean(torch.ones(3, 8, device=device), 5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "message"),
+    [
+        (2**61, 64, "rows times width must be at most 2^62"),
+        (0, 2**63 - 1, "rows times width must be at most 2^62"),
+        (-1, 8, "rows and width must not be negative, but are -1 and 8"),
+    ],
+)
+@pytest.mark.parametrize("path", ["kernels", "portable"])
+def test_a_mask_of_no_possible_size(device, path, rows, width, message):
+    with on_path(path), pytest.raises(ValueError, match=re.escape(f"dropout_mask: {message}")):
+        torch.ops.fusegrad.dropout_mask(torch.tensor([1], device=device), rows, width, 0.5)

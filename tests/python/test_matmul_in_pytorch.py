@@ -8,7 +8,6 @@ import torch
 from products import exact, random, step
 from tables import taking
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusegrad
@@ -24,24 +23,6 @@ CALLS = {
 
 def arguments(name, device, dtype=torch.float64):
     return [random(shape, dtype, device, whole=True) for shape in CALLS[name][2]]
-
-
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("transform", ["jacfwd", "hessian", "per sample"])
-def test_function_transforms(device, name, transform):
-    first, *rest = (each.detach() for each in arguments(name, device))
-
-    def apply(function):
-        def total(*tensors):
-            return function(*tensors).sin().sum()
-
-        if transform == "per sample":
-            in_dims = (0, *[None] * len(rest))
-            batch = torch.stack([first, first + 1])
-            return torch.func.vmap(torch.func.grad(total, (0, 1)), in_dims)(batch, *rest)
-        return getattr(torch.func, transform)(total, (0, 1))(first, *rest)
-
-    torch.testing.assert_close(apply(CALLS[name][0]), apply(CALLS[name][1]))
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -94,16 +75,6 @@ def test_outputs_are_ordinary_tensors(device, name):
         assert torch.equal(ours(*(each.clone() for each in tensors)), theirs(*tensors))
 
 
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpointing(device, name, reentrant):
-    ours, theirs, _ = CALLS[name]
-    tensors = arguments(name, device)
-    checkpoint(ours, *tensors, use_reentrant=reentrant).sum().backward()
-    expected = torch.autograd.grad(theirs(*tensors).sum(), tensors)
-    assert all(map(torch.equal, [each.grad for each in tensors], expected))
-
-
 def test_backward_into_chosen_inputs_and_a_changed_operand(device):
     a, b = arguments("matmul", device)
     scaled = a * 2
@@ -114,13 +85,6 @@ def test_backward_into_chosen_inputs_and_a_changed_operand(device):
     scaled.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         output.backward()
-
-
-@pytest.mark.parametrize("name", CALLS)
-def test_meta_tensors(name):
-    ours, theirs, _ = CALLS[name]
-    tensors = arguments(name, "meta")
-    assert ours(*tensors).shape == theirs(*tensors).shape
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64], ids=str)

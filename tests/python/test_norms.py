@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from inputs import random
 
 import fusegrad
-from fusegrad._native import prefer_plan
+from fusegrad._core.native import prefer_plan
 
 KINDS = ["layer_norm", "rms_norm"]
 

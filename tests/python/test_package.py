@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fusegrad
-from fusegrad import _native, _routing
+from fusegrad._core import native, routing
 
 
 def run_python(*arguments, **variables):
@@ -34,10 +34,10 @@ def test_debug_switch_prints_the_plan_and_its_copies():
 
 @pytest.fixture
 def _no_cuda_kernels(monkeypatch):
-    monkeypatch.setattr(_native, "cuda_obstacle", lambda index: "no kernels in this test")
-    _routing._gpu_has_kernels.cache_clear()
+    monkeypatch.setattr(native, "cuda_obstacle", lambda index: "no kernels in this test")
+    routing._gpu_has_kernels.cache_clear()
     yield
-    _routing._gpu_has_kernels.cache_clear()
+    routing._gpu_has_kernels.cache_clear()
 
 
 @pytest.mark.usefixtures("_no_cuda_kernels")

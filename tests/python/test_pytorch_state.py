@@ -11,7 +11,7 @@ from products import PLANS, exact, random, step
 from tables import taking
 
 import fusegrad
-from fusegrad import _native
+from fusegrad._core import native
 
 matmul_settings = torch.backends.cuda.matmul
 
@@ -80,11 +80,12 @@ def test_the_planner_knows_whether_tf32_is_on(gpu):
         torch.set_float32_matmul_precision(precision)
         try:
             like = torch.empty(0, device=gpu)
-            return _native.product_speedup(like, [4096, 32, 32], [4096, 32, 32], False, 3)
+            return native.product_speedup(like, [256, 256], [512, 256, 512], False, 3)
         finally:
             torch.set_float32_matmul_precision(before)
 
-    assert speedup("highest") > 1.5 * speedup("high")
+    # Beside slow arithmetic, sparing an expanded copy matters less.
+    assert speedup("high") > 1.1 * speedup("highest")
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")

@@ -11,12 +11,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from inputs import operators_run, random
-from torch.autograd import gradcheck, gradgradcheck
+from torch.autograd import gradcheck
 
 import fusegrad
+from ops.slices import GOOD, RANGES
 
 LARGEST = 2**63 - 1
-RANGES = [slice(1, 5), slice(None, None, 2), slice(-3, None), slice(4, 2)]
 
 bounds = st.none() | st.integers(-20, 20) | st.sampled_from([8, 16, -8, LARGEST, -(2**63), 10**30])
 steps = st.sampled_from([None, 1, 1, 1, 2, 3, 11, LARGEST])
@@ -26,19 +26,6 @@ any_range = st.builds(slice, bounds, bounds, steps)
 @pytest.fixture(params=["kernels", "portable"], scope="module")
 def route(request):
     return fusegrad.portable if request.param == "portable" else contextlib.nullcontext
-
-
-def positions(size, each, device):
-    return torch.tensor(range(size)[each], dtype=torch.int64, device=device)
-
-
-def plain_slices(x, dim, ranges):
-    return tuple(x.index_select(dim, positions(x.shape[dim], each, x.device)) for each in ranges)
-
-
-def plain_slice_backward(grad, sizes, dim, start, end, step):
-    where = positions(sizes[dim], slice(start, end, step), grad.device)
-    return grad.new_zeros(sizes).index_copy(dim, where, grad)
 
 
 def draw_problem(data):
@@ -61,11 +48,11 @@ def test_slice_backward_matches_the_formula(device, route, data, each):
     with route():
         oracle.assert_matches(
             lambda grad: fusegrad.slice_backward(grad, sizes, **where),
-            lambda grad: plain_slice_backward(grad, sizes, **where),
+            lambda grad: oracle.slice_backward(grad, sizes, **where),
             [grad],
         )
         assert fusegrad.slice_backward(grad.detach(), sizes, **where, out=out) is out
-    assert torch.equal(out, plain_slice_backward(grad, sizes, **where))
+    assert torch.equal(out, oracle.slice_backward(grad, sizes, **where))
 
 
 @given(data=st.data(), ranges=st.lists(any_range, min_size=1, max_size=5))
@@ -79,7 +66,7 @@ def test_slices_match_the_formula(device, route, data, ranges):
 
     with route():
         lay_out = inputs.LAYOUTS[data.draw(inputs.layouts)]
-        oracle.assert_matches(some(fusegrad.slices), some(plain_slices), [x], lay_out=lay_out)
+        oracle.assert_matches(some(fusegrad.slices), some(oracle.slices), [x], lay_out=lay_out)
 
 
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
@@ -97,7 +84,7 @@ def test_all_plans_agree_with_the_cpu(device, dtype, count, unit, length):
         return torch.autograd.grad(function(x, 1, ranges), x, incoming.to(x).unbind())[0].cpu()
 
     actual = gradient(fusegrad.slices, x.to(device))
-    oracle.assert_rounded(actual, gradient(plain_slices, x.double()))
+    oracle.assert_rounded(actual, gradient(oracle.slices, x.double()))
     assert torch.equal(actual, gradient(fusegrad.slices, x))
 
 
@@ -120,7 +107,7 @@ def test_out_leaves_its_neighbours_alone(device, width):
     whole = torch.full((5, 3, width), 7.0, device=device)
     grad = torch.randn(5, 8, device=device)
     fusegrad.slice_backward(grad, [5, width], 1, 4, 12, 1, out=whole[:, 1])
-    assert torch.equal(whole[:, 1], plain_slice_backward(grad, [5, width], 1, 4, 12, 1))
+    assert torch.equal(whole[:, 1], oracle.slice_backward(grad, [5, width], 1, 4, 12, 1))
     assert (whole[:, ::2] == 7).all()
 
 
@@ -193,50 +180,6 @@ def test_views_may_be_modified_only_when_they_record_no_gradient():
         view.sum()
 
 
-def through_slices(slices, x):
-    return torch.cat(slices(x, -1, RANGES), -1).sin()
-
-
-def through_slice_backward(slice_backward, x):
-    return slice_backward(x.sin(), [*x.shape[:-1], 14], -1, 2, None, 2).cos()
-
-
-@pytest.fixture(params=["slices", "slice_backward"])
-def pair(request):
-    """A function of a [rows, 6] tensor, with fusegrad's operator and with the formula."""
-    name = request.param
-    through = through_slices if name == "slices" else through_slice_backward
-    plain = plain_slices if name == "slices" else plain_slice_backward
-    return [functools.partial(through, each) for each in (getattr(fusegrad, name), plain)]
-
-
-def test_derivatives_in_both_modes(device, pair):
-    x = random((2, 6), torch.float64, device)
-    options = {"check_batched_grad": True, "fast_mode": True}
-    assert gradcheck(pair[0], [x], check_forward_ad=True, **options)
-    assert gradgradcheck(pair[0], [x], check_fwd_over_rev=True, **options)
-
-
-def test_four_orders_match_the_formula(device, pair):
-    x = random((2, 6), torch.float64, device)
-    values = [function(x) for function in pair]
-    for _ in range(4):
-        values = [torch.autograd.grad(v.sin().mean(), x, create_graph=True)[0] for v in values]
-        torch.testing.assert_close(*values, rtol=1e-9, atol=1e-12)
-
-
-def test_function_transforms(device, pair):
-    func = torch.func
-    x = torch.randn(3, 2, 6, dtype=torch.float64, device=device)
-    for transform in (
-        func.vmap,
-        lambda f: func.vmap(func.grad(lambda x: f(x).sum()), in_dims=1),
-        lambda f: func.hessian(lambda x: f(x).sum()),
-        lambda f: func.jacfwd(func.jacfwd(f)),
-    ):
-        torch.testing.assert_close(*(transform(function)(x) for function in pair))
-
-
 def test_opcheck(device):
     ops = torch.ops.fusegrad
     grad = random((3, 2, 4), torch.bfloat16, device, "reversed dims")
@@ -255,7 +198,7 @@ def test_compiles_once_for_all_row_counts(device, dim):
 
     torch.compiler.reset()
     ours = functools.partial(block, fusegrad.slices, fusegrad.slice_backward)
-    formula = functools.partial(block, plain_slices, plain_slice_backward)
+    formula = functools.partial(block, oracle.slices, oracle.slice_backward)
     compiled = torch.compile(ours, fullgraph=True, dynamic=True)
     for rows, stance in [(5, "default"), (9, "fail_on_recompile"), (300, "fail_on_recompile")]:
         x = random((rows, 24), torch.float64, device)
@@ -290,74 +233,14 @@ def test_compiled_views_and_out(device, route, requires_grad):
         return *fusegrad.slices(y, 1, RANGES), *fusegrad.slices(x, 1, RANGES)
 
     def formula(x):
-        y = plain_slice_backward(2 * x[:, :-1], x.shape, 1, 1, None, 1)
-        return *plain_slices(y, 1, RANGES), *plain_slices(x, 1, RANGES)
+        y = oracle.slice_backward(2 * x[:, :-1], x.shape, 1, 1, None, 1)
+        return *oracle.slices(y, 1, RANGES), *oracle.slices(x, 1, RANGES)
 
     torch.compiler.reset()
     compiled = torch.compile(block, backend="aot_eager", fullgraph=True)
     with route():
         x = random((3, 6), device=device, requires_grad=requires_grad)
         oracle.assert_matches(compiled, formula, [x])
-
-
-ONES = torch.ones(2, 3)
-GOOD = {"grad": ONES, "input_sizes": [2, 7], "dim": 1, "start": 1, "end": 7, "step": 2}
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"grad": [1.0]}, "'grad' must be a tensor, but is list"),
-        ({"grad": ONES[:1]}, "grad must have shape [2, 3], but has [1, 3]"),
-        ({"input_sizes": []}, "input_sizes must have at least one dimension, but is []"),
-        ({"input_sizes": [2, -7]}, "input_sizes must not be negative, but is [2, -7]"),
-        ({"dim": 2}, "dim must be in [-2, 1], but is 2"),
-        ({"start": 1.0}, "start must be an integer, but is float"),
-        ({"step": -1}, "step must be positive, but is -1"),
-        ({"out": ONES}, "out must have shape [2, 7], but has [2, 3]"),
-        ({"out": torch.ones(2, 7).half()}, "out must be float32, but is float16"),
-        (
-            {"out": torch.ones(9).as_strided((2, 7), (2, 1))},
-            "out must not overlap itself, but has shape [2, 7] and strides [2, 1]",
-        ),
-    ],
-    ids=lambda each: each if isinstance(each, str) else "",
-)
-def test_errors_of_slice_backward(route, change, message):
-    with route(), pytest.raises(ValueError, match=re.escape(f"slice_backward: {message}")):
-        fusegrad.slice_backward(**GOOD | change)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        ((None, 0, RANGES), "'input' must be a tensor, but is NoneType"),
-        ((ONES[0, 0], 0, RANGES), "the shape of input must have at least one dimension, but is []"),
-        ((ONES, -3, RANGES), "dim must be in [-2, 1], but is -3"),
-        ((ONES, 0, slice(1)), "ranges must be a sequence of slices, but is slice"),
-        ((ONES, 0, [(0, 1)]), "ranges must hold only slices, but holds tuple"),
-        ((ONES, 0, [slice(0, 1, 0)]), "step must be positive, but is 0"),
-    ],
-    ids=lambda each: each if isinstance(each, str) else "",
-)
-def test_errors_of_slices(arguments, message):
-    with pytest.raises(ValueError, match=re.escape(f"slices: {message}")):
-        fusegrad.slices(*arguments)
-
-
-@pytest.mark.parametrize(
-    ("grads", "message"),
-    [
-        ([], "grads must have at least one tensor, but has none"),
-        ([ONES], "must have as many entries as grads, 1, but they have [2, 2, 2]"),
-        ([ONES, ONES.T], "grad 1 must have shape [2, 3], but has [3, 2]"),
-        ([ONES, ONES.half()], "grad 1 must be float32, but is float16"),
-    ],
-    ids=["none", "count", "shape", "dtype"],
-)
-def test_errors_of_slices_backward(route, grads, message):
-    with route(), pytest.raises(ValueError, match=re.escape(message)):
-        torch.ops.fusegrad.slices_backward(grads, [2, 7], 1, [0, 2], [3, 5], [1, 1])
 
 
 def test_many_slices_replay_in_a_cuda_graph(gpu):
@@ -391,3 +274,9 @@ def test_more_than_two_to_the_32_elements(gpu, sizes, start, step):
     assert not result.any()
     del grad, result
     torch.cuda.empty_cache()
+
+
+def test_an_out_that_overlaps_itself_is_refused(route):
+    message = "slice_backward: out must not overlap itself, but has shape [2, 7] and strides [2, 1]"
+    with route(), pytest.raises(ValueError, match=re.escape(message)):
+        fusegrad.slice_backward(**GOOD, out=torch.ones(9).as_strided((2, 7), (2, 1)))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import fusegrad
-from fusegrad import _native
+from fusegrad._core import native
 
 PROGRAM = """
 import torch, fusegrad
@@ -28,10 +28,10 @@ for backend, call in calls.items():
 print(counters["aot_autograd"]["autograd_cache_hit"])
 """
 ANOTHER_BACKWARD = """
-from fusegrad._ops.layer_norm import LayerNorm as _node
+from fusegrad._ops.layer_norm import LayerNorm as _kind
 
-_backward = _node.backward
-_node.backward = staticmethod(lambda ctx, d_out: _backward(ctx, d_out * 2))
+_backward = _kind.backward
+_kind.backward = staticmethod(lambda ctx, d_out: _backward(ctx, d_out * 2))
 """
 
 
@@ -39,7 +39,7 @@ _node.backward = staticmethod(lambda ctx, d_out: _backward(ctx, d_out * 2))
 def package(tmp_path):
     copy = tmp_path / "fusegrad"
     shutil.copytree(Path(fusegrad.__file__).parent, copy, ignore=shutil.ignore_patterns("*.pyc"))
-    shutil.copy(_native.LIBRARY_PATH, copy)
+    shutil.copy(native.LIBRARY_PATH, copy)
     return copy
 
 
@@ -70,6 +70,6 @@ def test_another_library_has_another_tag(package):
         "print(torch.compiler.config.cache_key_tag)"
     )
     before = run(package, program)
-    with (package / _native.LIBRARY_PATH.name).open("ab") as library:
+    with (package / native.LIBRARY_PATH.name).open("ab") as library:
         library.write(b"\0")
     assert before != run(package, program)

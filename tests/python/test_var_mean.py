@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from inputs import random
 
 import fusegrad
-from fusegrad._native import prefer_plan
+from fusegrad._core.native import prefer_plan
 
 
 def assert_var_mean(x, **options):

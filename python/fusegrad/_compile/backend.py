@@ -5,24 +5,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from .passes import Policy, rewrite_graph
+from .passes import OPERATORS, Policy, rewrite_graph
 from .torch_private import inductor, inductor_draws_as_eager, reset_cuda_graphs
-
-OPERATORS = (
-    "norm_multiply_dropout",
-    "add_norm",
-    "layer_norm",
-    "rms_norm",
-    "embedding",
-    "embedding_dot",
-    "sampled_softmax_loss",
-    "slices",
-    "matmul",
-    "linear",
-    "embedding_dense_backward",
-    "slice_backward",
-    "matmul_backward",
-)
 
 
 def _take_policy(options: dict[str, Any]) -> Policy:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .report import Finding, GraphBreak, Report
+from .._core.report import Finding, GraphBreak, Report
 
 
 def _without_history(arguments: Any) -> Any:
@@ -28,11 +28,15 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What `torch.compile(fn, backend="fusegrad")` replaces in this call, and what it leaves.
 
     It runs `fn` once, and then undoes what that changed in memory. I/O is not undone.
+
+    >>> x = torch.ones(4, 8, requires_grad=True)
+    >>> fusegrad.explain(lambda x: torch.layer_norm(x, [8]), x).replaced
+    ['layer_norm']
     """
     # Imported here because they load the compiler, which takes seconds.
+    from .._graph.source import innermost_line
     from .isolation import run_compiled
     from .passes import Policy, rewrite_graph
-    from .source import innermost_line
     from .torch_private import inductor_draws_as_eager, watching_graph_breaks
     from .undo import undoing_changes
 

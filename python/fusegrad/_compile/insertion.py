@@ -6,13 +6,13 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from .effects import Effects
-from .memo import remembering
-from .precision import is_needless_widening
-from .rewrite import Builder, Rewrite
+from .._graph.effects import Effects
+from .._graph.memo import remembering
+from .._graph.precision import is_needless_widening
+from .._graph.rewrite import Builder, Rewrite
+from .._graph.spellings import subject
+from .._graph.values import example, fix_numbers, holds_tensors, trains
 from .safety import position, waits
-from .spellings import subject
-from .values import example, fix_numbers, holds_tensors, trains
 
 
 def redirect(user: Node, source: Callable[[Node], Node]) -> None:

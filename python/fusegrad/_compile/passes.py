@@ -1,35 +1,30 @@
-"""Runs the rules over a graph, and applies the rewrites that are safe and faster."""
+"""Runs the operators' patterns over a graph, and applies the rewrites that are safe and faster."""
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch.fx import GraphModule, Node
 
-from .._routing import needs_formula, portable_requested
-from .dots import dot_rewrites
-from .effects import Effects, subgraphs
-from .gradients import gradient_rewrites
+from .._core.report import Finding
+from .._core.routing import needs_formula, portable_requested
+from .._graph.effects import Effects, subgraphs
+from .._graph.memo import remembering
+from .._graph.pattern import Pattern, Stage
+from .._graph.rewrite import Rewrite
+from .._graph.source import source_line
+from .._graph.spellings import called, unchanged_source
+from .._graph.values import example, tensors_in
+from .._ops import gathered
 from .insertion import apply, redirect
-from .lookups import lookup_rewrites
-from .losses import loss_rewrites
-from .memo import remembering
-from .near_misses import near_miss
-from .norm_rules import norm_rewrites
-from .products import product_rewrites
-from .report import Finding
-from .rewrite import Rewrite
 from .safety import hazard, position, waits
-from .slices import slice_rewrites
-from .source import source_line
-from .spellings import called, unchanged_source
 from .trial import rejection
-from .values import example, tensors_in
 
 # Other subgraphs, such as FlexAttention's, must stay as Inductor can lower them.
 _REGIONS = ("activation_checkpoint", "invoke_subgraph", "autograd_function_apply")
-_LOSS = "sampled_softmax_loss"
+_PATTERNS: list[Pattern] = sorted(gathered("patterns", "PATTERNS"), key=lambda each: -each.priority)
+OPERATORS = tuple(sorted(name for each in _PATTERNS for name in each.operators))
 
 
 @dataclass(frozen=True)
@@ -60,7 +55,7 @@ class _Selection:
         self.findings: list[tuple[int, Finding]] = []
         self._taken: set[Node] = set()
         self._removed: set[Node] = set()
-        self._in_losses: set[Node] = set()
+        self._proposed: dict[str, set[Node]] = defaultdict(set)
         # Where the results that wait for an input are made, and where each input is first read.
         self._made_at: dict[Node, int] = {}
         self._read_at: dict[Node, int] = {}
@@ -69,9 +64,8 @@ class _Selection:
         """Takes the first that is allowed, and notes why the better ones were not."""
         reasons: dict[str, str | None] = {}
         for rewrite in proposals:
-            if rewrite.operator == _LOSS:
-                self._in_losses |= rewrite.covered
-            if self._clashes(rewrite):
+            self._proposed[rewrite.operator] |= rewrite.covered
+            if self._clashes(rewrite) or (rewrite.draws and not self.policy.draws):
                 continue
             if reason := self._refusal(rewrite):
                 reasons.setdefault(rewrite.operator, reason)
@@ -111,9 +105,11 @@ class _Selection:
             self._read_at[node] = min(self._read_at.get(node, where), where)
 
     def note_near_misses(self) -> None:
-        for node in self.effects.nodes:
-            if node not in self._in_losses and (reason := near_miss(node)):
-                self._note(node, _LOSS, reason)
+        for pattern in _PATTERNS:
+            name, near_miss = pattern.operators[0], pattern.near_miss
+            for node in self.effects.nodes:
+                if near_miss and node not in self._proposed[name] and (reason := near_miss(node)):
+                    self._note(node, name, reason)
 
     def _note(self, node: Node, operator: str, reason: str | None) -> None:
         finding = Finding(operator, source_line(node), reason)
@@ -130,13 +126,6 @@ class _Selection:
         return "this build has no kernels for the GPU" if needs_formula(tensor) else None
 
 
-def _rules(policy: Policy) -> Iterator[Callable[[Node], Iterable[Rewrite]]]:
-    """An earlier rule has the first claim on a node."""
-    yield functools.partial(norm_rewrites, draws=policy.draws)
-    yield from (loss_rewrites, dot_rewrites, lookup_rewrites)
-    yield from (slice_rewrites, product_rewrites, gradient_rewrites)
-
-
 def _rewrite_once(
     module: GraphModule, policy: Policy, done: dict[GraphModule, list[Finding]]
 ) -> list[Finding]:
@@ -146,9 +135,10 @@ def _rewrite_once(
     with remembering(module.graph):
         selection = _Selection(module, policy)
         nodes, findings = selection.effects.nodes, selection.findings
-        for rule in _rules(policy):
+        for stage in Stage:
+            patterns = [each for each in _PATTERNS if each.stage == stage]
             for node in nodes:
-                selection.choose(node, rule(node))
+                selection.choose(node, (found for each in patterns for found in each.find(node)))
         selection.note_near_misses()
     apply(module.graph, selection.chosen, selection.effects)
     for place, node in enumerate(nodes):

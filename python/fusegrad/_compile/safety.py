@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from torch.fx import Node
 
-from .effects import Effects
-from .memo import once
-from .rewrite import Rewrite
-from .source import mention
-from .spellings import called, is_in_place, operands, value_readers
-from .torch_private import is_plain_fake
-from .values import example, is_permuted, tensors_in
+from .._graph.effects import Effects
+from .._graph.memo import once
+from .._graph.rewrite import Rewrite
+from .._graph.source import mention
+from .._graph.spellings import called, is_in_place, operands, value_readers
+from .._graph.torch_private import is_plain_fake
+from .._graph.values import example, is_permuted, tensors_in
 
 # These see a tensor's own gradient, which a rewrite may route past it.
 _WATCHERS = ("register_hook", "retain_grad", "grad", "backward")

@@ -7,12 +7,21 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._ops.checks import ArgumentError, dtype_name
-from .effects import Effects
-from .rewrite import Builder, Rewrite
-from .source import mention
-from .torch_private import UnprovenCondition, assuming_nothing, size_seen
-from .values import depends_on_data, equal_sizes, example, holds_tensors, is_tensor, tensors_in
+from .._core.checks import ArgumentError
+from .._core.dtypes import dtype_name
+from .._graph.effects import Effects
+from .._graph.rewrite import Builder, Rewrite
+from .._graph.source import mention
+from .._graph.torch_private import size_seen
+from .._graph.values import (
+    depends_on_data,
+    equal_sizes,
+    example,
+    holds_tensors,
+    is_tensor,
+    tensors_in,
+)
+from .torch_private import UnprovenCondition, assuming_nothing
 
 
 def _lies_otherwise(new: Tensor, old: Tensor) -> bool:

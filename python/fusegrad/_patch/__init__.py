@@ -6,8 +6,8 @@ from typing import TypeVar
 import torch
 from torch.nn import Module
 
-from .._compile.report import Finding, Report
-from .._ops.checks import Check
+from .._core.checks import Check
+from .._core.report import Finding, Report
 from .classes import Changer, blank_module, is_patched
 from .quantisers import unpatch_before_quantising
 from .verdicts import verdicts
@@ -40,6 +40,9 @@ def patch(model: _Model) -> _Model:
     Modules and parameters stay the same objects. One with a `forward` of its own is left alone,
     unless that computes an RMS norm, as Llama's, Gemma's and T5's do. Returns `model`, and warns
     if none of it is patched afterwards.
+
+    >>> type(fusegrad.patch(torch.nn.LayerNorm(8)))
+    <class 'fusegrad.nn.LayerNorm'>
     """
     _check_model("patch", model)
     changer = Changer()
@@ -60,6 +63,9 @@ def unpatch(model: _Model) -> _Model:
     """Gives every module that `patch` changed its original class back, in place.
 
     A `fusegrad.nn` module that you constructed stays as it is. Returns `model`.
+
+    >>> type(fusegrad.unpatch(fusegrad.patch(torch.nn.LayerNorm(8)))) is torch.nn.LayerNorm
+    True
     """
     _check_model("unpatch", model)
     changer = Changer()
@@ -72,6 +78,9 @@ def explain_patch(model: Module) -> Report:
     """Which modules `patch` puts on the kernels, and why it leaves others. It changes nothing.
 
     A finding's `source` is the module's path. The model may be patched already.
+
+    >>> fusegrad.explain_patch(torch.nn.LayerNorm(8)).replaced
+    ['layer_norm']
     """
     _check_model("explain_patch", model)
     findings = [Finding(each.operator, path, each.reason) for path, _, each in verdicts(model)]

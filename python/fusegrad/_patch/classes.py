@@ -11,7 +11,8 @@ from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import nn
-from .._scripting import scriptable_forward
+from .._layers.scripting import scriptable_forward
+from .._layers.yielding import PATCHED
 from .rms_norms import fused_run
 
 _HOME = "fusegrad._patch"
@@ -49,7 +50,7 @@ def unwrapped(kind: type) -> type:
 def original_class(module: Module) -> type:
     """The class under any wrappers, as it was before `patch`."""
     kind = unwrapped(type(module))
-    if nn.PATCHED in vars(module) and kind in _REPLACED:
+    if PATCHED in vars(module) and kind in _REPLACED:
         return _REPLACED[kind]
     return _originals.get(kind, kind)
 
@@ -125,7 +126,7 @@ class Changer:
         original = original_class(module)
         self._set_class(module, _patched_class(original, weight_name))
         if weight_name is None:
-            vars(module)[nn.PATCHED] = True
+            vars(module)[PATCHED] = True
             # `torch.fx` keeps a layer whole, hooks included, if this says that it is PyTorch's.
             vars(module)["__module__"] = original.__module__
 
@@ -142,8 +143,8 @@ class Changer:
                     and value.__self__ is module
                 ):
                     state[name] = MethodType(type(module).forward, module)
-        if nn.PATCHED in state and not isinstance(module, tuple(_REPLACED)):
-            del state[nn.PATCHED]
+        if PATCHED in state and not isinstance(module, tuple(_REPLACED)):
+            del state[PATCHED]
             state.pop("__module__", None)
 
     def _set_class(self, module: Module, inner: type) -> None:

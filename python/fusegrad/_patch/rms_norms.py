@@ -7,12 +7,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 from torch.nn import Module
 
-from .._interception import is_watched
-from .._ops.casts import beside, in_own_dtype
-from .._ops.checks import FLOATS
+from .._core.dtypes import FLOATS, cast_beside, in_own_dtype
+from .._core.routing import PLAIN_TYPES, are_ordinary, is_dtensor
+from .._layers.interception import is_watched
+from .._layers.scripting import Run
 from .._ops.layer_norm import rms_norm
-from .._routing import PLAIN_TYPES, are_ordinary, is_dtensor
-from .._scripting import Run
 from .reading import Norm, Reading, read
 from .sandbox import MODULE_GETATTR
 from .terms import Call, promoted
@@ -57,7 +56,7 @@ def _normalized(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
         x = x.to(dtype)
     elif norm.copies_input:
         x = x.clone()
-    scale = beside(weight, dtype)
+    scale = cast_beside(weight, dtype)
     if norm.copies_weight and scale is weight:
         scale = weight.clone()
     with in_own_dtype(x):

@@ -9,7 +9,7 @@ import torch
 from torch import autocast, is_grad_enabled
 from torch.compiler import is_compiling
 
-from .._interception import builtin_functions, is_own_function, is_own_method
+from .._layers.interception import builtin_functions, is_own_function, is_own_method
 from .assumptions import Assumptions, is_constant
 from .refusal import NotANorm, require
 from .sandbox import StandIn, refuse_use

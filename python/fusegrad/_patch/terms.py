@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._torch_private import autocasts_to_float32
+from .._core.torch_private import autocasts_to_float32
 from .refusal import require
 
 _AUTOCAST_WIDENS = {

@@ -11,7 +11,7 @@ import torch
 from torch.nn import Module
 
 from .. import nn
-from .._interception import ROUTES
+from .._layers.interception import ROUTES
 from .classes import definer, original_class
 from .reading import NO_MEAN, read
 from .refusal import NotANorm, require

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from ._report import Report, Result, contenders, headline, is_wall_time
+from ._report import Report, Result, contenders, headline
 
 FORMATS = sorted(FigureCanvasBase.get_supported_filetypes())
 
@@ -30,7 +30,7 @@ def draw(report: Report, path: Path) -> None:
     """One row of panels an operator, one column a phase."""
     results = [result for result in report["results"] if not result["error"]]
     # Beside device times, a wall time is mostly host overhead and its percentage says nothing.
-    results = [result for result in results if not is_wall_time(result)] or results
+    results = [result for result in results if not result["wall_time"]] or results
     timed = {phase for result in results for phase in result["floor_us"]}
     phases = [phase for phase in ("both", "forward", "backward") if phase in timed]
     groups: dict[str, list[Result]] = {}

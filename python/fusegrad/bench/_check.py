@@ -8,7 +8,7 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from ._model import Dropout, Problem, as_tuple
+from .._core.benchmark import Dropout, Problem, as_tuple
 
 _CHUNK_ELEMENTS = 2**21
 # Rounding dominates in 16 bits; in wider types, the order of summation.

@@ -5,6 +5,7 @@ import json
 import re
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -62,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--wall",
         action="store_true",
-        help="take the wall time of forward plus backward on a GPU too, without the targets",
+        help="take the wall time of forward plus backward on a GPU too",
     )
     parser.add_argument(
         "--device", type=_device, help="cpu, cuda or cuda:N (default: the GPU if there is one)"
@@ -125,7 +126,7 @@ def _benchmark(arguments: argparse.Namespace) -> Report:
         raise _UsageError(f"--case matches none of: {', '.join(names)}")
 
     if arguments.wall:
-        cases = [(operator, case.by_the_wall_clock()) for operator, case in cases]
+        cases = [(operator, replace(case, wall_time=True)) for operator, case in cases]
 
     brief = device.type == "cpu" and not (operators or shapes or arguments.case or arguments.peers)
     if device.index is not None:

@@ -8,8 +8,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .._core.benchmark import Benchmark, Case, Function, Problem, as_tuple
 from ._check import check
-from ._model import Case, Function, Growth, Operator, Problem, as_tuple
+from ._layer_time import layer_times_us
 from ._report import Result
 from ._timing import Call, device_time_us, wall_times_us
 
@@ -21,7 +22,7 @@ _GPU_WALL_SECONDS = 2.0
 
 
 def measure(
-    operator: Operator,
+    operator: Benchmark,
     case: Case,
     device: torch.device,
     copy_rate: float,
@@ -53,12 +54,14 @@ def measure(
         result["floor_us"] = floors
         names = ["fusegrad", *_available(peers if case.with_peers else (), problem, device)]
         with _tf32(case.tf32 and device.type == "cuda"):
-            if result["wall_time"]:
+            if case.per_layer:
+                result["time_us"] = layer_times_us(
+                    problem, d_outputs, case.per_layer, "eager" in names, seconds
+                )
+            elif result["wall_time"]:
                 _time_on_the_host(names, case, problem, d_outputs, result, seconds)
             else:
                 _time_on_the_device(names, case, problem, d_outputs, result)
-        result["time_us"].update({name: dict(times) for name, times in case.recorded.items()})
-        result["recorded"] = list(case.recorded)
     except Exception as error:
         result["error"] = _summary(error)
     result["percent"] = {
@@ -170,7 +173,7 @@ def _time_on_the_host(
     def warm_up(name: str, function: Function) -> None:
         call = _call(phase, function, problem, d_outputs)
         call()
-        if on_gpu and (case.most_bytes or isinstance(case.target, Growth)):
+        if on_gpu and case.with_memory:
             inputs = sum(tensor.nbytes for tensor in problem.inputs.values())
             result["peak_bytes"][name] = inputs + _gpu_memory_growth(call)
         calls[name] = call

@@ -1,7 +1,8 @@
 """The results of a run, in the shape that `--json` prints.
 
 A phase is "forward", "backward" or "both", the two together. A result's times are the device's,
-or wall times if it says so; those of "both" always are.
+or wall times if it says so; those of "both" always are. A run leaves `verdicts` and `recorded`
+empty, and the repository's `benchmarks/targets.py` fills them in.
 """
 
 import importlib.metadata
@@ -18,14 +19,7 @@ class Verdict(TypedDict):
     met: bool | None  # None when that depends on something that was not timed
 
 
-class _Later(TypedDict, total=False):
-    """Fields that a saved report may lack."""
-
-    wall_time: bool
-    peak_bytes: dict[str, int]  # by contender: the inputs, and the most GPU memory held besides
-
-
-class Result(_Later):
+class Result(TypedDict):
     operator: str
     case: str
     shape: list[int]
@@ -37,6 +31,8 @@ class Result(_Later):
     recorded: list[str]  # contenders whose times come from an H100, not from this run
     failed_peers: dict[str, str]  # the reason, by peer
     verdicts: dict[str, Verdict]  # by phase, or "memory"
+    wall_time: bool
+    peak_bytes: dict[str, int]  # by contender: the inputs, and the most GPU memory held besides
 
 
 class Report(TypedDict):
@@ -65,10 +61,6 @@ def contenders(results: list[Result]) -> list[str]:
     """Everything that was timed or tried, fusegrad first."""
     names = [name for result in results for name in (*result["time_us"], *result["failed_peers"])]
     return list(dict.fromkeys(["fusegrad", *names]))
-
-
-def is_wall_time(result: Result) -> bool:
-    return result.get("wall_time", "both" in result["floor_us"])
 
 
 def headline(report: Report) -> str:

@@ -9,11 +9,10 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from tqdm import tqdm
 
+from .._core.benchmark import Benchmark, Case
 from ._measure import PEERS, measure
-from ._model import Case, Operator
 from ._report import Report, new_report
 from ._table import progress_line
-from ._targets import judge
 from ._timing import copy_rate
 
 # A brief run must end within 45 seconds on two cores, however many operators there are. A cold
@@ -24,7 +23,7 @@ _TIMING_SECONDS = 10.0
 
 
 def run_cases(
-    cases: Sequence[tuple[Operator, Case]],
+    cases: Sequence[tuple[Benchmark, Case]],
     device: torch.device,
     peers: Collection[str] = PEERS,
     *,
@@ -49,7 +48,6 @@ def run_cases(
                 result = measure(
                     operator, case, device, report["copy_bytes_per_second"], peers, seconds
                 )
-                result["verdicts"] = judge(case, result, results)
                 results.append(result)
                 progress.write(progress_line(result), file=sys.stderr)
                 if brief:

@@ -4,20 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from ._embeddings import EMBEDDINGS
-from ._model import Case, Operator
-from ._norm_multiply_dropout import NORM_MULTIPLY_DROPOUT
-from ._norms import NORMS
-from ._product_sweep import PRODUCT_SWEEP
-from ._products import LINEAR, MATMUL
-from ._slices import SLICES
+from .._core.benchmark import Benchmark, Case
+from .._ops import gathered
 
-# To these a shape means the same thing, so they take `--shape` and `--sweep` without being named.
-_ROW_OPERATORS = (NORM_MULTIPLY_DROPOUT, *NORMS)
-OPERATORS = {
-    operator.name: operator
-    for operator in (*_ROW_OPERATORS, *EMBEDDINGS, *SLICES, MATMUL, LINEAR, PRODUCT_SWEEP)
-}
+_FOUND: list[Benchmark] = sorted(gathered("bench", "BENCHMARKS"), key=lambda each: not each.is_norm)
+OPERATORS = {operator.name: operator for operator in _FOUND}
 
 _SWEEP_WIDTHS = sorted(
     [2**power for power in range(4, 19)]
@@ -42,13 +33,13 @@ def select(
     substrings: Sequence[str],
     shapes: Sequence[tuple[int, ...]],
     dtype: torch.dtype,
-) -> list[tuple[Operator, Case]]:
+) -> list[tuple[Benchmark, Case]]:
     """An empty filter keeps everything; `shapes` replace the operators' own cases."""
     named = [operator for operator in OPERATORS.values() if operator.name in operators]
-    usual = [operator for operator in OPERATORS.values() if not operator.by_name_only]
+    usual = [each for each in _FOUND if (each.is_norm if shapes else not each.by_name_only)]
     return [
         (operator, case)
-        for operator in named or (_ROW_OPERATORS if shapes else usual)
+        for operator in named or usual
         for case in _custom_cases(operator, shapes, dtype)
         or (operator.gpu_cases if device.type == "cuda" else operator.cpu_cases)
         if not substrings or any(substring in case.name for substring in substrings)
@@ -56,7 +47,7 @@ def select(
 
 
 def _custom_cases(
-    operator: Operator, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
+    operator: Benchmark, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype
 ) -> list[Case]:
     if any(len(shape) != len(operator.sizes) for shape in shapes):
         raise ShapeError(f"{operator.name} takes --shape {'x'.join(operator.sizes)}")

@@ -2,8 +2,8 @@
 
 from itertools import groupby
 
-from ._model import FLOPS_PER_SECOND
-from ._report import Report, Result, contenders, headline, is_wall_time
+from .._core.benchmark import FLOPS_PER_SECOND
+from ._report import Report, Result, contenders, headline
 
 _OUTCOME = {True: "met", False: "missed", None: "undecided"}
 _PRODUCTS = ("matmul", "linear", "product_sweep")
@@ -21,17 +21,17 @@ def table(report: Report) -> str:
     notes = []
     if any("both" in result["floor_us"] for result in results):
         notes.append(f"both: wall time of forward plus backward, {report['threads']} CPU threads.")
-    if any(is_wall_time(result) and {*result["floor_us"]} - {"both"} for result in results):
+    if any(result["wall_time"] and {*result["floor_us"]} - {"both"} for result in results):
         notes.append(f"A direction alone: its wall time, {report['threads']} CPU threads.")
     if any(result["operator"] in _PRODUCTS for result in results):
         rate = f"{FLOPS_PER_SECOND / 1e12:g} TFLOP/s"
         notes.append(f"A product's floor is its arithmetic at {rate}, if that takes longer.")
-    if any(result.get("peak_bytes") for result in results):
+    if any(result["peak_bytes"] for result in results):
         notes.append("memory: the inputs, and the most that forward plus backward holds besides.")
     recorded = dict.fromkeys(name for result in results for name in result["recorded"])
     notes += [f"{name}: recorded on an H100, not timed in this run." for name in recorded]
     if "einsum" in contenders(results):
-        notes.append("einsum: its output and that gradient may be permuted; no target counts it.")
+        notes.append("einsum: its output and that gradient may be permuted.")
     if any(verdict["met"] is None for result in results for verdict in result["verdicts"].values()):
         notes.append("undecided: the target refers to a peer or a case that was not timed.")
     for result in results:
@@ -63,7 +63,7 @@ def _operator_table(operator: str, results: list[Result]) -> list[str]:
             row = ["" if index else result["case"], phase]
             row += [_cell(result, name, phase) for name in names]
             rows.append(row + _verdict_cells(result, phase))
-        if peaks := result.get("peak_bytes"):
+        if peaks := result["peak_bytes"]:
             cells = [f"{peaks[name] / 1e9:.2f} GB" if name in peaks else "-" for name in names]
             rows.append(["", "memory", *cells, *_verdict_cells(result, "memory")])
     return _align(rows, right=range(2, 2 + len(names)))

@@ -299,10 +299,11 @@ TEST(MatmulPlanTest, ExpectsToGainOnAwkwardProductsAlone) {
 TEST(MatmulPlanTest, ReckonsFloat32AtTf32sRateOnlyIfThatIsOn) {
   const auto speedup = [](bool uses_tf32) {
     return matmul::expected_speedup(
-        {DType::kFloat32, {4096, 32, 32}, {4096, 32, 32}, false, true, true},
+        {DType::kFloat32, {256, 256}, {512, 256, 512}, false, true, true},
         {&h100, DType::kFloat32, false, uses_tf32});
   };
-  EXPECT_GT(speedup(false), 1.5 * speedup(true));
+  // Beside slow arithmetic, sparing an expanded copy matters less.
+  EXPECT_GT(speedup(true), 1.1 * speedup(false));
 }
 
 TEST(MatmulPlanTest, FollowsTheShape) {

@@ -1,0 +1,1 @@
+"""Turns a declaration into an operator. It imports none of the operators."""

@@ -1,0 +1,142 @@
+"""What an operator tells the benchmark: its cases, and how to compute them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .dtypes import accumulation_dtype, dtype_name
+
+Function = Callable[..., Tensor | tuple[Tensor, ...]]
+
+# Dense 16-bit matrix products on an H100.
+FLOPS_PER_SECOND = 790e12
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row of the table."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.bfloat16
+    variant: str = ""
+    # Time forward plus backward on the host's clock even on a GPU, as the CPU always does.
+    wall_time: bool = False
+    # Also report the most GPU memory that a `wall_time` case holds at once, inputs included.
+    with_memory: bool = False
+    # Time what one more layer adds to a stack of them, under "backward" or "autograd.grad".
+    per_layer: str = ""
+    # Off for a case that only fusegrad has the memory for.
+    with_peers: bool = True
+    # Lets the peers' float32 products use TF32 on a GPU.
+    tf32: bool = False
+    # Takes too long for the brief run, the one without arguments on a CPU.
+    slow: bool = False
+    # How many device times the median is taken of.
+    repeats: int = 20
+
+    @property
+    def dtype_name(self) -> str:
+        return dtype_name(self.dtype)
+
+    @property
+    def name(self) -> str:
+        suffix = f"per layer, {self.per_layer}" if self.per_layer else ""
+        return " ".join(filter(None, [*self.words(), suffix]))
+
+    def words(self) -> list[str]:
+        return ["x".join(map(str, self.shape)), self.dtype_name, self.variant]
+
+
+class Work(NamedTuple):
+    """The least a pass must do: read each full-size input once and write each output once."""
+
+    bytes: int
+    flops: int = 0
+
+    def floor_us(self, copy_rate: float) -> float:
+        return 1e6 * max(self.bytes / copy_rate, self.flops / FLOPS_PER_SECOND)
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """How to replay fusegrad's dropout: `kept(seed)` is true where that seed keeps an element."""
+
+    ratio: float
+    kept: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A case's tensors, and the functions that take them positionally, in order.
+
+    `formula` is plain PyTorch: the eager peer, the compiled peer and, on float64 inputs, the
+    definition. With `dropout`, `fusegrad` must also accept `seed=` and `formula` must accept
+    `dropout=`, a function to apply in place of PyTorch's.
+    """
+
+    inputs: Mapping[str, Tensor]
+    # The inputs that, like every output, can be cut along dimension 0 into independent parts.
+    # With none, the check takes the problem whole.
+    row_inputs: tuple[str, ...]
+    fusegrad: Function
+    formula: Function
+    # None for a direction that is not timed.
+    forward: Work | None
+    backward: Work | None
+    liger: Function | None = None
+    dropout: Dropout | None = None
+    # For results that cancel to nearly nothing, where a relative error means nothing.
+    absolute_tolerance: float = 0.0
+    # Stands in for `formula` in the check, where that would need too much memory in float64.
+    definition: Function | None = None
+    # A peer that is shown, although its results may have any layout.
+    einsum: Function | None = None
+
+    @property
+    def work(self) -> dict[str, Work]:
+        """By direction, for those that are timed."""
+        directions = {"forward": self.forward, "backward": self.backward}
+        return {name: work for name, work in directions.items() if work is not None}
+
+    @property
+    def leaves(self) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in self.inputs.items() if tensor.requires_grad}
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    build: Callable[[Case, torch.device], Problem]
+    gpu_cases: tuple[Case, ...]
+    cpu_cases: tuple[Case, ...]
+    # What the sizes of a `--shape` mean, and the variants that such a shape is timed in.
+    sizes: tuple[str, ...] = ("ROWS", "WIDTH")
+    variants: tuple[str, ...] = ("",)
+    # It takes a `--shape` or a `--sweep` that names no operator.
+    is_norm: bool = False
+    # Left out of a run that names no operator.
+    by_name_only: bool = False
+
+
+# So small that all of its time is the host's.
+HOST_CASE = Case((2, 16), torch.float32, per_layer="backward", slow=True)
+
+
+def random_leaf(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
+
+
+def sum_eps(dtype: torch.dtype) -> float:
+    return torch.finfo(accumulation_dtype(dtype)).eps
+
+
+def cancellation_in_rows(width: int) -> float:
+    """An `absolute_tolerance`: the gradient of a very narrow row's norm is nearly zero."""
+    return 1e-3 if width < 4 else 0.0
+
+
+def as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return (outputs,) if isinstance(outputs, Tensor) else outputs

@@ -1,0 +1,152 @@
+"""Argument checks for fake tensors and the portable path, worded as the C++ ones are."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .dtypes import dtype_name
+from .symbolic import shapes_differ
+from .torch_private import has_own_memory, transforms_active
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """PyTorch's operators raise either for a bad argument, so callers catch either."""
+
+
+class ArgumentIndexError(ArgumentError, IndexError):
+    """A position that does not exist, for which PyTorch raises `IndexError`."""
+
+
+@dataclass(frozen=True)
+class Check:
+    op: str
+
+    def error(self, message: str) -> ArgumentError:
+        return ArgumentError(f"{self.op}: {message}")
+
+    def index_error(self, message: str) -> ArgumentError:
+        return ArgumentIndexError(f"{self.op}: {message}")
+
+    def tensor(self, name: str, given: object) -> None:
+        if not isinstance(given, Tensor):
+            raise self.error(f"'{name}' must be a tensor, but is {type(given).__name__}")
+
+    def tensors(self, **given: object) -> None:
+        for name, each in given.items():
+            self.tensor(name, each)
+
+    def integer(self, name: str, given: Any) -> Any:
+        """Returns it as an `int`, unless it is symbolic."""
+        if isinstance(given, (int, torch.SymInt)):
+            return given
+        if not hasattr(given, "__index__"):
+            raise self.error(f"{name} must be an integer, but is {type(given).__name__}")
+        return operator.index(given)
+
+    def number(self, name: str, given: object) -> None:
+        if isinstance(given, float):
+            return
+        if isinstance(given, Tensor):
+            # The dispatcher would take its value, and silently drop its gradient.
+            raise self.error(f"{name} must be a number, but is a tensor")
+        if not isinstance(given, int) and not hasattr(given, "__float__"):
+            raise self.error(f"{name} must be a number, but is {type(given).__name__}")
+
+    def not_distributed(self, name: str) -> ArgumentError:
+        return self.error(
+            f"{name} must be a DTensor, as another argument is, but is a plain tensor"
+        )
+
+    def dimensions(self, name: str, tensor: Tensor, count: int) -> None:
+        if tensor.dim() != count:
+            raise self.error(
+                f"{name} must have {count} dimensions, but has shape {list(tensor.shape)}"
+            )
+
+    def at_least_dimensions(self, name: str, tensor: Tensor, count: int = 1) -> None:
+        if tensor.dim() < count:
+            least = "one dimension" if count == 1 else f"{count} dimensions"
+            raise self.error(
+                f"{name} must have at least {least}, but has shape {list(tensor.shape)}"
+            )
+
+    def dim(self, dim: int, rank: int) -> None:
+        if not -rank <= dim < rank:
+            raise self.index_error(f"dim must be in [{-rank}, {rank - 1}], but is {dim}")
+
+    def shape(self, name: str, tensor: Tensor, expected: Sequence[int]) -> None:
+        if shapes_differ(tensor.shape, expected):
+            raise self.error(
+                f"{name} must have shape {list(expected)}, but has {list(tensor.shape)}"
+            )
+
+    def dtype(self, name: str, tensor: Tensor, *allowed: torch.dtype) -> None:
+        if tensor.dtype not in allowed:
+            *others, last = dict.fromkeys(map(dtype_name, allowed))
+            choices = f"{', '.join(others)} or {last}" if others else last
+            raise self.error(f"{name} must be {choices}, but is {dtype_name(tensor.dtype)}")
+
+    def device(self, name: str, tensor: Tensor, like: Tensor) -> None:
+        if tensor.device != like.device:
+            raise self.error(f"{name} must be on {like.device}, but is on {tensor.device}")
+
+    def matches(self, name: str, tensor: Tensor, like: Tensor) -> None:
+        self.device(name, tensor, like)
+        self.shape(name, tensor, like.shape)
+        self.dtype(name, tensor, like.dtype)
+
+    def storages(self, /, **arguments: Any) -> None:
+        """A storage can be resized under its tensors, and ATen would read past its end.
+
+        The kernels check for themselves. This is for tensors that go to ATen, if only to be cast.
+        """
+        if torch.compiler.is_compiling() or transforms_active():
+            return
+        for name, given in arguments.items():
+            for tensor in given if isinstance(given, (list, tuple)) else (given,):
+                if type(tensor) in (Tensor, torch.nn.Parameter) and has_own_memory(tensor):
+                    self._storage(name, tensor)
+
+    def _storage(self, name: str, tensor: Tensor) -> None:
+        span = tensor.numel()
+        if not tensor.is_contiguous():
+            axes = zip(tensor.shape, tensor.stride(), strict=True)
+            span = 1 + sum((size - 1) * stride for size, stride in axes)
+        needed = (tensor.storage_offset() + span) * tensor.itemsize
+        if (held := tensor.untyped_storage().nbytes()) < needed and tensor.numel() > 0:
+            raise self.error(
+                f"{name} must have a storage of at least {needed} bytes, but has {held}"
+            )
+
+    def distinct_elements(self, name: str, tensor: Tensor) -> None:
+        """`copy_` notices a zero stride, but not rows that overlap."""
+        if torch.compiler.is_compiling() or tensor.is_contiguous():
+            return
+        axes = sorted(zip(tensor.stride(), tensor.shape, strict=True))
+        reaches = itertools.accumulate((stride * (size - 1) for stride, size in axes), initial=0)
+        if all(
+            size == 1 or stride > reach
+            for (stride, size), reach in zip(axes, reaches, strict=False)
+        ):
+            return
+        offsets = torch.zeros((), dtype=torch.int64, device="cpu")
+        for stride, size in axes:
+            offsets = offsets[..., None] + stride * torch.arange(size, device="cpu")
+        if len(offsets.unique()) < tensor.numel():
+            raise self.error(
+                f"{name} must not overlap itself, but has shape {list(tensor.shape)} "
+                f"and strides {list(tensor.stride())}"
+            )
+
+    def eps(self, eps: float) -> None:
+        if not eps >= 0:
+            raise self.error(f"eps must not be negative or NaN, but is {eps:g}")
+
+    def dropout_ratio(self, ratio: float) -> None:
+        if not 0 <= ratio <= 1:
+            raise self.error(f"dropout_ratio must be in [0, 1], but is {ratio:g}")

@@ -1,0 +1,177 @@
+"""One call on DTensors: chooses what each dimension of the mesh splits, and finds the local call.
+
+Autograd sees only that call and the steps to and from it, so what a backward pass saves, such as a
+mask, never leaves its rank. The module is imported when the first DTensor arrives.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from .boundary import Layout, Placements, from_local, to_local
+from .declaration import Declaration, Labels, as_list, as_returned
+from .torch_private import replicates_implicitly
+
+_Call = TypeVar("_Call", bound=Declaration)
+
+
+def _with_tensors(call: _Call, change: Callable[[str, Any], Any]) -> _Call:
+    changed = copy.copy(call)
+    for name, given in call.arguments().items():
+        if isinstance(given, Tensor):
+            setattr(changed, name, change(name, given))
+        elif isinstance(given, (tuple, list)) and given and isinstance(given[0], Tensor):
+            setattr(changed, name, [change(name, each) for each in given])
+    return changed
+
+
+def _label_split_by(placement: Placement, labels: Labels) -> Any:
+    is_labelled = type(placement) is Shard and placement.dim < len(labels)
+    return labels[placement.dim] if is_labelled else None  # type: ignore[attr-defined]
+
+
+def _placement(label: Any, labels: Labels, otherwise: Placement) -> Placement:
+    if label is None:
+        return Replicate()
+    return Shard(labels.index(label)) if label in labels else otherwise
+
+
+class Shards:
+    """An operator's `on_shards` calls `split`, runs the local call, and calls `join`."""
+
+    def __init__(self, call: Declaration) -> None:
+        first: Any = call.first_tensor()
+        self._check, self.mesh = call.check, first.device_mesh
+        coordinate = self.mesh.get_coordinate()
+        if coordinate is None:
+            raise self._check.error("the mesh must include this rank, but does not")
+        self.coordinate: Sequence[int] = coordinate
+        # A write to one of these must be noticed by the backward pass.
+        self._watched: list[Tensor] = []
+
+    def on_mesh(self, name: str, given: Tensor) -> DTensor:
+        if not isinstance(given, DTensor):
+            # It may differ from rank to rank, which nothing here could notice.
+            if not replicates_implicitly():
+                raise self._check.not_distributed(name)
+            return from_local(given, self._whole(given.shape))
+        if given.device_mesh != self.mesh:
+            raise self._check.error(f"{name} must be on {self.mesh}, but is on {given.device_mesh}")
+        return given
+
+    @staticmethod
+    def outline(call: _Call) -> _Call:
+        """The whole call on meta tensors. All ranks check that, so all fail alike."""
+        return _with_tensors(call, lambda _, t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
+
+    def split(self, call: _Call, outline: Declaration | None = None) -> _Call:
+        """Returns this rank's part of the call."""
+        operands: list[tuple[DTensor, str]] = []
+
+        def place(name: str, given: Tensor) -> DTensor:
+            operands.append((self.on_mesh(name, given), name))
+            return operands[-1][0]
+
+        call = _with_tensors(call, place)
+        outline = outline or self.outline(call)
+        self.shapes = {
+            name: each.shape
+            for name, each in zip(call.results, as_list(outline.fake()), strict=True)
+        }
+        self.labels, self._saved = outline.labels(), call.read_in_backward()
+        # The label that each dimension of the mesh splits.
+        self.splits = [self._choose(axis, operands) for axis in range(self.mesh.ndim)]
+        return _with_tensors(call, self._local_argument)
+
+    def _choose(self, axis: int, operands: Sequence[tuple[DTensor, str]]) -> Any:
+        """Of the labels that are split already, the one that leaves the least to communicate."""
+        placed = [
+            (t.placements[axis], self.labels.get(name, ()), t.numel()) for t, name in operands
+        ]
+
+        def traffic(label: Any) -> int:
+            moved = sum(
+                size
+                for placement, labels, size in placed
+                if placement not in (Replicate(), _placement(label, labels, Replicate()))
+            )
+            summed = [
+                s for name, s in self.shapes.items() if label not in self.labels.get(name, ())
+            ]
+            return moved + sum(shape.numel() for shape in summed)
+
+        found = dict.fromkeys(_label_split_by(placement, labels) for placement, labels, _ in placed)
+        return min([label for label in found if label is not None], key=traffic, default=None)
+
+    def _placements(self, labels: Labels, otherwise: Placement) -> Placements:
+        return tuple(_placement(label, labels, otherwise) for label in self.splits)
+
+    def _layout(self, shape: torch.Size, labels: Labels) -> Layout:
+        """Every shard uses an input that lacks its label, so each has a term of the gradient."""
+        values, gradients = (self._placements(labels, each) for each in (Replicate(), Partial()))
+        return Layout(self.mesh, shape, values, gradients)
+
+    def _whole(self, shape: torch.Size) -> Layout:
+        replicas = (Replicate(),) * self.mesh.ndim
+        return Layout(self.mesh, shape, replicas, replicas)
+
+    def _local_argument(self, name: str, given: DTensor) -> Tensor:
+        layout = self._layout(given.shape, self.labels.get(name, ()))
+        if name in self._saved and layout.values == given.placements:
+            self._watched.append(given)
+        return to_local(given, layout)
+
+    def local(self, name: str, given: Tensor, labels: Labels = (), same_along: Any = ()) -> Tensor:
+        """This rank's part. Along the mesh's axes `same_along`, each has the whole gradient."""
+        layout = self._layout(given.shape, labels)
+        gradients = [
+            (layout.values if axis in same_along else layout.gradients)[axis]
+            for axis in range(self.mesh.ndim)
+        ]
+        return to_local(self.on_mesh(name, given), layout._replace(gradients=tuple(gradients)))
+
+    def axes(self, label: Any) -> list[int]:
+        """The mesh's axes that split it. For None, those along which ranks are replicas."""
+        return [axis for axis, split in enumerate(self.splits) if split == label]
+
+    def extent(self, label: Any, size: int) -> tuple[int, int]:
+        """Where this rank's part of a dimension starts, and its length: as `torch.chunk` cuts."""
+        start = 0
+        for axis in () if label is None else self.axes(label):
+            chunk = (size + self.mesh.size(axis) - 1) // self.mesh.size(axis)
+            skipped = min(chunk * self.coordinate[axis], size)
+            start, size = start + skipped, min(chunk, size - skipped)
+        return start, size
+
+    def join(self, outputs: Any) -> Any:
+        """The whole call's results, from the local one's."""
+        local, joined = dict(zip(self.shapes, as_list(outputs), strict=True)), {}
+        # Saved results come first, so that the others can watch them.
+        for name in sorted(local, key=lambda name: name not in self._saved):
+            layout = self._layout(self.shapes[name], self.labels.get(name, ())).of_gradient()
+            joined[name] = from_local(local[name], layout, watched=self._watched)
+            if name in self._saved and local[name].requires_grad:
+                self._watched.append(joined[name])
+        return as_returned([joined[name] for name in local])
+
+    def replicated(self, local: Tensor) -> DTensor:
+        return from_local(local, self._whole(local.shape))
+
+    def summed(self, term: Tensor) -> DTensor:
+        """The sum of the shards' terms, on every rank."""
+        layout = self._layout(term.shape, ()).of_gradient()
+        return from_local(term, layout, self._whole(term.shape).values, self._watched)
+
+    def of_first_replica(self, local: Tensor) -> Tensor:
+        """The integers that the first of the ranks with this shard holds."""
+        replicas = [axis for axis in self.axes(None) if self.mesh.size(axis) > 1]
+        if not replicas:
+            return local
+        whole = self._whole(local.shape)
+        terms = [Partial() if axis in replicas else Replicate() for axis in range(self.mesh.ndim)]
+        term = local * int(not any(self.coordinate[axis] for axis in replicas))
+        return to_local(from_local(term, whole._replace(values=tuple(terms))), whole)

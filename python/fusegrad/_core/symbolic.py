@@ -1,0 +1,32 @@
+"""Questions about sizes that may be symbolic, or may depend on data."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def is_known(condition: Any) -> bool:
+    """False where it depends on data that a trace has not got. The kernels check again."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
+        return condition
+    # The import is slow, and a trace has already paid for it.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    return guard_or_false(condition)
+
+
+def is_certain(condition: Any) -> bool:
+    """Whether it holds in every call that a trace serves. It adds no guard."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def shapes_differ(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether they are known to."""
+    if len(first) != len(second):
+        return True
+    return any(is_known(a != b) for a, b in zip(first, second, strict=True))

@@ -1,0 +1,102 @@
+"""A rule's proposal, and the calls that it adds to the graph."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from .._core.operator import Operator
+from .spellings import operands, read, unwidened
+from .values import dtype_of, example, holds_tensors, is_float, is_tensor, tensors_in
+
+
+class Builder:
+    """Adds calls at the graph's insertion point, with the fake values that Inductor expects."""
+
+    def __init__(
+        self, graph: Graph, origin: Node, resolve: Callable[[Node], Node], trains: bool = False
+    ) -> None:
+        self._graph, self._origin, self._resolve, self._trains = graph, origin, resolve, trains
+        self._fake_mode = next(tensors_in(example(origin))).fake_mode  # type: ignore[attr-defined]
+
+    def call(self, target: Callable[..., Any] | str, *arguments: Any, **keywords: Any) -> Node:
+        """A string names a method of the first argument."""
+        given: Any = map_arg((arguments, keywords), self._resolve)
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        node = self._graph.create_node(kind, target, *given)
+        function = getattr(torch.Tensor, target) if isinstance(target, str) else target
+        fakes, named_fakes = map_arg(given, example)
+        with self._fake_mode, torch.set_grad_enabled(self._trains):
+            value = function(*fakes, **named_fakes)
+        node.meta = {**self._origin.meta, "example_value": value}
+        node.meta.pop("unbacked_bindings", None)
+        return node
+
+    def run(self, kind: type[Operator], **arguments: Any) -> Node:
+        """Calls one of our operators."""
+        return self.call(kind.kernel.overload, *kind(**arguments).arguments().values())
+
+    def parts(self, count: int, call: Node) -> list[Node]:
+        """The first `count` of a call's outputs."""
+        return [self.call(operator.getitem, call, index) for index in range(count)]
+
+    def cast(self, node: Node, dtype: torch.dtype) -> Node:
+        node = self._resolve(node)
+        return node if dtype_of(node) == dtype else self.call("to", node, dtype)
+
+
+@dataclass(eq=False)
+class Rewrite:
+    """`build` computes the values of `replaces` from those of `reads`."""
+
+    operator: str
+    replaces: Sequence[Node]
+    reads: Sequence[Node | None]
+    build: Callable[[Builder], Sequence[Node]]
+    # Why the operator cannot stand in.
+    mismatch: str | None = None
+    # Why it would gain nothing. It is asked only of a safe rewrite, whose tensors are plain.
+    no_gain: Callable[[], str | None] = lambda: None
+    # Whether the results are views of the tensor that it reads.
+    makes_views: bool = False
+    # Steps that it repeats, and that stay for their other users.
+    repeats: Sequence[Node] = ()
+    # Whether it takes a dropout mask from fusegrad's random stream in place of PyTorch's.
+    draws: bool = False
+
+    @functools.cached_property
+    def inputs(self) -> list[Node]:
+        return [node for node in self.reads if node is not None]
+
+    @functools.cached_property
+    def covered(self) -> set[Node]:
+        """The nodes from the inputs to the results, the results included."""
+        found: set[Node] = set()
+        pending = list(self.replaces)
+        while pending:
+            node = pending.pop()
+            if node not in found and node not in self.inputs and holds_tensors(node):
+                found.add(node)
+                pending += operands(node)
+        return found
+
+    @functools.cached_property
+    def removed(self) -> set[Node]:
+        """The values that will no longer exist. An input's cast may stay for its other users."""
+        inner = self.covered.difference(self.replaces, self.repeats)
+        return {node for node in inner if unwidened(node) not in self.inputs}
+
+
+def same_call(node: Node, kind: type[Operator]) -> Iterator[Rewrite]:
+    """For an operator that has the name and the arguments of one of ATen's."""
+    target = kind.kernel.overload
+    name = target.overloadpacket.__name__
+    if (call := read(node, name)) and is_float(node):
+        arguments = list(vars(call).values())
+        reads = [each for each in arguments if is_tensor(each)]
+        yield Rewrite(name, [node], reads, lambda builder: [builder.call(target, *arguments)])

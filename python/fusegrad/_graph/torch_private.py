@@ -1,0 +1,39 @@
+"""The patterns' uses of PyTorch's private interfaces."""
+
+from typing import Any
+
+import torch
+
+# What Dynamo records for `torch.nn.functional.pad`.
+native_pad = torch._C._nn.pad
+
+
+def is_plain_fake(value: object) -> bool:
+    """Whether a traced value stands for a tensor of no subclass, outside `torch.func`."""
+    return type(value) is torch._subclasses.FakeTensor
+
+
+def size_seen(size: int | torch.SymInt | torch.SymFloat) -> Any:
+    """A size's value in the traced call, without a guard. None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def has_meta_kernel(name: str) -> bool:
+    has_fake = torch._library.simple_registry.singleton.find(name).fake_impl.kernel is not None
+    return has_fake or torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta")
+
+
+def writes_arguments(target: object) -> bool | None:
+    """What a dispatcher operator's schema says. None for any other callable."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        names = ["default"] if "default" in target.overloads() else target.overloads()
+        return all(writes_arguments(getattr(target, name)) for name in names)
+    return target._schema.is_mutable if isinstance(target, torch._ops.OpOverload) else None
+
+
+def output_keywords(target: object) -> set[str]:
+    """The names under which an operator's overloads take tensors to write their results to."""
+    if not isinstance(target, torch._ops.OpOverloadPacket):
+        return set()
+    schemas = [getattr(target, name)._schema for name in target.overloads()]
+    return {argument.name for schema in schemas for argument in schema.arguments if argument.is_out}

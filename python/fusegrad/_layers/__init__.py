@@ -1,0 +1,1 @@
+"""What lets a module of `fusegrad.nn` stand in for PyTorch's."""

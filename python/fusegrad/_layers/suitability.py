@@ -1,0 +1,100 @@
+"""Which calls of a layer are for the kernels.
+
+A patched layer is held to more: it takes only the dtypes that PyTorch's takes, and saves for
+backward no tensor of the caller's that PyTorch's does not, since the caller may overwrite that.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._core.dtypes import AUTOCAST_DTYPES, FLOATS, HALVES
+from .._core.routing import are_ordinary, is_dtensor
+from .._core.torch_private import any_autocast_enabled, autocasts_to_float32
+
+_LAYER_NORM_AUTOCASTS = autocasts_to_float32("aten::layer_norm")
+
+
+def _mixes(input: Tensor, parameter: Tensor | None, under_autocast: Sequence[torch.dtype]) -> bool:
+    """Whether the operators take this pair of dtypes. PyTorch's take some more."""
+    if parameter is None or parameter.dtype == input.dtype:
+        return True
+    if (
+        any_autocast_enabled()
+        and input.dtype in under_autocast
+        and parameter.dtype in under_autocast
+    ):
+        return True
+    return input.dtype in HALVES and parameter.dtype == torch.float32
+
+
+def _both_are(dtype: torch.dtype, weight: Tensor | None, bias: Tensor | None) -> bool:
+    return (weight is None or weight.dtype == dtype) and (bias is None or bias.dtype == dtype)
+
+
+def _autocast_unites(*tensors: Tensor | None) -> bool:
+    """Whether autocast gives them one dtype, in an operator that it has a rule for."""
+    present = [each for each in tensors if each is not None]
+    kind = present[0].device.type
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return is_on and all(each.dtype in AUTOCAST_DTYPES for each in present)
+
+
+def suit_lookup(input: Tensor, weight: Tensor, sparse: bool) -> bool:
+    if not are_ordinary(input, weight) or weight.dtype not in FLOATS:
+        return False
+    return not (sparse and is_dtensor(weight))
+
+
+def suit_product(input: Tensor, weight: Tensor, bias: Tensor | None, is_patched: bool) -> bool:
+    if not are_ordinary(input, weight, bias):
+        return False
+    if not is_patched:
+        return _mixes(input, weight, AUTOCAST_DTYPES) and _mixes(input, bias, AUTOCAST_DTYPES)
+    # PyTorch may copy such a batch to make it a matrix, and then saves the copy.
+    if not input.is_contiguous() and input.dim() > 2 and torch.is_grad_enabled():
+        return False
+    return _both_are(input.dtype, weight, bias) or _autocast_unites(input, weight, bias)
+
+
+def _suit_norm(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float | None
+) -> bool:
+    if not are_ordinary(input, weight, bias) or input.dtype not in FLOATS:
+        return False
+    return (
+        (eps is None or eps >= 0) and _mixes(input, weight, FLOATS) and _mixes(input, bias, FLOATS)
+    )
+
+
+def suit_layer_norm(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, is_patched: bool
+) -> bool:
+    if not _suit_norm(input, weight, bias, eps):
+        return False
+    if not is_patched or _both_are(input.dtype, weight, bias):
+        return True
+    if input.device.type in _LAYER_NORM_AUTOCASTS and _autocast_unites(input, weight, bias):
+        return True
+    return input.is_cpu and input.dtype in HALVES and _both_are(torch.float32, weight, bias)
+
+
+def suit_rms_norm(x: Tensor, weight: Tensor | None, eps: float | None, is_patched: bool) -> bool:
+    # PyTorch's result may keep the order of the strides, on which a later `view` can rely.
+    return _suit_norm(x, weight, None, eps) and (not is_patched or _is_in_order(x))
+
+
+def _is_in_order(x: Tensor) -> bool:
+    return x.is_contiguous() or list(x.stride()) == sorted(x.stride(), reverse=True)
+
+
+def as_rms_norm_saves(x: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Copies whichever `F.rms_norm` would not save. Only its fused GPU kernel saves both."""
+    if not torch.is_grad_enabled() or (x.is_cuda and _both_are(x.dtype, weight, None)):
+        return x, weight
+    if x.requires_grad:
+        return x.clone() if x.dtype in HALVES else x, weight
+    if weight is not None and weight.requires_grad:
+        return x.clone(), weight.clone()
+    return x, weight

@@ -1,0 +1,77 @@
+"""The cases of `layer_norm` and `rms_norm`."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..._core.benchmark import (
+    HOST_CASE,
+    Benchmark,
+    Case,
+    Problem,
+    Work,
+    cancellation_in_rows,
+    random_leaf,
+)
+from . import layer_norm, rms_norm
+
+EPS = 1e-5
+
+
+def _liger_layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    from liger_kernel.ops.layer_norm import LigerLayerNormFunction
+
+    return LigerLayerNormFunction.apply(x, weight, bias, EPS)
+
+
+# After eps: no weight offset, the default casting, and a backward that leaves d_y intact, since
+# every repeat reads it.
+LIGER_RMS_OPTIONS = (EPS, 0.0, "llama", False)
+
+
+def _liger_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
+    from liger_kernel.ops.rms_norm import LigerRMSNormFunction
+
+    return LigerRMSNormFunction.apply(x, weight, *LIGER_RMS_OPTIONS)
+
+
+def _layer_norm(case: Case, device: torch.device) -> Problem:
+    leaf = partial(random_leaf, dtype=case.dtype, device=device)
+    x, row = leaf(case.shape), case.shape[-1:]
+    return Problem(
+        inputs={"x": x, "weight": leaf(row), "bias": leaf(row)},
+        row_inputs=("x",),
+        fusegrad=lambda x, weight, bias: layer_norm(x, row, weight, bias, EPS),
+        formula=lambda x, weight, bias: functional.layer_norm(x, row, weight, bias, EPS),
+        liger=_liger_layer_norm,
+        forward=Work(2 * x.nbytes),  # x; y
+        backward=Work(3 * x.nbytes),  # d_y, x; d_x
+        absolute_tolerance=cancellation_in_rows(row[0]),
+    )
+
+
+def _rms_norm(case: Case, device: torch.device) -> Problem:
+    leaf = partial(random_leaf, dtype=case.dtype, device=device)
+    x, row = leaf(case.shape), case.shape[-1:]
+    return Problem(
+        inputs={"x": x, "weight": leaf(row)},
+        row_inputs=("x",),
+        fusegrad=lambda x, weight: rms_norm(x, row, weight, EPS),
+        formula=lambda x, weight: functional.rms_norm(x, row, weight, EPS),
+        liger=_liger_rms_norm,
+        forward=Work(2 * x.nbytes),  # x; y
+        backward=Work(3 * x.nbytes),  # d_y, x; d_x
+        absolute_tolerance=cancellation_in_rows(row[0]),
+    )
+
+
+_SHAPES = ((1_048_576, 128), (131_072, 768), (32_768, 4096), (8192, 16_384), (1024, 131_072))
+_GPU_CASES = tuple(map(Case, _SHAPES))
+_CPU_CASES = (Case((8192, 512)), Case((8192, 512), torch.float32), HOST_CASE)
+
+BENCHMARKS = [
+    Benchmark("layer_norm", _layer_norm, _GPU_CASES, _CPU_CASES, is_norm=True),
+    Benchmark("rms_norm", _rms_norm, _GPU_CASES, _CPU_CASES, is_norm=True),
+]

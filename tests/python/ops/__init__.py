@@ -1,0 +1,30 @@
+"""A file for each operator, whose samples the tests in `conformance` hold to every promise.
+
+Each has `SAMPLES`, `BAD_CALLS`, the `PLANS` that can be forced on each device, and under each
+public function's name its definition in float64.
+"""
+
+import importlib
+import pkgutil
+
+import pytest
+
+FILES = {
+    each.name: importlib.import_module(f"ops.{each.name}")
+    for each in pkgutil.iter_modules(__path__)
+}
+SAMPLES = [
+    sample._replace(home=name, plans=file.PLANS)
+    for name, file in FILES.items()
+    for sample in file.SAMPLES
+]
+BAD_CALLS = [call for file in FILES.values() for call in file.BAD_CALLS]
+FUNCTIONS = [sample for sample in SAMPLES if not sample.function.startswith("nn.")]
+DEFINITIONS = {each.function: getattr(FILES[each.home], each.function) for each in FUNCTIONS}
+
+
+def each_of(samples):
+    return pytest.mark.parametrize("sample", samples, ids=str)
+
+
+each_sample, each_function = each_of(SAMPLES), each_of(FUNCTIONS)
