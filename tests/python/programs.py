@@ -174,7 +174,7 @@ class _Writer:
         # These ratios leave nothing to chance.
         return self.step(f"F.dropout({y}, {self.pick(0.0, 0.0, 0.0, 1.0)})")
 
-    def add_norm(self):
+    def norm_of_a_sum(self):
         x, residual = self.matrix(), self.usually(None, self.parameter()) or self.matrix()
         x = self.step(f"F.dropout({x}, 1.0)") if self.chance(0.2) else x
         total = self.step(self.binary(x, "+", residual))
@@ -280,7 +280,7 @@ class _Writer:
         return self.step(f"torch.ops.aten.{self.pick(*calls)}")
 
     def write(self):
-        patterns = (self.norm, self.gate, self.add_norm, self.dots, self.loss) * 2
+        patterns = (self.norm, self.gate, self.norm_of_a_sum, self.dots, self.loss) * 2
         result = self.pick(*patterns, self.loss, self.slices, self.product, self.gradient)()
         # These tell a result's layout, and whether it may be written to.
         ending = self.pick("{}", "{}", "{}", "{}.view(-1)", "{}.mul_(2)").format(result)

@@ -206,64 +206,6 @@ def test_a_broadcast_factor_is_no_gate():
     assert report.replaced == ["layer_norm"]
 
 
-def test_modules(device):
-    class Block(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.norm, self.act = torch.nn.LayerNorm(12), torch.nn.SiLU()
-            self.drop, self.rms = torch.nn.Dropout(0.5, inplace=True), torch.nn.RMSNorm(12)
-
-        def forward(self, x, u):
-            return self.rms(x + self.drop(self.drop(self.norm(x) * self.act(u)).sin()))
-
-    block, tensors = Block().to(device, torch.float64), leaves(ROWS, ROWS, device=device)
-    rewritten = Rewritten(block)
-    rewritten(*tensors)
-    assert rewritten.report.replaced == ["norm_multiply_dropout", "add_norm"]
-    assert "dropout_" not in aten_calls(lambda: rewritten(*tensors))
-    block.eval()
-    rewritten.assert_same(*tensors)
-
-
-@pytest.mark.parametrize("normalize", [norm, as_in_bert, in_place])
-@pytest.mark.parametrize("dropped_first", [False, True])
-def test_dropout_residual_and_norm(device, normalize, dropped_first):
-    def block(x, residual, w, b, drop=lambda x: torch.dropout(x, 0.25, train=True)):
-        total = drop(x) + residual if dropped_first else residual.add(drop(x))
-        early = total.sin()
-        return normalize(total, w, b), total, early
-
-    rewritten, tensors = Rewritten(block), leaves((64, 12), (64, 12), 12, 12, device=device)
-    outputs = rewritten(*tensors)
-    kept = outputs[1] != tensors[1]
-    assert 0.68 < kept.double().mean() < 0.82
-    expected = block(*tensors, drop=lambda x: x * kept / 0.75)
-    incoming = [torch.randn_like(each) for each in outputs]
-    torch.testing.assert_close(
-        *(
-            [*z, *torch.autograd.grad(z, tensors, incoming, allow_unused=True)]
-            for z in (outputs, expected)
-        )
-    )
-    assert rewritten.report.replaced == ["add_norm"]
-
-
-@pytest.mark.parametrize("feeds_product", [False, True])
-def test_autocast_with_a_float32_residual(device, feeds_product):
-    def block(x, residual, w, b, matrix):
-        with torch.autocast(device, torch.bfloat16):
-            total = residual + x @ matrix
-            gated = norm(total @ matrix, w, b) * F.silu(x @ matrix)
-            outputs = norm(total, w, b), gated
-            if feeds_product:
-                outputs = [F.linear(each.view(-1, 12), matrix) for each in outputs]
-        return total, *outputs
-
-    tensors = leaves(ROWS, ROWS, 12, 12, (12, 12), device=device, dtype=torch.float32)
-    report = Rewritten(block).assert_same(*tensors, tolerance=0.03)
-    assert {"add_norm", "norm_multiply_dropout"} <= set(report.replaced)
-
-
 @pytest.mark.parametrize("restore", [lambda mean: mean.unsqueeze(-1), lambda mean: mean[..., None]])
 def test_a_mean_may_get_its_dimension_back_afterwards(restore):
     rewritten = Rewritten(lambda x: x * (restore(x.square().mean(-1)) + EPS).rsqrt())

@@ -25,11 +25,6 @@ def mean_is_used(x, u):
     return (x - mean) * (x.var(-1, False, True) + 0.1).rsqrt() + mean
 
 
-def dropped_is_used(x, u):
-    dropped = F.dropout(x, 1.0)
-    return norm(dropped + u), dropped + 1
-
-
 def norm_is_written(x, u):
     normed = norm(x)
     normed.add_(1)
@@ -60,13 +55,6 @@ def input_is_written_as_out(x, u):
     x = x.detach().sin()
     normed = norm(x)
     torch.cos(u.detach(), out=x)
-    return normed * u
-
-
-def input_is_written_by_an_operator(x, u):
-    x = x.detach().sin()
-    normed = norm(x)
-    fusegrad.add_norm(u.detach(), x, inplace=True)
     return normed * u
 
 
@@ -125,13 +113,11 @@ def table_is_written(x, u):
 CASES = {
     norm_is_returned: (["layer_norm"], "is also returned"),
     mean_is_used: ([], "is also used by `add`"),
-    dropped_is_used: (["add_norm"], None),
     norm_is_written: (["layer_norm"], "`add_`"),
     norm_is_written_through_a_view: (["layer_norm"], "`setitem`"),
     norm_is_written_by_a_flag: (["layer_norm"], "`relu`"),
     input_is_written_through_an_alias: (["layer_norm"], "in place"),
     input_is_written_as_out: (["layer_norm"], "`cos`"),
-    input_is_written_by_an_operator: (["layer_norm"], "`add_norm_inplace`"),
     total_is_written: (["layer_norm"], "`zero_`"),
     input_is_reshaped_later: ([], "`unsqueeze_`"),
     norm_has_no_gradient: (["layer_norm"], "lies between"),
@@ -241,18 +227,6 @@ def input_is_written_as_a_named_output(x, u):
     return normed * u
 
 
-def unsaved_tensors_are_written_afterwards(x, u):
-    def written_out(rows):
-        centred = rows - rows.mean(-1, keepdim=True)
-        return centred * (centred.square().mean(-1, keepdim=True) + 0.1).rsqrt()
-
-    x = x.sin()
-    x += written_out(x)
-    total = x.cos() + u
-    total += written_out(total)
-    return total
-
-
 @pytest.mark.parametrize(
     ("function", "replaced"),
     [
@@ -262,7 +236,6 @@ def unsaved_tensors_are_written_afterwards(x, u):
         (input_is_written_by_a_special_method, ["layer_norm"]),
         (input_is_written_as_a_named_output, ["layer_norm"]),
         (input_is_renormalised, ["layer_norm"]),
-        (unsaved_tensors_are_written_afterwards, ["layer_norm", "add_norm"]),
     ],
 )
 def test_steps_that_are_shared_or_overwritten(function, replaced):

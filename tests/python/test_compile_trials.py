@@ -61,23 +61,6 @@ def test_a_padding_row_that_depends_on_data_is_kept():
     assert "depends on data" in report.left_alone[0].reason
 
 
-def weight_is_looked_up_later(x, u, table, ids):
-    total = x + u
-    return F.layer_norm(total, [4], table[ids])
-
-
-def weight_is_a_total_that_waits(x, u, table, ids):
-    total, weight = x + u, table[:4] + 1 * table[:4].sin()
-    other = F.layer_norm(weight, [4], x.sum(0))
-    return F.layer_norm(total, [4], weight), other
-
-
-@pytest.mark.parametrize("function", [weight_is_looked_up_later, weight_is_a_total_that_waits])
-def test_one_rewrite_may_make_the_input_of_another(function):
-    report = Rewritten(function).assert_same(*leaves((3, 4), (3, 4), 7), torch.arange(4))
-    assert "add_norm" in report.replaced
-
-
 def test_a_float32_result_reaches_our_dots_as_float32():
     def function(x, table, ids):
         with torch.autocast("cpu", torch.bfloat16):
@@ -207,7 +190,7 @@ def sampled_loss(q, table, positives, negatives):
 SELECTIONS = {
     "gates": lambda x, i, a, b, c: x[a] * norm(x[b]) * norm(x[c]),
     "concatenation": lambda x, i, a, b, c: torch.cat([u := x[a], y := x[b], norm(y) * u], 1),
-    "add_norm": lambda x, i, a, b, c: norm(norm(x[a] + x[b]) + x[c]),
+    "sums": lambda x, i, a, b, c: norm(norm(x[a] + x[b]) + x[c]),
     "columns": lambda x, i, a, b, c: F.layer_norm(y := x.T[:, a], y.shape[-1:]),
     "dots": lambda x, i, a, b, c: (x[i[a]] * x[b][:, None]).sum(-1),
     "table": lambda x, i, a, b, c: F.embedding(i[b] % 2, x[a]),

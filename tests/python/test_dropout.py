@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusegrad
 from fusegrad._core.native import prefer_plan
+from ops import DROPOUTS
+from ops.norm_multiply_dropout import gate
 
 
 def gate_mask(shape, ratio, seed, device, dtype=torch.bfloat16, **options):
@@ -19,17 +21,7 @@ def gate_mask(shape, ratio, seed, device, dtype=torch.bfloat16, **options):
     return forward(x, x, None, None, 1e-5, ratio, seed_on(device, seed), **options)[3].cpu()
 
 
-def gate(x, u, ratio=0.5, training=True):
-    return fusegrad.norm_multiply_dropout(x, u, dropout_ratio=ratio, training=training)
-
-
-def add_norm(x, u, ratio=0.5, training=True):
-    y, total = fusegrad.add_norm(u, 0 * x, dropout_ratio=ratio, training=training)
-    return total + 0 * y  # A gradient on the total alone would not reach the backward kernel.
-
-
-# Each gives a result that, like its gradient to u, is zero where the mask drops an element.
-with_each_dropout = pytest.mark.parametrize("drop", [gate, add_norm])
+with_each_dropout = pytest.mark.parametrize("drop", DROPOUTS.values(), ids=DROPOUTS)
 
 
 def assert_gradient_follows_output(y, u):
@@ -119,8 +111,8 @@ def test_checkpointing_replays_the_mask(device, drop, reentrant):
 @pytest.mark.parametrize(
     ("drop", "budget", "reentrant", "portable"),
     [
-        *[(drop, 0, None, False) for drop in (gate, add_norm)],
-        *[(drop, 1, reentrant, False) for drop in (gate, add_norm) for reentrant in (False, True)],
+        *[(drop, 0, None, False) for drop in DROPOUTS.values()],
+        *[(drop, 1, reentrant, False) for drop in DROPOUTS.values() for reentrant in (False, True)],
         (gate, 0, None, True),
         (gate, 0.5, None, False),
     ],

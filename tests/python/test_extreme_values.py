@@ -10,14 +10,8 @@ import torch
 
 import fusegrad
 from fusegrad._core.native import prefer_plan
+from ops import NORMS
 
-# Each takes the module that has the function, x and a weight.
-NORMS = {
-    "layer_norm": lambda m, x, w, eps: m.layer_norm(x, x.shape[-1:], w, None, eps),
-    "rms_norm": lambda m, x, w, eps: m.rms_norm(x, x.shape[-1:], w, eps),
-    "add_norm": lambda m, x, w, eps: m.add_norm(x, torch.zeros_like(x), w, None, eps)[0],
-    "gate": lambda m, x, w, eps: m.norm_multiply_dropout(x, torch.ones_like(x), w, None, eps),
-}
 wide_range = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 widths = pytest.mark.parametrize("width", [50, 1000, 1024, 2051])
 
@@ -96,7 +90,7 @@ def test_norms_of_large_rows_in_float64(device, name):
 
 @wide_range
 @widths
-@pytest.mark.parametrize("name", ["layer_norm", "add_norm", "gate"])
+@pytest.mark.parametrize("name", [name for name in NORMS if name != "rms_norm"])
 def test_a_row_of_equal_values_has_the_norm_zero(device, name, width, dtype):
     x, weight = (
         equal_rows(width, dtype, device).requires_grad_(),
@@ -204,3 +198,21 @@ def test_normalising_a_tables_large_rows(device, name, route, dtype):
     assert_rows_rounded(ours[0], expected[0])
     assert_rows_rounded(ours[1].view(1, -1), expected[1].view(1, -1))
     assert_rows_rounded(ours[2], expected[2])
+
+
+@pytest.mark.parametrize(
+    ("call", "values"),
+    [
+        (lambda m, x: m.var_mean(x)[0], [1e25, -1e25, 3e24]),
+        (lambda m, x: m.var_mean(x)[1], [1.0, torch.inf, 3.0]),
+        (lambda m, x: m.layer_norm(x, [3], eps=0.0)[0], [1e-14, -2e-14, 4e-14]),
+        (lambda m, x: m.rms_norm(x, [3], eps=1e-30)[0], [0.0, 0.0, 0.0]),
+    ],
+)
+@pytest.mark.parametrize("path", ["kernels", "portable"])
+def test_a_gradient_that_can_be_differentiated_is_as_finite(device, path, call, values):
+    x = torch.tensor(values, device=device, requires_grad=True)
+    with inputs.on_path(path):
+        (actual,) = torch.autograd.grad(call(fusegrad, x), x, create_graph=True)
+    twin = oracle.exact(x)
+    oracle.assert_rounded(actual, *torch.autograd.grad(call(oracle, twin), twin))

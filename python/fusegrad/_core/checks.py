@@ -36,10 +36,6 @@ class Check:
         if not isinstance(given, Tensor):
             raise self.error(f"'{name}' must be a tensor, but is {type(given).__name__}")
 
-    def tensors(self, **given: object) -> None:
-        for name, each in given.items():
-            self.tensor(name, each)
-
     def integer(self, name: str, given: Any) -> Any:
         """Returns it as an `int`, unless it is symbolic."""
         if isinstance(given, (int, torch.SymInt)):

@@ -36,6 +36,7 @@ class Declaration:
     names: ClassVar[tuple[str, ...]]
     tensors: ClassVar[dict[str, Spec]]
     results: ClassVar[dict[str, Spec]]
+    may_be_none: ClassVar[dict[str, bool]]
 
     def formula(self) -> Any:
         """The results, from differentiable ATen calls. They are then reshaped and rounded."""
@@ -68,6 +69,11 @@ class Declaration:
     def first_tensor(self) -> Tensor:
         """It sets the device, and decides who serves the call."""
         return getattr(self, self.names[0])
+
+    def refuse_non_tensors(self) -> None:
+        for name, may_be_none in self.may_be_none.items():
+            if (given := getattr(self, name)) is not None or not may_be_none:
+                self.check.tensor(name, given)
 
     def checked_sizes(self) -> Sizes:
         sizes = self.sizes()
@@ -109,14 +115,15 @@ class Declaration:
 
     def labels(self) -> dict[str, Labels]:
         """By tensor or result. A result that lacks a label which is split is a partial sum."""
-        sizes, found = self.checked_sizes(), {}
+        sizes = self.checked_sizes()
+        found: dict[str, Labels] = {}
         for name, spec in (self.tensors | self.results).items():
             labels: list[Any] = []
             for each in () if spec.is_absent(self) else spec.labels or ():
                 axes = range(len(sizes[each]) if "*" in each else 1)
                 labels += [(each, axis) if each in self.splits else None for axis in axes]
             found[name] = labels
-        return dict(found)
+        return found
 
 
 def as_list(results: Any) -> list[Any]:

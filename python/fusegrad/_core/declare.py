@@ -35,7 +35,7 @@ _SCHEMA_TYPES = {
 }
 
 
-@dataclass_transform(field_specifiers=(tensor, result))
+@dataclass_transform(field_specifiers=(tensor,))
 def declare(name: str) -> Callable[[_Kind], _Kind]:
     """Makes the class a dataclass, and defines `torch.ops.fusegrad.<name>` from it.
 
@@ -43,11 +43,13 @@ def declare(name: str) -> Callable[[_Kind], _Kind]:
     """
 
     def decorate(kind: _Kind) -> _Kind:
-        fields = dataclasses.fields(dataclasses.dataclass(kind, eq=False, repr=False))  # type: ignore[call-overload]
+        fields = dataclasses.fields(dataclasses.dataclass(kind, eq=False, repr=False))  # type: ignore[arg-type]
         specs = {each.name: each.metadata["spec"] for each in fields if each.metadata}
         kind.names = tuple(each.name for each in fields if each.init)
         kind.tensors = {key: spec for key, spec in specs.items() if key in kind.names}
         kind.results = {key: spec for key, spec in specs.items() if key not in kind.names}
+        types = {each.name: _SCHEMA_TYPES[each.type] for each in fields if each.init}
+        kind.may_be_none = {n: "?" in t for n, t in types.items() if t in ("Tensor", "Tensor?")}
         if not hasattr(kind, "check"):
             kind.check = Check(name.removesuffix("_forward"))
         _register(kind, name, _schema(fields, kind.results))
@@ -55,9 +57,7 @@ def declare(name: str) -> Callable[[_Kind], _Kind]:
             _derive_backward(backward, kind, fields)
             declare(name.removesuffix("_forward") + "_backward")(backward)
         if backward or any(spec.grad for spec in kind.tensors.values()):
-            kind.node = Node(
-                kind, [each.name for each in fields if "Tensor" not in _SCHEMA_TYPES[each.type]]
-            )
+            kind.node = Node(kind, [key for key, each in types.items() if "Tensor" not in each])
         return kind
 
     return decorate
@@ -129,6 +129,7 @@ def _derive_backward(kind: type[Gradients], forward: type[Operator], fields: Seq
         name = word.removesuffix("?")
         annotation, default = known.get(name, (Tensor if word == name else Tensor | None, None))
         if name not in known:
+            assert name == "d_out" or name.removeprefix("d_") in forward.results, f"no {name}"
             kind.incoming[name] = next(iter(forward.results)) if name == "d_out" else name[2:]
         kind.__annotations__[name] = annotation
         if "Tensor" in _SCHEMA_TYPES[annotation]:

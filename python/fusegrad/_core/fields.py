@@ -5,7 +5,7 @@ them. As in einsum, dimensions with one label have one size.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -76,12 +76,11 @@ def result(
     *,
     grad: bool = True,
     only_if: Callable[[Any], bool] | None = None,
-    init: bool = False,
 ) -> Any:
     """An output. Those with a gradient come first. Unless `only_if(call)`, it has shape [0]."""
     labels = None if shape is None else tuple(shape.split())
     spec = Spec(labels, dtype, grad, only_if=only_if)
-    return dataclasses.field(init=init, default=None, metadata={"spec": spec})
+    return dataclasses.field(init=False, default=None, metadata={"spec": spec})
 
 
 def shape_from(labels: tuple[str, ...], sizes: Sizes) -> list[int]:
@@ -90,18 +89,18 @@ def shape_from(labels: tuple[str, ...], sizes: Sizes) -> list[int]:
 
 def bind(check: Check, name: str, given: Tensor, labels: tuple[str, ...], sizes: Sizes) -> None:
     """Checks the shape against the labels that `sizes` has, and adds the others to it."""
-    new = [each for each in labels if each not in sizes]
-    rank = sum([len(sizes.get(each, ())) if "*" in each else 1 for each in labels])
-    if any("*" in each for each in new):
-        check.at_least_dimensions(name, given, rank)
-    elif new:
-        check.dimensions(name, given, rank)
-    start = 0
-    for each in labels if new else ():
-        if "*" in each:
-            count = len(sizes[each]) if each in sizes else given.dim() - rank
-            start += len(sizes.setdefault(each, list(given.shape[start : start + count])))
-        else:
-            sizes.setdefault(each, given.shape[start])
-            start += 1
+    if any(each not in sizes for each in labels):
+        _learn_sizes(check, name, given, labels, sizes)
     check.shape(name, given, shape_from(labels, sizes))
+
+
+def _learn_sizes(
+    check: Check, name: str, given: Tensor, labels: Sequence[str], sizes: Sizes
+) -> None:
+    rank = sum([len(sizes.get(each, ())) if "*" in each else 1 for each in labels])
+    is_open = any("*" in each and each not in sizes for each in labels)
+    (check.at_least_dimensions if is_open else check.dimensions)(name, given, rank)
+    rest = list(given.shape)
+    for each in labels:
+        found = sizes.setdefault(each, rest[: given.dim() - rank] if "*" in each else rest[0])
+        rest = rest[len(found) if "*" in each else 1 :]

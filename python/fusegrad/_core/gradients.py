@@ -88,7 +88,9 @@ class Gradients(Operator):
         ):
             forward = self.forward_call()
             # Adding it makes a variable of any tensor, and keeps whatever history that has.
-            zero = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+            zero = torch.zeros(
+                (), dtype=torch.float32, device=forward.first_tensor().device, requires_grad=True
+            )
             for name, spec in forward.tensors.items():
                 if spec.grad and (given := getattr(forward, name)) is not None:
                     setattr(forward, name, widen(given) + zero)

@@ -13,19 +13,12 @@ from .checks import ArgumentError, ArgumentIndexError
 from .declaration import Declaration
 from .native import take_argument_error
 from .routing import is_dtensor, kernel_suffices
-from .torch_private import (
-    below_autograd,
-    direct_call,
-    intercept_calls,
-    plain_call,
-    required_tensors,
-)
+from .torch_private import below_autograd, direct_call, intercept_calls, plain_call
 
 
 class Kernel:
     def __init__(self, kind: type[Declaration], overload: Any) -> None:
         self.overload, self.dispatch = overload, direct_call(overload)
-        self.required = required_tensors(overload)
         get = attrgetter(*kind.names)
         self.arguments_of = get if len(kind.names) > 1 else lambda call: (get(call),)
         self._kind, self._dispatch_plain = kind, plain_call(overload)
@@ -45,14 +38,11 @@ class Kernel:
                 raise cause from None
             # Looking at each argument only now keeps the search off every call that succeeds.
             with contextlib.suppress(TypeError):
-                self._check_kinds(self._kind(*arguments))
+                call = self._kind(*arguments)
+                if any(map(is_dtensor, arguments)):
+                    raise call.check.not_distributed(call.names[0]) from None
+                call.refuse_non_tensors()
             raise
-
-    def _check_kinds(self, call: Declaration) -> None:
-        arguments = call.arguments()
-        if any(map(is_dtensor, arguments.values())):
-            raise call.check.not_distributed(call.names[0]) from None
-        call.check.tensors(**{name: arguments[name] for name in self.required})
 
     def _called_as_overload(self, /, *arguments: Any, **keywords: Any) -> Any:
         """Spares a compiled graph the dispatcher's trip into Python, half of its host time."""

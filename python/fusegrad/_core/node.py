@@ -45,7 +45,7 @@ class Node:
             call, values, outputs = given[-1]
             ctx.set_materialize_grads(False)
             is_tuple = type(outputs) is tuple
-            ctx.save_for_backward(*saved(values + outputs if is_tuple else values))
+            ctx.save_for_backward(*saved(values + (outputs if is_tuple else (outputs,))))
             ctx.options = options_of(values)
             call.remember(ctx, outputs)
             return outputs[:with_gradient] if is_tuple else outputs

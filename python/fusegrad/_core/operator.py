@@ -99,9 +99,8 @@ class Operator(Declaration):
 
     def check_tensors(self) -> None:
         """For arguments that go to ATen. The dispatcher and the kernels check for themselves."""
-        arguments = self.arguments()
-        self.check.tensors(**{name: arguments[name] for name in self.kernel.required})
-        self.check.storages(**arguments)
+        self.refuse_non_tensors()
+        self.check.storages(**self.arguments())
 
     @classmethod
     def from_dispatcher(cls, *arguments: Any) -> Any:

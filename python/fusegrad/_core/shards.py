@@ -45,7 +45,7 @@ class Shards:
 
     def __init__(self, call: Declaration) -> None:
         first: Any = call.first_tensor()
-        self._check, self.mesh = call.check, first.device_mesh
+        self._check, self._results, self.mesh = call.check, call.results, first.device_mesh
         coordinate = self.mesh.get_coordinate()
         if coordinate is None:
             raise self._check.error("the mesh must include this rank, but does not")
@@ -154,7 +154,7 @@ class Shards:
         for name in sorted(local, key=lambda name: name not in self._saved):
             layout = self._layout(self.shapes[name], self.labels.get(name, ())).of_gradient()
             joined[name] = from_local(local[name], layout, watched=self._watched)
-            if name in self._saved and local[name].requires_grad:
+            if name in self._saved and self._results[name].grad:
                 self._watched.append(joined[name])
         return as_returned([joined[name] for name in local])
 

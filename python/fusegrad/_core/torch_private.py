@@ -61,11 +61,6 @@ def replicates_implicitly() -> bool:
     return DTensor._op_dispatcher._allow_implicit_replication
 
 
-def required_tensors(overload: Any) -> list[str]:
-    """The names of the arguments that must be tensors."""
-    return [each.name for each in overload._schema.arguments if str(each.type) == "Tensor"]
-
-
 def direct_call(overload: Any) -> Callable[..., Any]:
     """What calling the operator calls, without the Python frame between."""
     return overload._op

@@ -47,7 +47,7 @@ class NoTensor:
     "context", [contextlib.nullcontext, fusegrad.portable, lambda: torch.autocast("cpu")]
 )
 def test_an_operand_that_is_no_tensor(sample, context):
-    for step in spoiled(sample, "cpu", NoTensor, ("trained", "ids")):
+    for step in spoiled(sample, "cpu", NoTensor, ("trained", "optional", "ids", "counts", "seed")):
         with (
             context(),
             pytest.raises(ValueError, match=r"^\w+: '\w+' must be a tensor, but is NoTensor"),

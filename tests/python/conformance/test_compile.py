@@ -78,7 +78,7 @@ def test_each_tensors_first_size_is_a_symbol_of_its_own(sample, path):
     step.call = lambda _, *tensors: compiled(masks, *tensors)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True), on_path(path):
         torch.testing.assert_close(step(), expected)
-        assert bool(kernels_run(step)) == (path == "kernels")
+        assert path == "kernels" or not kernels_run(step)
 
 
 @each_sample

@@ -10,6 +10,9 @@ from torch.utils.checkpoint import checkpoint
 from fusegrad._core.native import prefer_plan
 from ops import FUNCTIONS, each_function, each_of
 
+# To train its weights the loss takes its formula, whose bits are not the kernel's.
+each_on_kernels = each_of([each for each in FUNCTIONS if each.variant != "with trained weights"])
+
 
 @each_of([sample for sample in FUNCTIONS if sample.plans["cpu"]])
 @pytest.mark.parametrize("dtype", oracle.FLOATS, ids=str)
@@ -44,7 +47,7 @@ def test_same_bits_at_second_order(device, sample):
     assert_same_bits(*(list(orders(step.ours, step.tensors, 2))[-1] for _ in range(2)))
 
 
-@each_function
+@each_on_kernels
 def test_inference_mode_gives_the_same_values(device, sample):
     step = Step(sample, device)
     with torch.inference_mode():
@@ -52,7 +55,7 @@ def test_inference_mode_gives_the_same_values(device, sample):
     assert_same_bits(outputs, step.ours(*step.tensors))
 
 
-@each_function
+@each_on_kernels
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_gives_the_same_gradients(device, sample, reentrant):
     step = Step(sample, device)

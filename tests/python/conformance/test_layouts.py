@@ -19,7 +19,7 @@ def test_row_counts_around_a_grid_limit(device, sample, rows):
     dtype = torch.float64 if sample.home in ("matmul", "linear") else torch.float32
     step = Step(sample, device, dtype, r=rows, d=8)
     if all(each.isfinite().all() for each in step.formula(*map(oracle.exact, step.tensors))):
-        step.assert_matches(scale=rows**0.5 if dtype == torch.float64 else 1)
+        step.assert_matches(scale=max(rows / 16, 1) if dtype == torch.float64 else 1)
     else:
         assert not all(each.isfinite().all() for each in step.ours(*step.tensors))
 

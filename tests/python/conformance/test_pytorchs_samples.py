@@ -54,6 +54,13 @@ def test_values_and_gradients_are_pytorchs(infos, device, name, path):
     count = 0
     for info in (each for each in infos if each.name == name):
         for sample in info.sample_inputs(device, torch.float64, requires_grad=True):
+            if any(
+                type(each) is float and each < 0 for each in (*sample.args, *sample.kwargs.values())
+            ):
+                # The one difference: PyTorch takes it, and gives NaN for a row of small variance.
+                with on_path(path), pytest.raises(ValueError, match="eps must not be negative"):
+                    results(MIRRORS[name], sample)
+                continue
             with on_path(path):
                 actual = results(MIRRORS[name], sample)
             expected = results(info.op, sample)

@@ -23,6 +23,16 @@ FUNCTIONS = [sample for sample in SAMPLES if not sample.function.startswith("nn.
 DEFINITIONS = {each.function: getattr(FILES[each.home], each.function) for each in FUNCTIONS}
 
 
+def _gathered(name):
+    return {key: each for file in FILES.values() for key, each in getattr(file, name, {}).items()}
+
+
+# A file may have these too. Each takes the module that has the function, x, a weight and eps.
+NORMS = _gathered("NORMS")
+# Each takes x and u. Its result, like its gradient to u, is zero where the mask drops an element.
+DROPOUTS = _gathered("DROPOUTS")
+
+
 def each_of(samples):
     return pytest.mark.parametrize("sample", samples, ids=str)
 

@@ -72,3 +72,12 @@ BAD_CALLS = bad_calls(
         ({"kind": "batch"}, "kind must be 'layer' or 'rms', but is 'batch'"),
     ],
 )
+
+
+def _total(x, u, ratio=0.5, training=True):
+    y, total = fusegrad.add_norm(u, 0 * x, dropout_ratio=ratio, training=training)
+    return total + 0 * y  # A gradient on the total alone would not reach the backward kernel.
+
+
+DROPOUTS = {"add_norm": _total}
+NORMS = {"add_norm": lambda m, x, w, eps: m.add_norm(x, torch.zeros_like(x), w, None, eps)[0]}

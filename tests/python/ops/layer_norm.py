@@ -49,3 +49,7 @@ BAD_CALLS = [
     ),
     *bad_calls(fusegrad.rms_norm, _GOOD, _OF_BOTH),
 ]
+NORMS = {
+    "layer_norm": lambda m, x, w, eps: m.layer_norm(x, x.shape[-1:], w, None, eps),
+    "rms_norm": lambda m, x, w, eps: m.rms_norm(x, x.shape[-1:], w, eps),
+}

@@ -1,7 +1,7 @@
 import inputs
 import torch
 from oracle import dropout, normalize
-from samples import PARAMETER, ROWS, SEED, Operand, Sample, bad_calls, module
+from samples import PARAMETER, ROWS, SEED, Sample, bad_calls, module
 
 import fusegrad
 
@@ -24,9 +24,10 @@ def norm_multiply_dropout(
     return dropout(torch.cat(parts, -1), dropout_ratio, seed)
 
 
-def _with_dropout(variant, **options):
+def _with_dropout(variant, groups=1, **options):
     def call(f, x, u, weight, bias, seed):
-        return f(x, u, weight, bias, 0.5, 0.4, seed=seed, **options)
+        count = 1 if x.shape[-1] % groups else groups
+        return f(x, u, weight, bias, 0.5, 0.4, seed=seed, groups=count, **options)
 
     return Sample("norm_multiply_dropout", [ROWS, ROWS, PARAMETER, PARAMETER, SEED], call, variant)
 
@@ -41,24 +42,7 @@ SAMPLES = [
         concat_u_activation="sigmoid",
         concat_x=True,
     ),
-    Sample(
-        "norm_multiply_dropout",
-        [Operand("r 2 d"), Operand("r 2 d"), Operand("2 d"), Operand("2"), SEED],
-        lambda f, x, u, weight, bias, seed: f(
-            x.flatten(1),
-            u.flatten(1),
-            weight.flatten(),
-            bias,
-            0.5,
-            0.4,
-            seed=seed,
-            groups=2,
-            u_activation="silu",
-            concat_u=True,
-        ),
-        "in groups",
-        unread=(0, 1, 2),
-    ),
+    _with_dropout("in groups", groups=2, u_activation="silu", concat_u=True),
     Sample(
         "nn.NormMultiplyDropout", [PARAMETER, PARAMETER, ROWS, ROWS, SEED], module(12, 1e-5, 0.4)
     ),
@@ -93,3 +77,11 @@ BAD_CALLS = bad_calls(
         ({"u_activation": "relu"}, "u_activation must be None, 'silu' or 'sigmoid', but is 'relu'"),
     ],
 )
+
+
+def gate(x, u, ratio=0.5, training=True):
+    return fusegrad.norm_multiply_dropout(x, u, dropout_ratio=ratio, training=training)
+
+
+DROPOUTS = {"gate": gate}
+NORMS = {"gate": lambda m, x, w, eps: m.norm_multiply_dropout(x, torch.ones_like(x), w, None, eps)}

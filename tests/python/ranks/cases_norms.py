@@ -131,6 +131,14 @@ def test_a_write_to_what_backward_reads_is_noticed(mesh):
             output.sum().backward()
 
 
+def test_a_write_to_a_total_that_has_no_gradient_is_noticed(mesh):
+    x = spread(torch.randn(4, WIDTH), mesh, S0)
+    y, total = fusegrad.add_norm(x, x, spread(leaf(WIDTH), mesh, R))
+    total.mul_(5)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
+
+
 def dropped(name, ones, seed=None):
     """Ones after dropout at a ratio of a half, through an input with that as its gradient."""
     zeros = torch.zeros_like(ones)

@@ -40,7 +40,7 @@ class AddNorm(Dropping):
 
         def forward_call(self, **_: Any) -> Any:
             """Neither term is saved. Any two with that total have the same gradients."""
-            zeros = self.d_y.new_zeros(()).expand(self.d_y.shape)
+            zeros = self.total.new_zeros((), dtype=self.d_y.dtype).expand(self.d_y.shape)
             return super().forward_call(x=zeros, residual=self.total)
 
     def formula(self) -> tuple[Tensor, ...]:

@@ -77,6 +77,7 @@ class Dropping(Operator):
 
 class DroppingGradients(Gradients):
     widens = ("weight", "bias")
+    mask: Tensor
 
     def on_shards(self, shards: "Shards") -> Any:
         outline = shards.outline(self)

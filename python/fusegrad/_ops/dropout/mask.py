@@ -1,7 +1,6 @@
 """Seeds and bit masks in ATen calls, bit for bit what the kernels draw."""
 
 import math
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -16,9 +15,6 @@ from ..._core.torch_private import (
     replay_last_draw_if_recomputed,
     tracing_under_memory_budget,
 )
-
-if TYPE_CHECKING:
-    pass
 
 _LOW = 0xFFFFFFFF
 

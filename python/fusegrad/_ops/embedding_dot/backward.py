@@ -1,7 +1,7 @@
 """The gradients of the dots, which have kernels for their own gradients too."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,13 +13,10 @@ from ..embedding import EmbeddingDenseBackward
 from ..embedding.ids import check_range, gather, occurrences
 from ..layer_norm.normalize import rough_distances
 
-if TYPE_CHECKING:
-    pass
-
 
 def inverse_lengths(rows: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """`1 / max(‖row‖, eps)`, and whether that is the row's length. Both keep the last dimension."""
-    shrunk, _, unit = rough_distances(rows, (-1,), centered=False)
+    shrunk, _, unit = rough_distances(rows, centered=False)
     squares = (shrunk * shrunk).sum(-1, keepdim=True)
     short = squares.detach().sqrt() * unit <= eps
     # The root must not see a zero: its infinite slope would pass through the mask as NaN.

@@ -10,6 +10,7 @@ from ..._core.benchmark import (
     HOST_CASE,
     Benchmark,
     Case,
+    Function,
     Problem,
     Work,
     cancellation_in_rows,
@@ -37,36 +38,25 @@ def _liger_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return LigerRMSNormFunction.apply(x, weight, *LIGER_RMS_OPTIONS)
 
 
-def _layer_norm(case: Case, device: torch.device) -> Problem:
+def _build(
+    ours: Function, theirs: Function, liger: Function, names: str, case: Case, device: torch.device
+) -> Problem:
     leaf = partial(random_leaf, dtype=case.dtype, device=device)
     x, row = leaf(case.shape), case.shape[-1:]
     return Problem(
-        inputs={"x": x, "weight": leaf(row), "bias": leaf(row)},
+        inputs={"x": x} | {name: leaf(row) for name in names.split()},
         row_inputs=("x",),
-        fusegrad=lambda x, weight, bias: layer_norm(x, row, weight, bias, EPS),
-        formula=lambda x, weight, bias: functional.layer_norm(x, row, weight, bias, EPS),
-        liger=_liger_layer_norm,
+        fusegrad=lambda x, *parameters: ours(x, row, *parameters, EPS),
+        formula=lambda x, *parameters: theirs(x, row, *parameters, EPS),
+        liger=liger,
         forward=Work(2 * x.nbytes),  # x; y
         backward=Work(3 * x.nbytes),  # d_y, x; d_x
         absolute_tolerance=cancellation_in_rows(row[0]),
     )
 
 
-def _rms_norm(case: Case, device: torch.device) -> Problem:
-    leaf = partial(random_leaf, dtype=case.dtype, device=device)
-    x, row = leaf(case.shape), case.shape[-1:]
-    return Problem(
-        inputs={"x": x, "weight": leaf(row)},
-        row_inputs=("x",),
-        fusegrad=lambda x, weight: rms_norm(x, row, weight, EPS),
-        formula=lambda x, weight: functional.rms_norm(x, row, weight, EPS),
-        liger=_liger_rms_norm,
-        forward=Work(2 * x.nbytes),  # x; y
-        backward=Work(3 * x.nbytes),  # d_y, x; d_x
-        absolute_tolerance=cancellation_in_rows(row[0]),
-    )
-
-
+_layer_norm = partial(_build, layer_norm, functional.layer_norm, _liger_layer_norm, "weight bias")
+_rms_norm = partial(_build, rms_norm, functional.rms_norm, _liger_rms_norm, "weight")
 _SHAPES = ((1_048_576, 128), (131_072, 768), (32_768, 4096), (8192, 16_384), (1024, 131_072))
 _GPU_CASES = tuple(map(Case, _SHAPES))
 _CPU_CASES = (Case((8192, 512)), Case((8192, 512), torch.float32), HOST_CASE)

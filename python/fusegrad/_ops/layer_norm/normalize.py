@@ -23,37 +23,41 @@ def _mean(values: Tensor, dims: Sequence[int]) -> Tensor:
     return (values / math.prod([values.shape[dim] for dim in dims])).sum([*dims], keepdim=True)
 
 
-def rough_distances(
+def half_distances(
     source: Tensor, dims: Sequence[int], centered: bool = True
-) -> tuple[Tensor, Tensor, Tensor]:
-    """`(source - pivot) / unit`, then the pivot and the unit, which count as constants.
+) -> tuple[Tensor, Tensor]:
+    """`(source - pivot) / 2`, which cannot overflow, and the pivot, which counts as a constant.
 
-    The pivot is the float nearest the mean, or zero. The unit is 1 unless the distances are large.
+    The pivot is the float nearest the mean, or zero.
     """
-    # No two halves are further apart than the largest float.
     half = widen(source) * 0.5
     pivot = half.new_zeros(())
     if centered:
         pivot = _mean(half.detach(), dims)
         pivot = pivot + _mean(half.detach() - pivot, dims)
-    distance = half - pivot
-    unit = (_mean(distance.detach().abs(), dims) * 2.0**-15).clamp(min=1)
-    return distance / (0.5 * unit), 2 * pivot, unit
+    return half - pivot, 2 * pivot
+
+
+def rough_distances(source: Tensor, centered: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """`(source - pivot) / unit` along rows, the pivot, and the unit: 1 unless they are large."""
+    distance, pivot = half_distances(source, (-1,), centered)
+    unit = (_mean(distance.detach().abs(), (-1,)) * 2.0**-15).clamp(min=1)
+    return distance / (0.5 * unit), pivot, unit
 
 
 def normalize(source: Tensor, eps: float, centered: bool = True) -> Normalized:
     """Over the last dimension."""
-    distance, mean, unit = rough_distances(source, (-1,), centered)
+    distance, mean, unit = rough_distances(source, centered)
     if centered:
         # Centring again removes the rounding of a large mean.
         offset = distance.mean(-1, keepdim=True)
         distance, mean = distance - offset, mean + offset.detach() * unit
     spread = (distance * distance).mean(-1, keepdim=True)
-    factor = torch.rsqrt(spread + eps / unit / unit)
     var = spread.detach() * unit * unit
     # As in the kernels, a variance that overflows is saved as minus its square root.
     var = torch.where(var.isinf(), -spread.detach().sqrt() * unit, var)
-    return Normalized(distance * factor, mean, var)
+    # Not by `rsqrt`, whose derivative cubes it and overflows for a small spread.
+    return Normalized(distance / (spread + eps / unit / unit).sqrt(), mean, var)
 
 
 def affine(values: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

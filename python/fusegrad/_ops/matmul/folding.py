@@ -1,13 +1,8 @@
 """Broadcast products in ATen calls that expand no operand."""
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 
 from ..._core.symbolic import is_known
-
-if TYPE_CHECKING:
-    pass
 
 
 def of_rank(rank: int, *tensors: Tensor) -> list[Tensor]:

@@ -60,6 +60,17 @@ def _is_thin(rows: int, columns: int) -> bool:
     return is_certain(rows == 1) or is_certain(columns < 8)
 
 
+def _on_shards(call: Any, shards: "Shards") -> Any:
+    local = shards.split(call.but(bias=None), shards.outline(call))
+    if call.bias is not None:
+        # One term of a partial sum gets the bias. All get its whole gradient, so none is sent.
+        axes = shards.axes("inner")
+        bias = shards.local("bias", call.bias, ("column",), same_along=axes)
+        is_first = not any(shards.coordinate[axis] for axis in axes)
+        local.bias = bias if is_first else bias - bias.detach().nan_to_num()
+    return shards.join(local.run())
+
+
 @declare("linear_forward")
 class Linear(Product):
     input: Tensor = tensor(grad=True)
@@ -85,15 +96,7 @@ class Linear(Product):
         rows = range(self.input.dim() - 1)
         return {"input": (*rows, "inner"), "weight": ("column", "inner"), "y": (*rows, "column")}
 
-    def on_shards(self, shards: "Shards") -> Any:
-        local = shards.split(self.but(bias=None), shards.outline(self))
-        if self.bias is not None:
-            # One term of a partial sum gets the bias. All get its whole gradient, so none is sent.
-            axes = shards.axes("inner")
-            bias = shards.local("bias", self.bias, ("column",), same_along=axes)
-            is_first = not any(shards.coordinate[axis] for axis in axes)
-            local.bias = bias if is_first else bias - bias.detach().nan_to_num()
-        return shards.join(local.run())
+    on_shards = _on_shards
 
 
 @declare("linear_backward")
@@ -120,7 +123,7 @@ class LinearGradients(ProductGradients):
             if self.wanted & 2:
                 d_weight = torch.mm(*self.factors(1, grad.mT, _rows(self.input).conj()))
             if self.wanted & 4:
-                d_bias = self.factors(2, grad)[0].sum(0)
+                d_bias = grad.sum(0, dtype=self.dtype_of(2))
         return d_input, d_weight, d_bias
 
     def shapes(self) -> list[Sequence[int]]:
@@ -140,7 +143,7 @@ class MixedLinear(MixedProduct):
 
     y: Tensor = result()
 
-    Plain, check = Linear, _check
+    Plain, check, on_shards = Linear, _check, _on_shards
 
 
 def _composed(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -27,7 +27,7 @@ from .product import (
 )
 
 if TYPE_CHECKING:
-    from ..._core.shards import Shards
+    pass
 
 
 def _is_wide(operand: Tensor | None) -> bool:
@@ -67,7 +67,7 @@ class MixedProduct(Operator):
         """As the plain ones. Bit i of `wide` is set if operand i was float32."""
         with torch.no_grad():
             operands = _rounded((a, b), grad.dtype)
-            outputs = cls.Plain.Gradients.compute(grad, *operands, wanted, transposed, 0, wide)
+            outputs = cls.Plain.Derivative.compute(grad, *operands, wanted, transposed, 0, wide)
         if records_gradients(grad, a, b):
             _Gradients.apply(grad, a, b, (cls, wide, wanted, outputs))
         return outputs
@@ -83,9 +83,6 @@ class MixedProduct(Operator):
 
     def labels(self) -> dict[str, Labels]:
         return self._plain().labels()
-
-    def on_shards(self, shards: "Shards") -> Any:
-        return self.Plain.on_shards(self, shards)  # type: ignore[arg-type]
 
     def read_in_backward(self) -> tuple[str, ...]:
         return self.Plain(*self._operands()).read_in_backward()

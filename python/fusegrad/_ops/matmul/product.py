@@ -6,7 +6,7 @@ linear in each tensor, so a derivative of one is another, with the incoming grad
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -22,9 +22,6 @@ from ..._core.routing import PLAIN_TYPES
 from ..._core.symbolic import is_known
 from ..._core.torch_private import gradients_asked_for
 from .flops import register_flops
-
-if TYPE_CHECKING:
-    pass
 
 # Below this product of the operands' sizes, a gradient costs less than asking whether it is needed.
 _WORTH_ASKING = 2**16
@@ -87,7 +84,7 @@ class _Conjugating(Operator):
 class Product(_Conjugating):
     """Its first two arguments are the operands. A third tensor is a bias."""
 
-    Gradients: ClassVar[type["ProductGradients"]]
+    Derivative: ClassVar[type["ProductGradients"]]
 
     def operands(self) -> tuple[Tensor, Tensor]:
         return getattr(self, self.names[0]), getattr(self, self.names[1])
@@ -97,7 +94,7 @@ class Product(_Conjugating):
 
     @classmethod
     def backward(cls, ctx: Any, *incoming: Any) -> Any:
-        backward = cls.Gradients.compute
+        backward = cls.Derivative.compute
         return operand_gradients(ctx, backward, asked_for(ctx), incoming[0], *ctx.saved_tensors)
 
     def read_in_backward(self) -> tuple[str, ...]:
@@ -125,31 +122,30 @@ class ProductGradients(_Conjugating):
 
     def outputs(self) -> list[Output]:
         return [
-            Output(shape if self.wanted >> index & 1 else None, self._dtype(index))
+            Output(shape if self.wanted >> index & 1 else None, self.dtype_of(index))
             for index, shape in enumerate(self.shapes())
         ]
 
-    def _dtype(self, index: int) -> torch.dtype:
+    def dtype_of(self, index: int) -> torch.dtype:
         is_wide = self.wide >> index & 1 and self.grad.dtype in HALVES
         return torch.float32 if is_wide else self.grad.dtype
 
     def factors(self, index: int, *tensors: Tensor) -> list[Tensor]:
         """For the formula, in the dtype of that gradient."""
-        return [each.to(self._dtype(index)) for each in tensors]
+        return [each.to(self.dtype_of(index)) for each in tensors]
 
     def fake(self) -> tuple[Tensor, ...]:
-        return self._laid_out(super().fake(), lambda each: each.new_empty(each.shape))
+        return self._laid_out(super().fake())
 
     def evaluate(self) -> tuple[Tensor, ...]:
-        return self._laid_out(super().evaluate(), Tensor.contiguous)
+        return self._laid_out(super().evaluate())
 
-    def _laid_out(self, gradients: Any, dense: Callable[[Tensor], Tensor]) -> tuple[Tensor, ...]:
-        return tuple(
-            [
-                dense(each.mT).mT if self.transposed >> index & 1 and each.dim() >= 2 else each
-                for index, each in enumerate(gradients)
-            ]
-        )
+    def _laid_out(self, gradients: Any) -> tuple[Tensor, ...]:
+        exchanges = [
+            self.transposed >> i & 1 and each.dim() >= 2 for i, each in enumerate(gradients)
+        ]
+        pairs = zip(gradients, exchanges, strict=True)
+        return tuple([each.mT.contiguous().mT if turns else each for each, turns in pairs])
 
     def uses_node(self) -> bool:
         return self.wide == 0
@@ -164,7 +160,7 @@ class ProductGradients(_Conjugating):
 
 def link(forward: type[Product], backward: type[ProductGradients]) -> None:
     """Makes two declared operators each other's derivative."""
-    forward.Gradients, backward.Forward = backward, forward
+    forward.Derivative, backward.Forward = backward, forward
     for kind in (forward, backward):
         library.impl(kind.kernel.overload, kind.with_conjugate_bits, "Conjugate")
     register_flops(forward.kernel.overload, backward.kernel.overload)

@@ -119,11 +119,9 @@ class SampledSoftmax(Operator):
         # The kernel's slopes have no history, and the next order needs theirs.
         call, needs = cls.node.restore(ctx), ctx.needs_input_grad
         read = _stand_ins(call.queries, call.candidates, _is_ignored(call.candidates))
-        call.slopes = call._slopes(call._log_probabilities(call.weight, *read)[0])
-        call.d_loss, call.wanted = incoming[0], as_bits(needs)
-        return only(
-            needs, cls.Backward(*[getattr(call, name) for name in cls.Backward.names]).run()
-        )
+        slopes = call._slopes(call._log_probabilities(call.weight, *read)[0])
+        given = vars(call) | {"d_loss": incoming[0], "slopes": slopes, "wanted": as_bits(needs)}
+        return only(needs, cls.Backward.compute(*[given[name] for name in cls.Backward.names]))
 
     def on_shards(self, shards: "Shards") -> Any:
         """The fused kernel's mean is 0/0 on a shard with no weight, so this sums the losses."""

@@ -204,7 +204,7 @@ class Slices(torch.autograd.Function):
         if not present:
             return None, None, None
         grads, *bounds = zip(*present, strict=True)
-        return SlicesBackward(list(grads), ctx.sizes, ctx.dim, *bounds).run(), None, None
+        return SlicesBackward.compute(list(grads), ctx.sizes, ctx.dim, *bounds), None, None
 
 
 def _recorded_views(input: Tensor, dim: int, *bounds: Sequence[int]) -> Sequence[Tensor]:

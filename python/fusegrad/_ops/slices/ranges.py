@@ -1,7 +1,7 @@
 """A slice's bounds: their defaults, the shape that they select, and ATen's calls on them."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +9,6 @@ from torch.compiler import is_dynamo_compiling
 
 from ..._core.checks import Check
 from ..._core.symbolic import is_known
-
-if TYPE_CHECKING:
-    pass
 
 _slice = torch.ops.aten.slice.Tensor
 _pad = torch.ops.aten.slice_backward.default

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..._core.fields import FLOAT, Sizes, like, result, tensor
 from ..._core.gradients import Gradients
 from ..._core.operator import Operator
 from ..._core.symbolic import is_known
-from ..layer_norm.normalize import rough_distances
+from ..layer_norm.normalize import half_distances
 
 
 @declare("var_mean_forward")
@@ -37,11 +38,15 @@ class VarMean(Operator):
         reduced = self._reduced()
         count = math.prod([self.input.shape[dim] for dim in reduced])
         divisor = 0 if is_known(count == 0) else torch.sym_max(count - self.correction, 0)
-        distance, pivot, unit = rough_distances(self.input, reduced)
+        # Each term is divided before it is added, so that only a result can overflow.
+        halves, pivot = half_distances(self.input, reduced)
+        parts: Any = torch.sym_max(count, 1)
         # Centring again removes the rounding of a large mean.
-        offset = _total(distance, reduced) / count
-        distance = distance - offset
-        return _total(distance * distance, reduced) / divisor * unit * unit, pivot + offset * unit
+        offset = _total(halves / parts, reduced) / (count / parts)
+        halves = halves - offset
+        return 4 * _total(halves * (halves / parts), reduced) / (
+            divisor / parts
+        ), pivot + 2 * offset
 
     def sizes(self) -> Sizes:
         return {"*kept": [1 if dim is None else self.input.shape[dim] for dim in self._kept()]}
