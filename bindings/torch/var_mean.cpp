@@ -1,7 +1,5 @@
 #include "fusegrad/var_mean.h"
 
-#include <torch/csrc/stable/ops.h>
-
 #include <tuple>
 
 #include "call.h"
@@ -26,7 +24,10 @@ Tensor var_mean_backward(const Tensor& input, const OptionalTensor& d_var,
   const TorchCall call("var_mean", input);
   const VarMean op{call.view("input", input), dims, correction, keepdim};
   // With the input's order of strides, both are walked in step.
-  const Output d_input = call.output_into("d_input", torch::stable::empty_like(input));
+  const auto as_input = std::nullopt;
+  const Output d_input = call.output_into(
+      "d_input",
+      dispatch("aten::empty_like", "", input, as_input, as_input, as_input, as_input, as_input));
   backward(call.context(), op, call.view("d_var", d_var), call.view("d_mean", d_mean),
            d_input.view);
   return d_input.tensor;

@@ -1,6 +1,8 @@
 """Runs the manual's Python samples, and follows its links."""
 
 import re
+import sys
+import types
 from collections import Counter
 from pathlib import Path
 
@@ -65,10 +67,11 @@ def _local_process_group(monkeypatch):
 
 @each_page([page for page in PAGES if samples(page)])
 @pytest.mark.usefixtures("_local_process_group")
-def test_samples_run(page):
-    namespace = {"__name__": "__main__"}
+def test_samples_run(page, monkeypatch):
+    # The compiler looks a function's globals up in its module.
+    monkeypatch.setitem(sys.modules, "sample", program := types.ModuleType("sample"))
     for sample in samples(page):
-        exec(compile(sample, page, "exec"), namespace)
+        exec(compile(sample, page, "exec"), vars(program))
 
 
 @each_page(PAGES)

@@ -213,6 +213,8 @@ def test_a_value_that_is_not_finite_reaches_its_own_row_alone(device, shapes, va
     a, b = (random(shape, torch.bfloat16, device).detach() for shape in shapes)
     expected = fusegrad.matmul(a, b)
     a[1, 2, 0] = value
+    if (~torch.matmul(a, b).isfinite()).any(-1).sum() > 1:
+        pytest.skip("this machine's BLAS spreads it in PyTorch's own product too")
     actual = fusegrad.matmul(a, b)
     assert not actual[1, 2].isfinite().any()
     actual[1, 2] = expected[1, 2]

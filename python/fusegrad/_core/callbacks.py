@@ -15,6 +15,7 @@ _REPEATS: dict[str, Callable[..., Any]] = {
     "aten::bmm.dtype_out": lambda a, b, c: _aten.bmm.dtype_out(a, b, c.dtype, out=c),
     "aten::linear.out": lambda a, b, bias, c: _aten.linear.out(a, b, bias, out=c),
     "aten::copy_.": Tensor.copy_,
+    "aten::empty_like.": torch.empty_like,
     "aten::_conj.": Tensor.conj,
     "aten::resolve_conj.": Tensor.resolve_conj,
     "aten::random_.from": Tensor.random_,

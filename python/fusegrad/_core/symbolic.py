@@ -30,3 +30,8 @@ def shapes_differ(first: Sequence[int], second: Sequence[int]) -> bool:
     if len(first) != len(second):
         return True
     return any(is_known(a != b) for a, b in zip(first, second, strict=True))
+
+
+def greater(first: Any, second: Any) -> Any:
+    """Dynamo makes the built-in symbolic itself, and some versions refuse PyTorch's on integers."""
+    return (max if torch.compiler.is_dynamo_compiling() else torch.sym_max)(first, second)

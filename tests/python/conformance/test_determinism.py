@@ -27,6 +27,9 @@ def test_all_plans_agree(device, sample, dtype):
         # Each may round a sum the other way. A norm's terms are small; a product's add up.
         terms = 1 if sample.plans is inputs.PLANS else width**0.5
         slack = 256 * terms * torch.finfo(oracle.wide(dtype)).eps
+        if sample.function == "matmul_backward":
+            # The gradient of `grad` is the sum of two products, each of which is rounded.
+            slack += 4 * terms * torch.finfo(dtype).eps
         expected = runs[0].expand(len(runs), -1)
         torch.testing.assert_close(
             torch.stack(runs), expected, rtol=torch.finfo(dtype).eps, atol=slack

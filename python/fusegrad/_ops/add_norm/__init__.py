@@ -112,7 +112,8 @@ class AddNormInPlace(Dropping):
 
     def _copy_total(self, outputs: Sequence[Tensor]) -> Tensor:
         self.check.distinct_elements("residual", self.residual)
-        self.residual.copy_(outputs[1])
+        # Where sizes depend on data, only the view tells a tracer that they are equal.
+        self.residual.copy_(outputs[1].expand(self.residual.shape))
         return outputs[0]
 
 

@@ -9,7 +9,7 @@ from ..._core.checks import Check
 from ..._core.declare import SymInt, composite, declare
 from ..._core.fields import Sizes, one_of, result, tensor
 from ..._core.operator import Operator
-from ..._core.symbolic import is_known
+from ..._core.symbolic import greater, is_certain, is_known
 from ..._core.torch_private import (
     is_exporting,
     replay_last_draw_if_recomputed,
@@ -85,15 +85,16 @@ class DropoutMask(Operator):
         check, rows, width = self.check, self.rows, self.width
         check_seed(check, self.seed, self.seed)
         check.dropout_ratio(self.dropout_ratio)
-        if isinstance(rows, int) and isinstance(width, int):
-            sizes = f"{rows} and {width}"
-            if min(rows, width) < 0:
-                raise check.error(f"rows and width must not be negative, but are {sizes}")
-            if self.dropout_ratio > 0 and max(rows, 1) * width > 2**62:
-                raise check.error(f"rows times width must be at most 2^62, but they are {sizes}")
+        if is_certain(rows < 0) or is_certain(width < 0):
+            raise check.error(f"rows and width must not be negative, but are {rows} and {width}")
+        if self.dropout_ratio > 0 and is_certain(greater(rows, 1) * width > 2**62):
+            raise check.error(
+                f"rows times width must be at most 2^62, but they are {rows} and {width}"
+            )
 
     def formula(self) -> Tensor:
-        seed = self.seed.reshape(())
+        # Its one element, even where a tracer does not know that there is only one.
+        seed = self.seed.sum()
         if self.dropout_ratio == 0:
             return torch.zeros_like(seed)
         row = torch.arange(self.rows, device=seed.device)[:, None]

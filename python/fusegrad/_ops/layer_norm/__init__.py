@@ -18,7 +18,7 @@ from .normalize import affine, normalize
 
 _CHECKS = Check("layer_norm"), Check("rms_norm")
 _AUTOCASTS = autocasts_to_float32("aten::layer_norm"), autocasts_to_float32("aten::rms_norm")
-_check_by_kind: Any = property(lambda call: _CHECKS[bool(call.rms)])
+_check_by_kind: Any = property(lambda call: _CHECKS[1 if call.rms else 0])
 
 
 @declare("layer_norm_forward")
@@ -67,7 +67,7 @@ class LayerNorm(Operator):
 
     def autocast(self) -> None:
         kind = self.input.device.type
-        widens = kind in _AUTOCASTS[self.rms] and torch.is_autocast_enabled(kind)
+        widens = kind in _AUTOCASTS[1 if self.rms else 0] and torch.is_autocast_enabled(kind)
         if widens and self.input.is_floating_point():
             self.input = widen(self.input)
         super().autocast()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..._core.checks import Check
-from ..._core.symbolic import is_known
+from ..._core.symbolic import greater, is_known
 
 _slice = torch.ops.aten.slice.Tensor
 _pad = torch.ops.aten.slice_backward.default
@@ -59,15 +59,14 @@ def sliced_shape(check: Check, sizes: Sequence[int], dim: int, *bounds: Any) -> 
         raise check.error(f"input_sizes must not be negative, but is {list(sizes)}")
     check_dim(check, "input_sizes", sizes, dim)
     start, end, step = whole_range(check, *bounds)
-    # Dynamo makes the built-ins symbolic itself, and in 2.10 refuses PyTorch's on plain integers.
-    least, most = (min, max) if is_dynamo_compiling() else (torch.sym_min, torch.sym_max)
+    least = min if is_dynamo_compiling() else torch.sym_min
     shape: list[Any] = list(sizes)
     size = sizes[dim]
 
     def clamped(bound: int) -> Any:
         if bound == LARGEST:
             return size
-        return most(bound + size, 0) if bound < 0 else least(bound, size)
+        return greater(bound + size, 0) if bound < 0 else least(bound, size)
 
-    shape[dim] = (most(clamped(end) - clamped(start), 0) + step - 1) // step
+    shape[dim] = (greater(clamped(end) - clamped(start), 0) + step - 1) // step
     return shape

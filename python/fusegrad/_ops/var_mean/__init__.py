@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from ..._core.declare import declare
 from ..._core.fields import FLOAT, Sizes, like, result, tensor
 from ..._core.gradients import Gradients
 from ..._core.operator import Operator
-from ..._core.symbolic import is_known
+from ..._core.symbolic import greater, is_known
 from ..layer_norm.normalize import half_distances
 
 
@@ -37,10 +36,10 @@ class VarMean(Operator):
     def formula(self) -> tuple[Tensor, Tensor]:
         reduced = self._reduced()
         count = math.prod([self.input.shape[dim] for dim in reduced])
-        divisor = 0 if is_known(count == 0) else torch.sym_max(count - self.correction, 0)
+        divisor = 0 if is_known(count == 0) else greater(count - self.correction, 0)
         # Each term is divided before it is added, so that only a result can overflow.
         halves, pivot = half_distances(self.input, reduced)
-        parts: Any = torch.sym_max(count, 1)
+        parts = greater(count, 1)
         # Centring again removes the rounding of a large mean.
         offset = _total(halves / parts, reduced) / (count / parts)
         halves = halves - offset
