@@ -166,7 +166,7 @@ void run(const Dot& pass, int64_t begin, int64_t end) {
   for (int64_t i = begin; i < end; ++i) {
     if (i == (query + 1) * pass.group) ++query;
     if (pass.ids[i] == kGap) continue;
-    const int64_t ahead = greater<int64_t>(pass.ids[lesser(i + kRowsAhead, pass.ids.count - 1)], 0);
+    const auto ahead = greater<int64_t>(pass.ids[lesser(i + kRowsAhead, pass.ids.count - 1)], 0);
     prefetch_row(pass.table.at<T>(ahead), pass.width * int64_t{sizeof(T)});
     const auto products =
         products_of(pass.table.at<T>(pass.ids[i]), pass.queries.at<T>(query), pass.width);

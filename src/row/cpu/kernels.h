@@ -88,7 +88,7 @@ FUSEGRAD_INLINE SourceScaling<Wide<T>> conclude(const Program& program, const No
   if constexpr (Program::kOwnScaling) {
     return {rounded.frame, program.template scaling<T>(index, rounded)};
   }
-  const double variance =
+  const auto variance =
       record_statistics<Real>(norm, index, task.tile == 0, moments.rescaled(rounded.frame.scale));
   return {rounded.frame,
           Scaling<Real>::around(rounded.offset, static_cast<Real>(1 / square_root(variance)))};
