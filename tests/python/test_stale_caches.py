@@ -19,7 +19,8 @@ from torch._dynamo.utils import counters
 torch.compiler.config.cache_key_tag = "mine"
 calls = {
     "inductor": lambda x: fusegrad.layer_norm(x, [8]),
-    "fusegrad": lambda x: torch.nn.functional.layer_norm(x, [8]),
+    # With the same eps, the two would share a graph.
+    "fusegrad": lambda x: torch.nn.functional.layer_norm(x, [8], eps=1.001e-5),
 }
 for backend, call in calls.items():
     x = torch.eye(8, requires_grad=True)
@@ -45,7 +46,8 @@ def package(tmp_path):
 
 def run(package, program):
     folder = package.parent
-    variables = {"PYTHONPATH": str(folder), "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
+    path = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
+    variables = {"PYTHONPATH": path, "TORCHINDUCTOR_CACHE_DIR": str(folder / "cache")}
     command = [sys.executable, "-c", program]
     output = subprocess.check_output(
         command, env={**os.environ, **variables}, cwd=folder, text=True
