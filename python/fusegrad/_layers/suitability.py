@@ -11,9 +11,8 @@ from torch import Tensor
 
 from .._core.dtypes import AUTOCAST_DTYPES, FLOATS, HALVES
 from .._core.routing import are_ordinary, is_dtensor
-from .._core.torch_private import any_autocast_enabled, autocasts_to_float32
-
-_LAYER_NORM_AUTOCASTS = autocasts_to_float32("aten::layer_norm")
+from .._core.torch_private import any_autocast_enabled
+from .._ops.layer_norm import LAYER_NORM_AUTOCASTS
 
 
 def _mixes(input: Tensor, parameter: Tensor | None, under_autocast: Sequence[torch.dtype]) -> bool:
@@ -75,7 +74,7 @@ def suit_layer_norm(
         return False
     if not is_patched or _both_are(input.dtype, weight, bias):
         return True
-    if input.device.type in _LAYER_NORM_AUTOCASTS and _autocast_unites(input, weight, bias):
+    if input.device.type in LAYER_NORM_AUTOCASTS and _autocast_unites(input, weight, bias):
         return True
     return input.is_cpu and input.dtype in HALVES and _both_are(torch.float32, weight, bias)
 

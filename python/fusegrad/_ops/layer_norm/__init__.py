@@ -16,9 +16,10 @@ from ..._core.symbolic import shapes_differ
 from ..._core.torch_private import autocasts_to_float32
 from .normalize import affine, normalize
 
-_CHECKS = Check("layer_norm"), Check("rms_norm")
-_AUTOCASTS = autocasts_to_float32("aten::layer_norm"), autocasts_to_float32("aten::rms_norm")
-_check_by_kind: Any = property(lambda call: _CHECKS[1 if call.rms else 0])
+LAYER_NORM_AUTOCASTS = autocasts_to_float32("aten::layer_norm")
+_RMS_NORM_AUTOCASTS = autocasts_to_float32("aten::rms_norm")
+_LAYER_CHECK, _RMS_CHECK = Check("layer_norm"), Check("rms_norm")
+_check_by_kind: Any = property(lambda call: _RMS_CHECK if call.rms else _LAYER_CHECK)
 
 
 @declare("layer_norm_forward")
@@ -67,7 +68,8 @@ class LayerNorm(Operator):
 
     def autocast(self) -> None:
         kind = self.input.device.type
-        widens = kind in _AUTOCASTS[1 if self.rms else 0] and torch.is_autocast_enabled(kind)
+        float32_on = _RMS_NORM_AUTOCASTS if self.rms else LAYER_NORM_AUTOCASTS
+        widens = kind in float32_on and torch.is_autocast_enabled(kind)
         if widens and self.input.is_floating_point():
             self.input = widen(self.input)
         super().autocast()

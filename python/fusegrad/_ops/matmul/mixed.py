@@ -6,7 +6,7 @@ from the kernels in float32, where a cast's backward would have them pass throug
 
 import functools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -25,9 +25,6 @@ from .product import (
     save_operands,
     second_derivatives,
 )
-
-if TYPE_CHECKING:
-    pass
 
 
 def _is_wide(operand: Tensor | None) -> bool:
