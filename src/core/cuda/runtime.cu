@@ -191,7 +191,7 @@ std::string obstacle() {
   const cudaError_t status = cudaFuncGetAttributes(&code, reinterpret_cast<Kernel>(probe));
   cudaGetLastError();
   if (status == cudaSuccess) return "";
-  const std::string reason = cudaGetErrorString(status);
+  std::string reason = cudaGetErrorString(status);
   if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
     return reason + ". Update the driver, or rebuild with CUDA_HOME set to an older toolkit";
   }
