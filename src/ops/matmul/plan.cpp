@@ -25,14 +25,16 @@ double time_of(const Plan& plan) {
 }
 
 Plan plan_for(const Contraction& problem, const Machine& machine, const Choices& chosen) {
-  Plan best = blas::plan_for(problem, machine, chosen);
   if (machine.gpu == nullptr) {
     std::optional<vector::Plan> own = vector::plan_for(problem);
-    if (!own || !prefers(Strategy::kDirect, 0, 1, chosen)) return best;
+    if (!own || !prefers(Strategy::kDirect, 0, 1, chosen)) {
+      return blas::plan_for(problem, machine, chosen);
+    }
     own->microseconds =
         machine.time_of_pass(static_cast<double>(problem.results() * problem.terms()));
     return *own;
   }
+  Plan best = blas::plan_for(problem, machine, chosen);
   double time_to_beat = kClearly * time_of(best);
   const auto consider = [&](Strategy strategy, const auto& plan, double margin) {
     if (!plan || !prefers(strategy, plan->microseconds * margin, time_to_beat, chosen)) return;

@@ -14,6 +14,15 @@ namespace {
 constexpr int64_t kElementsAtOnce = 65536;
 // Shorter runs than this leave the vectors' lanes idle.
 constexpr int64_t kShortestRun = 16;
+// In multiplications, on an AVX2 core: the start of a run, and a call to BLAS through PyTorch.
+constexpr double kCostOfRun = 64;
+constexpr double kCostOfBlasCall = 32768;
+
+bool is_tiny(const Contraction& problem, int64_t run) {
+  const double products =
+      static_cast<double>(problem.results()) * static_cast<double>(problem.terms());
+  return products * (1 + kCostOfRun / static_cast<double>(run)) <= kCostOfBlasCall;
+}
 
 // Moves `at` to a position along the axis, and takes that digit off `index`.
 void step_along(const Axis& axis, int64_t unit, int64_t& index, Axis& at) {
@@ -29,17 +38,20 @@ void step_along(const Axis& axis, int64_t unit, int64_t& index, Axis& at) {
 std::optional<Plan> plan_for(const Contraction& problem) {
   const Axis& n = problem.n;
   const Axis& k = problem.k;
-  if (!is_floating(problem.dtype) || problem.bias != nullptr ||
-      (problem.m.size > 1 && problem.terms() > 1) || (n.size > 1 && (n.c != 1 || n.a != 0))) {
+  if (!is_floating(problem.dtype) || (n.size > 1 && (n.c != 1 || n.a != 0))) return std::nullopt;
+  Plan plan{.takes_dots = k.a == 1 && k.b == 1};
+  if (!plan.takes_dots && n.b != 1) return std::nullopt;
+  const int64_t run = plan.takes_dots ? k.size : n.size;
+  const bool has_vector = problem.m.size == 1 || problem.terms() == 1;
+  if (!(has_vector && problem.bias == nullptr && run >= kShortestRun) && !is_tiny(problem, run)) {
     return std::nullopt;
   }
-  Plan plan{.takes_dots = k.a == 1 && k.b == 1};
-  if ((plan.takes_dots ? k.size : n.b == 1 ? n.size : 0) < kShortestRun) return std::nullopt;
   plan.terms = std::min<int64_t>(k.size, plan.takes_dots ? kElementsAtOnce : 256);
   // Only a sum of rows keeps its columns in a buffer.
   const bool sums_rows = !plan.takes_dots && plan.terms > 1;
   plan.columns = std::min(n.size, sums_rows ? kMostColumns : kElementsAtOnce / plan.terms);
   plan.parts = Contraction::size_of(problem.reduced) * ceil_div(k.size, plan.terms);
+  if (problem.bias != nullptr && (plan.parts > 1 || plan.columns < n.size)) return std::nullopt;
   // The partial results must stay small beside the terms.
   return plan.parts == 1 || plan.terms >= kShortestRun ? std::optional(plan) : std::nullopt;
 }
@@ -53,7 +65,8 @@ void run(const Context& context, const Contraction& problem, const Plan& plan) {
   const int64_t each_part = results / problem.n.size * ceil_div(problem.n.size, plan.columns);
   const auto task_at = [&](int64_t index) {
     Axis at{.c = index / each_part * results};
-    Task task{.c_is_wide = c_dtype != problem.dtype,
+    Task task{.bias = problem.bias,
+              .c_is_wide = c_dtype != problem.dtype,
               .takes_dots = plan.takes_dots,
               .n = problem.n,
               .k = problem.k};

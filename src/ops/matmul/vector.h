@@ -1,4 +1,5 @@
-// Contractions with a vector on the CPU. They only move memory, which a GEMM does badly.
+// Contractions on the CPU that a GEMM does badly: those with a vector, which only move memory, and
+// those that end sooner than a call to BLAS begins.
 #pragma once
 
 #include <cstdint>
@@ -31,6 +32,8 @@ struct Task {
   const void* a;
   const void* b;
   void* c;
+  // Null, or one for each of `n`.
+  const void* bias;
   bool c_is_wide;
   bool takes_dots;
   Axis n;

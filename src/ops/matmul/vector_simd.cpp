@@ -1,4 +1,4 @@
-// The SIMD loops of products with a vector.
+// The SIMD loops of tiny products, and of those with a vector.
 #include "core/simd.h"
 #include "ops/matmul/vector.h"
 
@@ -14,7 +14,7 @@ void take_dots(const Task task) {
   const auto* a = static_cast<const T*>(task.a);
   for (int64_t column = 0; column < task.n.size; ++column) {
     const T* b = static_cast<const T*>(task.b) + column * task.n.b;
-    double total = 0;
+    double total = task.bias != nullptr ? widen(static_cast<const T*>(task.bias)[column]) : 0;
     for (int64_t i = 0; i < task.k.size;) {
       const auto add = [&](Value sum, int64_t at, int count) {
         return fma(Stored<T>::load(a + at, count).widen(), Stored<T>::load(b + at, count).widen(),
@@ -46,6 +46,9 @@ void take_rows(const Task task) {
                widen(static_cast<const T*>(task.a)[k * task.k.a]), sum);
   };
   const auto store = [&](Value sum, int64_t column, int count) {
+    if (task.bias != nullptr) {
+      sum = sum + Stored<T>::load(static_cast<const T*>(task.bias) + column, count).widen();
+    }
     Stored<Out>::narrow(sum).store(static_cast<Out*>(task.c) + column, count);
   };
   if (task.k.size == 1) {
