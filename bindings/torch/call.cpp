@@ -18,6 +18,8 @@ namespace {
 constexpr int64_t kSeedLimit = int64_t{1} << 62;
 
 constexpr int kMostAllocationFailures = 4;
+// A tensor for this little workspace would take longer to make than the workspace takes to use.
+constexpr size_t kMostHeapBytes = 4096;
 
 struct DTypeCode {
   DType dtype;
@@ -113,7 +115,10 @@ TorchCall::TorchCall(const char* op, const Tensor& first)
   } else {
     check_(first.is_cpu(), "the tensors must be on one device, but are on several");
   }
-  context_.allocate = [this](size_t bytes) {
+  context_.allocate = [this](size_t bytes) -> std::shared_ptr<void> {
+    if (context_.device == Device::kCpu && bytes <= kMostHeapBytes) {
+      return {::operator new(bytes), [](void* block) { ::operator delete(block); }};
+    }
     const auto owner =
         std::make_shared<Tensor>(empty({DType::kUInt8, {static_cast<int64_t>(bytes)}}));
     return std::shared_ptr<void>(owner, owner->mutable_data_ptr());

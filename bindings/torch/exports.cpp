@@ -7,6 +7,7 @@
 
 #include "core/check.h"
 #include "core/choices.h"
+#include "core/overlap.h"
 #include "errors.h"
 #include "fusegrad/info.h"
 #include "gemm.h"
@@ -65,6 +66,13 @@ FUSEGRAD_EXPORT const char* fusegrad_prefer_plan(const char* words) {
   return answer([&] {
     fusegrad::set_choices(fusegrad::Choices(words));
     return "";
+  });
+}
+
+FUSEGRAD_EXPORT const char* fusegrad_overlaps_itself(const char* sizes, const char* strides) {
+  return answer([&] {
+    using namespace fusegrad;
+    return text(overlaps_itself({nullptr, {DType::kUInt8, sizes_in(sizes)}, sizes_in(strides)}));
   });
 }
 

@@ -11,7 +11,7 @@ using Results = std::tuple<Tensor, Tensor, Tensor>;
 
 const char* name_for(bool rms) { return rms ? "rms_norm" : "layer_norm"; }
 
-LayerNorm describe(const TorchCall& call, const Tensor& input, const Dims& normalized_shape,
+LayerNorm describe(const TorchCall& call, const Tensor& input, const IntList& normalized_shape,
                    const OptionalTensor& weight, const OptionalTensor& bias, double eps, bool rms,
                    double weight_offset) {
   return {call.view("input", input),
@@ -24,7 +24,7 @@ LayerNorm describe(const TorchCall& call, const Tensor& input, const Dims& norma
 }
 
 Results layer_norm_forward(const Tensor& input, const OptionalTensor& weight,
-                           const OptionalTensor& bias, const Dims& normalized_shape, double eps,
+                           const OptionalTensor& bias, const IntList& normalized_shape, double eps,
                            bool rms, double weight_offset) {
   const TorchCall call(name_for(rms), input);
   const auto op = describe(call, input, normalized_shape, weight, bias, eps, rms, weight_offset);
@@ -38,7 +38,7 @@ Results layer_norm_forward(const Tensor& input, const OptionalTensor& weight,
 
 Results layer_norm_backward(const Tensor& d_out, const Tensor& input, const OptionalTensor& weight,
                             const OptionalTensor& bias, const Tensor& mean, const Tensor& var,
-                            const Dims& normalized_shape, double eps, bool rms,
+                            const IntList& normalized_shape, double eps, bool rms,
                             double weight_offset, int64_t wanted, bool parameter_dtypes) {
   const TorchCall call(name_for(rms), input);
   const auto op = describe(call, input, normalized_shape, weight, bias, eps, rms, weight_offset);

@@ -13,6 +13,7 @@ namespace fusegrad::bindings {
 
 using Tensor = torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
+using IntList = std::vector<int64_t>;
 
 // The stable ABI reports that a call failed, but drops the exception. So the Python layer makes
 // the call again, and this throws what it caught, if anything.

@@ -11,7 +11,7 @@ namespace {
 
 using Bound = std::optional<int64_t>;
 
-Tensor slice_backward(const Tensor& grad, const Dims& input_sizes, int64_t dim, Bound start,
+Tensor slice_backward(const Tensor& grad, const IntList& input_sizes, int64_t dim, Bound start,
                       Bound end, int64_t step) {
   const TorchCall call("slice_backward", grad);
   const TensorView view = call.view("grad", grad);
@@ -22,7 +22,7 @@ Tensor slice_backward(const Tensor& grad, const Dims& input_sizes, int64_t dim, 
   return d_input.tensor;
 }
 
-void slice_backward_out(const Tensor& grad, const Dims& input_sizes, int64_t dim, Bound start,
+void slice_backward_out(const Tensor& grad, const IntList& input_sizes, int64_t dim, Bound start,
                         Bound end, int64_t step, const Tensor& out) {
   const TorchCall call("slice_backward", grad);
   const Output d_input = call.output_into("out", out);
@@ -31,8 +31,8 @@ void slice_backward_out(const Tensor& grad, const Dims& input_sizes, int64_t dim
            d_input.view);
 }
 
-Tensor slices_backward(const std::vector<Tensor>& grads, const Dims& input_sizes, int64_t dim,
-                       const Dims& starts, const Dims& ends, const Dims& steps) {
+Tensor slices_backward(const std::vector<Tensor>& grads, const IntList& input_sizes, int64_t dim,
+                       const IntList& starts, const IntList& ends, const IntList& steps) {
   const Check check{"slices"};
   const size_t count = grads.size();
   check(count > 0, "grads must have at least one tensor, but has none");

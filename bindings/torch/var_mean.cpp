@@ -7,7 +7,7 @@
 namespace fusegrad::bindings {
 namespace {
 
-std::tuple<Tensor, Tensor> var_mean_forward(const Tensor& input, const Dims& dims,
+std::tuple<Tensor, Tensor> var_mean_forward(const Tensor& input, const IntList& dims,
                                             double correction, bool keepdim) {
   const TorchCall call("var_mean", input);
   const VarMean op{call.view("input", input), dims, correction, keepdim};
@@ -19,7 +19,7 @@ std::tuple<Tensor, Tensor> var_mean_forward(const Tensor& input, const Dims& dim
 }
 
 Tensor var_mean_backward(const Tensor& input, const OptionalTensor& d_var,
-                         const OptionalTensor& d_mean, const Dims& dims, double correction,
+                         const OptionalTensor& d_mean, const IntList& dims, double correction,
                          bool keepdim) {
   const TorchCall call("var_mean", input);
   const VarMean op{call.view("input", input), dims, correction, keepdim};

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 #include <optional>
-#include <vector>
+
+#include "fusegrad/dims.h"
 
 namespace fusegrad {
 
@@ -23,8 +24,6 @@ enum class DType : uint8_t {
 // Bytes in one element.
 int size_of(DType dtype);
 const char* name_of(DType dtype);
-
-using Dims = std::vector<int64_t>;
 
 // What an operator needs to know to validate an argument, and what it tells of an output.
 struct TensorSpec {

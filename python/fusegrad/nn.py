@@ -22,6 +22,13 @@ from ._ops.norm_multiply_dropout import norm_multiply_dropout
 # Saved models name these classes, so they must stay importable from here.
 __all__ = ["Embedding", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
 
+_GATE_DEFAULTS: dict[str, object] = {
+    "u_activation": None,
+    "concat_u": False,
+    "concat_u_activation": None,
+}
+_GATE_DEFAULTS |= {"concat_x": False, "groups": 1}
+
 
 @yields_to_pytorch()
 class Embedding(torch.nn.Embedding):
@@ -76,6 +83,9 @@ class NormMultiplyDropout(torch.nn.Module):
     With `affine_per_group`, `weight` and `bias` have a value per group instead of per column.
     """
 
+    weight: Tensor | None
+    bias: Tensor | None
+
     def __init__(
         self,
         width: int,
@@ -97,21 +107,14 @@ class NormMultiplyDropout(torch.nn.Module):
         check = Check("NormMultiplyDropout")
         check.eps(eps)
         check.dropout_ratio(dropout_ratio)
-        self.width = width
-        self.eps = eps
-        self.dropout_ratio = dropout_ratio
-        self.u_activation = u_activation
-        self.groups = groups
-        self.concat_u = concat_u
-        self.concat_u_activation = concat_u_activation
-        self.concat_x = concat_x
+        self.width, self.eps, self.dropout_ratio = width, eps, dropout_ratio
+        self.u_activation, self.groups, self.concat_x = u_activation, groups, concat_x
+        self.concat_u, self.concat_u_activation = concat_u, concat_u_activation
 
         def parameter(present: bool) -> torch.nn.Parameter | None:
             values = torch.empty(groups if affine_per_group else width, device=device, dtype=dtype)
             return torch.nn.Parameter(values) if present else None
 
-        self.weight: Tensor | None
-        self.bias: Tensor | None
         self.register_parameter("weight", parameter(elementwise_affine))
         self.register_parameter("bias", parameter(elementwise_affine and bias))
         self.reset_parameters()
@@ -127,27 +130,11 @@ class NormMultiplyDropout(torch.nn.Module):
             raise Check("NormMultiplyDropout").error(
                 f"x must have {self.width} columns, but has shape {list(x.shape)}"
             )
-        return norm_multiply_dropout(
-            x,
-            u,
-            self.weight,
-            self.bias,
-            self.eps,
-            self.dropout_ratio,
-            training=self.training,
-            seed=seed,
-            u_activation=self.u_activation,
-            groups=self.groups,
-            concat_u=self.concat_u,
-            concat_u_activation=self.concat_u_activation,
-            concat_x=self.concat_x,
-        )
+        arguments = x, u, self.weight, self.bias, self.eps, self.dropout_ratio
+        options = {name: getattr(self, name) for name in _GATE_DEFAULTS}
+        return norm_multiply_dropout(*arguments, training=self.training, seed=seed, **options)
 
     def extra_repr(self) -> str:
-        options = ("u_activation", "concat_u", "concat_u_activation", "concat_x")
-        chosen = [f"{name}={getattr(self, name)!r}" for name in options if getattr(self, name)]
-        if self.groups != 1:
-            chosen.append(f"groups={self.groups}")
-        return ", ".join(
-            [f"{self.width}, eps={self.eps}, dropout_ratio={self.dropout_ratio}", *chosen]
-        )
+        chosen = [name for name, usual in _GATE_DEFAULTS.items() if getattr(self, name) != usual]
+        shown = [f"{name}={getattr(self, name)!r}" for name in ("eps", "dropout_ratio", *chosen)]
+        return ", ".join([str(self.width), *shown])

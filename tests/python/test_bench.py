@@ -226,7 +226,7 @@ def test_embedding_on_a_cpu_times_backward_alone_at_each_skew(cli):
 
 
 def test_zipf_ids_have_their_exponent():
-    counts = _ids("zipf", 1000, 10**6, CPU).bincount().sort(descending=True).values
+    counts = _ids("zipf", 1000, 10**6).bincount().sort(descending=True).values
     assert float(counts[0] / counts[9]) == pytest.approx(10**1.05, rel=0.04)
 
 
@@ -247,7 +247,7 @@ def test_the_loss_is_checked_against_what_its_peers_compute(monkeypatch, variant
 def test_wrong_gradient_of_a_table_is_caught(cli, monkeypatch, name, shape):
     flags, right = ("--op", name, "--shape", shape, "--peers=none"), getattr(fusegrad, name)
     assert cli(*flags)[0] == 0
-    home = sys.modules[_selection.OPERATORS[name].build.__module__]
+    home = sys.modules[_selection.OPERATORS[name].make.__module__]
     monkeypatch.setattr(home, name, lambda a, w, *r, **k: right(a, spoil_gradient(w), *r, **k))
     status, out, _ = cli(*flags)
     assert status == 1

@@ -35,7 +35,7 @@ def test_einsum_computes_what_the_formula_does(case):
     problem = MATMUL.build(case, CPU)
     tensors = [each.double() for each in problem.inputs.values()]
     assert problem.formula(*tensors).shape == case.result
-    torch.testing.assert_close(problem.einsum(*tensors), problem.formula(*tensors))
+    torch.testing.assert_close(problem.peers["einsum"](*tensors), problem.formula(*tensors))
 
 
 @pytest.mark.parametrize(("operator", "shape"), [(MATMUL, (3, 5, 8, 7)), (LINEAR, (5, 8, 7))])

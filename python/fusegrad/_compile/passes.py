@@ -11,8 +11,7 @@ from .._core.report import Finding
 from .._core.routing import needs_formula, portable_requested
 from .._graph.effects import Effects, subgraphs
 from .._graph.memo import remembering
-from .._graph.pattern import Pattern, Stage
-from .._graph.rewrite import Rewrite
+from .._graph.rewrite import Pattern, Rewrite, Stage
 from .._graph.source import source_line
 from .._graph.spellings import called, unchanged_source
 from .._graph.values import example, tensors_in

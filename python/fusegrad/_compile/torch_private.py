@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -32,17 +33,6 @@ def reset_cuda_graphs() -> None:
         trees.reset_cudagraph_trees()
 
 
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    absent = object()
-    before = vars(owner).get(name, absent)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if before is absent else setattr(owner, name, before)
-
-
 class UnprovenCondition(Exception):
     """A call wants to assert something of sizes that the traced program does not ensure."""
 
@@ -65,11 +55,11 @@ def assuming_nothing(fake: Any) -> Iterator[None]:
         mode,
         sizes.suppress_guards(),
         sizes.ignore_fresh_unbacked_symbols(),
-        _replaced(sizes, "guard_or_defer_runtime_assert", check),
+        patch.object(sizes, "guard_or_defer_runtime_assert", check),
         # A result from the cache would later spare the real call its guards.
-        _replaced(mode, "cache_enabled", False),
+        patch.object(mode, "cache_enabled", False),
         # It logs a traceback for each call that raises.
-        _replaced(fake_tensor.log, "disabled", True),
+        patch.object(fake_tensor.log, "disabled", True),
     ):
         yield
 
@@ -90,8 +80,8 @@ def forgetting_new_code() -> Iterator[None]:
     kept, met = {id(code): code for code in compiled_codes()}, convert_frame.Tracker()
     try:
         with (
-            _replaced(convert_frame, "input_codes", met),
-            _replaced(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
+            patch.object(convert_frame, "input_codes", met),
+            patch.object(pgo, "_CODE_STATE", defaultdict(pgo.CodeState)),
             config.patch(automatic_dynamic_local_pgo=False, automatic_dynamic_remote_pgo=False),
         ):
             yield
@@ -119,7 +109,7 @@ def watching_graph_breaks(note: Callable[[str, list[tuple[str, str]]], None]) ->
         note(": ".join(summary.groups()).strip() if summary else text.partition("\n")[0], frames)
         log(*arguments, **keywords)
 
-    with _replaced(Tracer, "log_graph_break", watch):
+    with patch.object(Tracer, "log_graph_break", watch):
         yield
 
 

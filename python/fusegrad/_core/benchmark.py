@@ -1,7 +1,7 @@
 """What an operator tells the benchmark: its cases, and how to compute them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -38,8 +38,8 @@ class Case:
     repeats: int = 20
 
     @property
-    def dtype_name(self) -> str:
-        return dtype_name(self.dtype)
+    def sum_eps(self) -> float:
+        return torch.finfo(accumulation_dtype(self.dtype)).eps
 
     @property
     def name(self) -> str:
@@ -47,7 +47,10 @@ class Case:
         return " ".join(filter(None, [*self.words(), suffix]))
 
     def words(self) -> list[str]:
-        return ["x".join(map(str, self.shape)), self.dtype_name, self.variant]
+        return ["x".join(map(str, self.shape)), dtype_name(self.dtype), self.variant]
+
+    def leaf(self, *shape: int) -> Tensor:
+        return torch.randn(shape, dtype=self.dtype, requires_grad=True)
 
 
 class Work(NamedTuple):
@@ -86,14 +89,13 @@ class Problem:
     # None for a direction that is not timed.
     forward: Work | None
     backward: Work | None
-    liger: Function | None = None
+    # Others that are timed where they can run, by their name in `--peers`.
+    peers: Mapping[str, Function] = field(default_factory=dict)
     dropout: Dropout | None = None
     # For results that cancel to nearly nothing, where a relative error means nothing.
     absolute_tolerance: float = 0.0
     # Stands in for `formula` in the check, where that would need too much memory in float64.
     definition: Function | None = None
-    # A peer that is shown, although its results may have any layout.
-    einsum: Function | None = None
 
     @property
     def work(self) -> dict[str, Work]:
@@ -109,7 +111,8 @@ class Problem:
 @dataclass(frozen=True)
 class Benchmark:
     name: str
-    build: Callable[[Case, torch.device], Problem]
+    # Makes its tensors on the default device.
+    make: Callable[[Case], Problem]
     gpu_cases: tuple[Case, ...]
     cpu_cases: tuple[Case, ...]
     # What the sizes of a `--shape` mean, and the variants that such a shape is timed in.
@@ -120,23 +123,15 @@ class Benchmark:
     # Left out of a run that names no operator.
     by_name_only: bool = False
 
+    def build(self, case: Case, device: torch.device) -> Problem:
+        with device:
+            return self.make(case)
+
 
 # So small that all of its time is the host's.
 HOST_CASE = Case((2, 16), torch.float32, per_layer="backward", slow=True)
 
 
-def random_leaf(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.randn(shape, dtype=dtype, device=device, requires_grad=True)
-
-
-def sum_eps(dtype: torch.dtype) -> float:
-    return torch.finfo(accumulation_dtype(dtype)).eps
-
-
 def cancellation_in_rows(width: int) -> float:
     """An `absolute_tolerance`: the gradient of a very narrow row's norm is nearly zero."""
     return 1e-3 if width < 4 else 0.0
-
-
-def as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-    return (outputs,) if isinstance(outputs, Tensor) else outputs

@@ -1,6 +1,5 @@
 """Argument checks for fake tensors and the portable path, worded as the C++ ones are."""
 
-import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .dtypes import dtype_name
+from .native import overlaps_itself
 from .symbolic import shapes_differ
 from .torch_private import has_own_memory, transforms_active
 
@@ -32,6 +32,10 @@ class Check:
     def index_error(self, message: str) -> ArgumentError:
         return ArgumentIndexError(f"{self.op}: {message}")
 
+    def tensors(self, /, **arguments: object) -> None:
+        for name, given in arguments.items():
+            self.tensor(name, given)
+
     def tensor(self, name: str, given: object) -> None:
         if not isinstance(given, Tensor):
             raise self.error(f"'{name}' must be a tensor, but is {type(given).__name__}")
@@ -45,12 +49,10 @@ class Check:
         return operator.index(given)
 
     def number(self, name: str, given: object) -> None:
-        if isinstance(given, float):
-            return
         if isinstance(given, Tensor):
             # The dispatcher would take its value, and silently drop its gradient.
             raise self.error(f"{name} must be a number, but is a tensor")
-        if not isinstance(given, int) and not hasattr(given, "__float__"):
+        if not isinstance(given, (float, int)) and not hasattr(given, "__float__"):
             raise self.error(f"{name} must be a number, but is {type(given).__name__}")
 
     def not_distributed(self, name: str) -> ArgumentError:
@@ -91,9 +93,9 @@ class Check:
         if tensor.device != like.device:
             raise self.error(f"{name} must be on {like.device}, but is on {tensor.device}")
 
-    def matches(self, name: str, tensor: Tensor, like: Tensor) -> None:
+    def matches(self, name: str, tensor: Tensor, like: Tensor, shape: Sequence[int]) -> None:
         self.device(name, tensor, like)
-        self.shape(name, tensor, like.shape)
+        self.shape(name, tensor, shape)
         self.dtype(name, tensor, like.dtype)
 
     def storages(self, /, **arguments: Any) -> None:
@@ -123,17 +125,7 @@ class Check:
         """`copy_` notices a zero stride, but not rows that overlap."""
         if torch.compiler.is_compiling() or tensor.is_contiguous():
             return
-        axes = sorted(zip(tensor.stride(), tensor.shape, strict=True))
-        reaches = itertools.accumulate((stride * (size - 1) for stride, size in axes), initial=0)
-        if all(
-            size == 1 or stride > reach
-            for (stride, size), reach in zip(axes, reaches, strict=False)
-        ):
-            return
-        offsets = torch.zeros((), dtype=torch.int64, device="cpu")
-        for stride, size in axes:
-            offsets = offsets[..., None] + stride * torch.arange(size, device="cpu")
-        if len(offsets.unique()) < tensor.numel():
+        if overlaps_itself(tensor.shape, tensor.stride()):
             raise self.error(
                 f"{name} must not overlap itself, but has shape {list(tensor.shape)} "
                 f"and strides {list(tensor.stride())}"

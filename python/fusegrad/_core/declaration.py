@@ -30,10 +30,14 @@ class Declaration:
 
     # The labels of the dimensions along which ranks may share the work on DTensors.
     splits: ClassVar[tuple[str, ...]] = ()
+    # The tensors, arguments or results, that the backward pass reads.
+    saves: ClassVar[tuple[str, ...]] = ()
 
     # These are set by `declare`.
     check: ClassVar[Check]
     names: ClassVar[tuple[str, ...]]
+    # The arguments that are not tensors.
+    options: ClassVar[tuple[str, ...]]
     tensors: ClassVar[dict[str, Spec]]
     results: ClassVar[dict[str, Spec]]
     may_be_none: ClassVar[dict[str, bool]]
@@ -57,7 +61,7 @@ class Declaration:
                 setattr(self, name, cast_beside(getattr(self, name), dtype))
 
     def read_in_backward(self) -> tuple[str, ...]:
-        return self.names
+        return self.saves or self.names
 
     def arguments(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.names}
@@ -70,10 +74,12 @@ class Declaration:
         """It sets the device, and decides who serves the call."""
         return getattr(self, self.names[0])
 
-    def refuse_non_tensors(self) -> None:
+    def check_tensors(self) -> None:
+        """For arguments that go to ATen. The dispatcher and the kernels check for themselves."""
         for name, may_be_none in self.may_be_none.items():
             if (given := getattr(self, name)) is not None or not may_be_none:
                 self.check.tensor(name, given)
+        self.check.storages(**self.arguments())
 
     def checked_sizes(self) -> Sizes:
         sizes = self.sizes()

@@ -50,14 +50,14 @@ def declare(name: str) -> Callable[[_Kind], _Kind]:
         kind.results = {key: spec for key, spec in specs.items() if key not in kind.names}
         types = {each.name: _SCHEMA_TYPES[each.type] for each in fields if each.init}
         kind.may_be_none = {n: "?" in t for n, t in types.items() if t in ("Tensor", "Tensor?")}
-        if not hasattr(kind, "check"):
-            kind.check = Check(name.removesuffix("_forward"))
+        kind.options = tuple(key for key, each in types.items() if "Tensor" not in each)
+        kind.check = getattr(kind, "check", Check(name.removesuffix("_forward")))
         _register(kind, name, _schema(fields, kind.results))
         if backward := vars(kind).get("Backward"):
             _derive_backward(backward, kind, fields)
             declare(name.removesuffix("_forward") + "_backward")(backward)
         if backward or any(spec.grad for spec in kind.tensors.values()):
-            kind.node = Node(kind, [key for key, each in types.items() if "Tensor" not in each])
+            kind.node = Node(kind)
         return kind
 
     return decorate
@@ -136,11 +136,9 @@ def _derive_backward(kind: type[Gradients], forward: type[Operator], fields: Seq
             setattr(kind, name, tensor(grad=name in kind.differentiable))
         elif default is not dataclasses.MISSING:
             setattr(kind, name, default)
-    taken = list(kind.__annotations__)
+    saved = [name for name in kind.__annotations__ if name in forward.tensors | forward.results]
+    forward.saves = (*saved, *forward.saves)
     for name in inputs:
         kind.__annotations__[f"d_{name}"] = Tensor
         setattr(kind, f"d_{name}", result())
-    saved = [name for name in taken if name in known and "Tensor" in _SCHEMA_TYPES[known[name][0]]]
-    forward.saves = (*saved, *forward.saves)
-    if not hasattr(kind, "check"):
-        kind.check = forward.check
+    kind.check = forward.check

@@ -12,6 +12,7 @@ from .callbacks import pytorch_error_behind
 from .checks import ArgumentError, ArgumentIndexError
 from .declaration import Declaration
 from .native import take_argument_error
+from .node import picker
 from .routing import is_dtensor, kernel_suffices
 from .torch_private import below_autograd, direct_call, intercept_calls, plain_call
 
@@ -21,6 +22,7 @@ class Kernel:
         self.overload, self.dispatch = overload, direct_call(overload)
         get = attrgetter(*kind.names)
         self.arguments_of = get if len(kind.names) > 1 else lambda call: (get(call),)
+        self.tensors_of = picker([n for n in kind.names if n not in kind.options], kind.names)
         self._kind, self._dispatch_plain = kind, plain_call(overload)
         self.written = [(kind.names.index(n), n) for n, at in kind.tensors.items() if at.written]
         intercept_calls(overload, self._called_as_overload)
@@ -41,7 +43,7 @@ class Kernel:
                 call = self._kind(*arguments)
                 if any(map(is_dtensor, arguments)):
                     raise call.check.not_distributed(call.names[0]) from None
-                call.refuse_non_tensors()
+                call.check_tensors()
             raise
 
     def _called_as_overload(self, /, *arguments: Any, **keywords: Any) -> Any:

@@ -31,10 +31,12 @@ _settings_reader = ctypes.CFUNCTYPE(ctypes.c_int)(matmul_settings)
 _library.fusegrad_read_matmul_settings_with(_settings_reader)
 
 
-def _ask(name: str, *arguments: bytes | int) -> str:
+def _ask(name: str, *arguments: str | int | Sequence[int]) -> str:
+    """Sizes travel as words."""
+    texts = [t if isinstance(t, str | int) else " ".join(str(int(n)) for n in t) for t in arguments]
     function = getattr(_library, name)
     function.restype = ctypes.c_char_p
-    answer: str = function(*arguments).decode()
+    answer: str = function(*[t.encode() if isinstance(t, str) else t for t in texts]).decode()
     if answer.startswith("error\t"):
         raise ValueError(answer.removeprefix("error\t"))
     return answer
@@ -60,20 +62,23 @@ def product_speedup(
     like: torch.Tensor, a: Sequence[int], b: Sequence[int], is_linear: bool, wanted: int
 ) -> float:
     """What the planner expects over plain GEMMs, for shapes `a` and `b` in the dtype of `like`."""
-    words = dtype_name(like.dtype), " ".join(map(str, a)), " ".join(map(str, b))
-    texts = [each.encode() for each in words]
+    problem = dtype_name(like.dtype), a, b, is_linear, wanted, like.is_cuda
     with torch.cuda.device(like.get_device()):
-        return float(_ask("fusegrad_product_speedup", *texts, is_linear, wanted, like.is_cuda))
+        return float(_ask("fusegrad_product_speedup", *problem))
+
+
+def overlaps_itself(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    return _ask("fusegrad_overlaps_itself", sizes, strides) == "1"
 
 
 @contextlib.contextmanager
 def prefer_plan(words: str) -> Iterator[None]:
     """Overrides the planners in the whole process, for tests and tuning."""
-    _ask("fusegrad_prefer_plan", words.encode())
+    _ask("fusegrad_prefer_plan", words)
     try:
         yield
     finally:
-        _ask("fusegrad_prefer_plan", b"")
+        _ask("fusegrad_prefer_plan", "")
 
 
 __version__ = build_info()["version"]

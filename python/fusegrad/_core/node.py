@@ -25,7 +25,7 @@ def only(needs: Sequence[bool], gradients: Sequence[Tensor]) -> list[Tensor | No
     return [each if need else None for each, need in zip(gradients, needs, strict=False)]
 
 
-def _picker(names: Sequence[str], among: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
+def picker(names: Sequence[str], among: Sequence[str]) -> Callable[[Any], tuple[Any, ...]]:
     places = [among.index(name) for name in names]
     # Given one position, `itemgetter` would return no tuple.
     if len(places) > 1:
@@ -34,11 +34,10 @@ def _picker(names: Sequence[str], among: Sequence[str]) -> Callable[[Any], tuple
 
 
 class Node:
-    def __init__(self, kind: Any, options: Sequence[str]) -> None:
-        """`options` are the arguments that are not tensors."""
-        fields = (*kind.names, *kind.results)
+    def __init__(self, kind: Any) -> None:
+        fields, options = (*kind.names, *kind.results), kind.options
         inputs = [name for name, spec in kind.tensors.items() if spec.grad]
-        saved, options_of = _picker(kind.saves, fields), _picker(options, fields)
+        saved, options_of = picker(kind.saves, fields), picker(options, fields)
         with_gradient = sum(spec.grad for spec in kind.results.values())
 
         def forward(ctx: Any, *given: Any) -> Any:
@@ -57,11 +56,11 @@ class Node:
 
         members = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         self.apply = direct_apply(type(kind.__name__, (torch.autograd.Function,), members))
-        self.inputs_of = _picker(inputs, fields)
+        self.inputs_of = picker(inputs, fields)
         self._kind, self._kept = kind, (*kind.saves, *options)
         if kind.Backward is not None:
             known = (*kind.Backward.incoming, *self._kept, "wanted", "parameter_dtypes")
-            self._arrange = _picker(kind.Backward.names, known)
+            self._arrange = picker(kind.Backward.names, known)
 
     def restore(self, ctx: Any) -> Any:
         """The call, with its options and, of its tensors and results, only the saved ones."""

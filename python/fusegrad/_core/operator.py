@@ -11,8 +11,11 @@ from .kernel import Kernel
 from .routing import PLAIN_TYPES, is_dtensor, kernel_suffices, needs_formula, traces_formulas
 from .torch_private import any_autocast_enabled, any_requires_grad
 
+# Importing DTensor is slow, so that waits for the first one.
 if TYPE_CHECKING:
-    from .shards import Shards
+    from .shards import Shards as Shards
+else:
+    Shards = Any
 
 
 def records_gradients(*arguments: Any) -> bool:
@@ -40,8 +43,6 @@ class Operator(Declaration):
     """
 
     Backward: ClassVar[Any] = None
-    # The tensors, arguments or results, that the backward pass reads.
-    saves: ClassVar[tuple[str, ...]] = ()
 
     # These are set by `declare`.
     kernel: ClassVar[Kernel]
@@ -87,20 +88,18 @@ class Operator(Declaration):
         if needs_formula(first):
             self.check_tensors()
             return self.evaluate()
-        if not (is_grad_enabled() and any_requires_grad(*arguments)):
+        if not (is_grad_enabled() and any_requires_grad(*self.kernel.tensors_of(arguments))):
             return self.kernel.call(arguments)
         if not self.uses_node():
             self.check_tensors()
             return self.differentiate()
-        outputs = self.kernel.call(arguments)
-        # Autograd gives the very tensors that the node returns their history.
+        return self.attach(self.kernel.call(arguments), arguments)
+
+    def attach(self, outputs: Any, arguments: tuple[Any, ...] = ()) -> Any:
+        """Gives this call's results their history, in place."""
+        arguments = arguments or self.kernel.arguments_of(self)
         self.node.apply(*self.node.inputs_of(arguments), (self, arguments, outputs))
         return outputs
-
-    def check_tensors(self) -> None:
-        """For arguments that go to ATen. The dispatcher and the kernels check for themselves."""
-        self.refuse_non_tensors()
-        self.check.storages(**self.arguments())
 
     @classmethod
     def from_dispatcher(cls, *arguments: Any) -> Any:
@@ -126,13 +125,9 @@ class Operator(Declaration):
         return cls.node.gradients(ctx, ctx.needs_input_grad, incoming)
 
     def run_on_shards(self) -> Any:
-        # Only now, because importing DTensor is slow.
         from .shards import Shards
 
         return self.on_shards(Shards(self))
 
-    def on_shards(self, shards: "Shards") -> Any:
+    def on_shards(self, shards: Shards) -> Any:
         return shards.join(shards.split(self).run())
-
-    def read_in_backward(self) -> tuple[str, ...]:
-        return self.names if self.node is None else self.saves

@@ -27,9 +27,8 @@ def is_certain(condition: Any) -> bool:
 
 def shapes_differ(first: Sequence[int], second: Sequence[int]) -> bool:
     """Whether they are known to."""
-    if len(first) != len(second):
-        return True
-    return any(is_known(a != b) for a, b in zip(first, second, strict=True))
+    pairs = zip(first, second, strict=False)
+    return len(first) != len(second) or any(is_known(a != b) for a, b in pairs)
 
 
 def greater(first: Any, second: Any) -> Any:

@@ -7,9 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
-from .._core.dtypes import accumulation_dtype
 from .memo import from_last_node
-from .rewrite import Builder
 from .spellings import VIEWS, cast_source, name_of, operands, readers
 from .values import dtype_of, is_float
 
@@ -77,9 +75,3 @@ class Precision(NamedTuple):
         narrowed = self.rows.itemsize > 2 and _uses(result).has_16_bit_result
         after = self.result != self.rows or narrowed
         return sum(dtype_of(each) != self.rows for each in rows) + after
-
-    def parameter(self, builder: Builder, node: Node | None) -> Node | None:
-        if node is None:
-            return None
-        wide = accumulation_dtype(self.rows)
-        return builder.cast(node, self.rows if dtype_of(node) == self.rows else wide)

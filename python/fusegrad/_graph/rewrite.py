@@ -1,10 +1,11 @@
-"""A rule's proposal, and the calls that it adds to the graph."""
+"""What an operator tells the compile backend: where it fits a graph, and the calls to put there."""
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from enum import IntEnum, auto
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
@@ -44,6 +45,13 @@ class Builder:
     def parts(self, count: int, call: Node) -> list[Node]:
         """The first `count` of a call's outputs."""
         return [self.call(operator.getitem, call, index) for index in range(count)]
+
+    def size(self, node: Node, dim: int) -> int | Node:
+        size = example(node).shape[dim]
+        return size if isinstance(size, int) else self.call("size", node, dim)
+
+    def sum(self, a: int | Node, b: int | Node) -> int | Node:
+        return a + b if isinstance(a, int) and isinstance(b, int) else self.call(operator.add, a, b)
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:
         node = self._resolve(node)
@@ -90,6 +98,27 @@ class Rewrite:
         """The values that will no longer exist. An input's cast may stay for its other users."""
         inner = self.covered.difference(self.replaces, self.repeats)
         return {node for node in inner if unwidened(node) not in self.inputs}
+
+
+class Stage(IntEnum):
+    """Each goes over the whole graph in turn, so an earlier one has the first claim on a node."""
+
+    NORMS = auto()
+    LOSSES = auto()
+    DOTS = auto()
+    SINGLE_STEPS = auto()
+
+
+class Pattern(NamedTuple):
+    # The names of its rewrites, as `explain` shows them and `fusegrad.skip` takes them.
+    operators: tuple[str, ...]
+    # The rewrites at a node, best first.
+    find: Callable[[Node], Iterable[Rewrite]]
+    stage: Stage = Stage.SINGLE_STEPS
+    # Of the patterns of one stage that fit a node, the higher is tried first.
+    priority: int = 0
+    # For a node that none of its rewrites covers: why not, if it nearly fits.
+    near_miss: Callable[[Node], str | None] | None = None
 
 
 def same_call(node: Node, kind: type[Operator]) -> Iterator[Rewrite]:

@@ -31,6 +31,7 @@ def _signature(required: str, **optional: Any) -> dict[str, Any]:
 
 
 _VARIANCE = _signature("input", dim=None, unbiased=True, keepdim=False, correction=None)
+_TABLE_OPTIONS = {"scale_grad_by_freq": False, "sparse": False}
 # A call with any other argument, such as `alpha` or `out`, is not read.
 _SIGNATURES = {
     **dict.fromkeys(("add", "sub", "mul", "div", "pow", "matmul"), _signature("input other")),
@@ -55,15 +56,8 @@ _SIGNATURES = {
     "pad": _signature("input pad", mode="constant", value=None),
     "log_softmax": _signature("input dim", _stacklevel=3, dtype=None),
     "logsumexp": _signature("input dim", keepdim=False),
-    "cross_entropy": _signature(
-        "input target",
-        weight=None,
-        size_average=None,
-        ignore_index=-100,
-        reduce=None,
-        reduction="mean",
-        label_smoothing=0.0,
-    ),
+    "cross_entropy": _signature("input target", weight=None, size_average=None, ignore_index=-100)
+    | {"reduce": None, "reduction": "mean", "label_smoothing": 0.0},
     "transpose": _signature("input dim0 dim1"),
     "vecdot": _signature("input other", dim=-1),
     "linear": _signature("input weight", bias=None),
@@ -71,17 +65,9 @@ _SIGNATURES = {
     "index_select": _signature("input dim index"),
     "narrow": _signature("input dim start length"),
     "slice": _signature("input", dim=0, start=None, end=None, step=1),
-    "embedding": _signature(
-        "weight indices", padding_idx=-1, scale_grad_by_freq=False, sparse=False
-    ),
-    "functional_embedding": _signature(
-        "input weight",
-        padding_idx=None,
-        max_norm=None,
-        norm_type=2,
-        scale_grad_by_freq=False,
-        sparse=False,
-    ),
+    "embedding": _signature("weight indices", padding_idx=-1) | _TABLE_OPTIONS,
+    "functional_embedding": _signature("input weight", padding_idx=None, max_norm=None, norm_type=2)
+    | _TABLE_OPTIONS,
     "embedding_dense_backward": _signature(
         "grad_output indices num_weights padding_idx scale_grad_by_freq"
     ),
@@ -112,24 +98,8 @@ _KEYWORDS = {
     "train": "training",
     "ord": "p",
 }
-_AUGMENTED = {
-    f"i{name}": f"{name}_"
-    for name in [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "matmul",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ]
-}
+_OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_AUGMENTED = {f"i{name}": f"{name}_" for name in _OPERATORS.split()}
 VIEWS = ("view", "flatten", "unflatten", "transpose", "mT", "unsqueeze", "squeeze", "getitem")
 ZEROS = ("zeros", "zeros_like", "new_zeros")
 # These read a tensor's sizes and nothing else.

@@ -19,13 +19,9 @@ def _mixes(input: Tensor, parameter: Tensor | None, under_autocast: Sequence[tor
     """Whether the operators take this pair of dtypes. PyTorch's take some more."""
     if parameter is None or parameter.dtype == input.dtype:
         return True
-    if (
-        any_autocast_enabled()
-        and input.dtype in under_autocast
-        and parameter.dtype in under_autocast
-    ):
-        return True
-    return input.dtype in HALVES and parameter.dtype == torch.float32
+    is_cast = input.dtype in under_autocast and parameter.dtype in under_autocast
+    is_wider = input.dtype in HALVES and parameter.dtype == torch.float32
+    return is_wider or (is_cast and any_autocast_enabled())
 
 
 def _both_are(dtype: torch.dtype, weight: Tensor | None, bias: Tensor | None) -> bool:
@@ -62,9 +58,8 @@ def _suit_norm(
 ) -> bool:
     if not are_ordinary(input, weight, bias) or input.dtype not in FLOATS:
         return False
-    return (
-        (eps is None or eps >= 0) and _mixes(input, weight, FLOATS) and _mixes(input, bias, FLOATS)
-    )
+    are_mixable = _mixes(input, weight, FLOATS) and _mixes(input, bias, FLOATS)
+    return are_mixable and (eps is None or eps >= 0)
 
 
 def suit_layer_norm(

@@ -137,11 +137,7 @@ class Changer:
             self._set_class(module, original_class(module))
             # Libraries that wrap `forward` on the instance keep the method that they found.
             for name, value in list(state.items()):
-                if (
-                    type(value) is MethodType
-                    and value.__func__ is ours
-                    and value.__self__ is module
-                ):
+                if type(value) is MethodType and value == MethodType(ours, module):
                     state[name] = MethodType(type(module).forward, module)
         if PATCHED in state and not isinstance(module, tuple(_REPLACED)):
             del state[PATCHED]

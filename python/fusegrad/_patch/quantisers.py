@@ -27,8 +27,7 @@ def _visit(function: Callable[..., Any], module: Module, *args: Any, **kwargs: A
 
 
 def _fetch(function: Callable[..., Module], *args: Any, **kwargs: Any) -> Module:
-    module = function(*args, **kwargs)
-    Changer().unpatch(module)
+    Changer().unpatch(module := function(*args, **kwargs))
     return module
 
 

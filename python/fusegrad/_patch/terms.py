@@ -94,9 +94,6 @@ class Term:
         require(dtype in allowed, f"it converts a tensor to {dtype}")
         return self if dtype == self.dtype else replace(self, dtype=dtype, given=frozenset())
 
-    def type(self, dtype: torch.dtype) -> "Term":
-        return self.to(dtype)
-
     def type_as(self, other: "Term") -> "Term":
         return self.to(other.dtype)
 
@@ -112,11 +109,8 @@ class Term:
         saved = self.saved | other.saved
         saved |= self.given if other.requires_grad else frozenset()
         saved |= other.given if self.requires_grad else frozenset()
-        dtype, tracked = (
-            promoted(self.dtype, other.dtype),
-            self.requires_grad or other.requires_grad,
-        )
-        return Term(powers, dtype, self.progress, tracked, saved=saved)
+        tracked = self.requires_grad or other.requires_grad
+        return Term(powers, promoted(self.dtype, other.dtype), self.progress, tracked, saved=saved)
 
     def div(self, other: Any) -> "Term":
         require(isinstance(other, Term), "it divides by a number")
@@ -172,6 +166,8 @@ class Term:
 
     def float(self) -> "Term":
         return self.to(torch.float32)
+
+    type = to
 
 
 def rms_norm(

@@ -8,7 +8,8 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from .._core.benchmark import Dropout, Problem, as_tuple
+from .._core.benchmark import Dropout, Problem
+from .._core.declaration import as_list
 
 _CHUNK_ELEMENTS = 2**21
 # Rounding dominates in 16 bits; in wider types, the order of summation.
@@ -26,7 +27,7 @@ def check(problem: Problem) -> list[Tensor]:
         device = problem.inputs[problem.row_inputs[0]].device
         seed = torch.randint(2**62, (1,), device=device)
         call, kept = partial(call, seed=seed), _kept(problem.dropout, seed)
-    outputs = as_tuple(call(*problem.inputs.values()))
+    outputs = as_list(call(*problem.inputs.values()))
     d_outputs = [torch.randn_like(output) for output in outputs]
     leaves = problem.leaves
     computed = _gradients(outputs, list(leaves.values()), d_outputs)
@@ -76,7 +77,7 @@ def _chunks(problem: Problem) -> Sequence[slice | EllipsisType]:
 
 def _reference(
     problem: Problem, rows: slice | EllipsisType, d_outputs: Sequence[Tensor], kept: Tensor | None
-) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
+) -> tuple[list[Tensor], tuple[Tensor, ...]]:
     inputs = []
     for name, tensor in problem.inputs.items():
         part = (tensor[rows] if name in problem.row_inputs else tensor).detach()
@@ -86,7 +87,7 @@ def _reference(
     if problem.dropout and kept is not None:
         scale = kept[rows].double() / (1 - problem.dropout.ratio)
         formula = partial(formula, dropout=scale.mul)
-    outputs = as_tuple(formula(*inputs))
+    outputs = as_list(formula(*inputs))
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
     return outputs, _gradients(outputs, leaves, [d[rows].double() for d in d_outputs])
 

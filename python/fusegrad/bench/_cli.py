@@ -7,6 +7,7 @@ import sys
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,6 +18,14 @@ from ._selection import OPERATORS, ShapeError, select, sweep_shapes
 from ._table import table
 
 _DTYPES = ("bfloat16", "float16", "float32", "float64")
+_HELP = {
+    "op": "operators to time: %(choices)s (default: all but product_sweep)",
+    "case": "only the cases whose name contains one of these, such as 8192x512 or float32",
+    "shape": "time these in place of the usual cases, for the norms unless --op says otherwise: ",
+    "sweep": "time widths from 16 to 262,144 at a constant number of elements",
+    "load": "show or chart a saved --json run; times nothing",
+    "peers": "%(choices)s (default: all, but a CPU run that selects nothing compiles one case)",
+}
 
 
 class _UsageError(Exception):
@@ -25,61 +34,20 @@ class _UsageError(Exception):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the flags that `run` reads."""
-    parser.add_argument(
-        "--op",
-        nargs="+",
-        action="extend",
-        choices=list(OPERATORS),
-        metavar="NAME",
-        help="operators to time: %(choices)s (default: all but product_sweep)",
-    )
-    parser.add_argument(
-        "--case",
-        nargs="+",
-        action="extend",
-        metavar="TEXT",
-        help="only the cases whose name contains one of these, such as 8192x512 or float32",
-    )
     source = parser.add_mutually_exclusive_group()
-    source.add_argument(
-        "--shape",
-        nargs="+",
-        action="extend",
-        type=_shape,
-        metavar="ROWSxWIDTH",
-        help="time these shapes instead of the usual cases, for the norms unless --op says "
-        "otherwise; embedding takes ROWSxWIDTHxIDS, the loss ROWSxWIDTHxQUERIESxNEGATIVES, "
-        "matmul BATCHxMxKxN and linear ROWSxINPUTSxOUTPUTS",
-    )
-    source.add_argument(
-        "--sweep",
-        action="store_true",
-        help="time widths from 16 to 262,144 at a constant number of elements",
-    )
-    source.add_argument(
-        "--load", type=Path, metavar="FILE", help="show or chart a saved --json run; times nothing"
-    )
-    parser.add_argument("--dtype", choices=_DTYPES, help="of --shape or --sweep (default bfloat16)")
-    parser.add_argument(
-        "--wall",
-        action="store_true",
-        help="take the wall time of forward plus backward on a GPU too",
-    )
-    parser.add_argument(
-        "--device", type=_device, help="cpu, cuda or cuda:N (default: the GPU if there is one)"
-    )
-    parser.add_argument(
-        "--peers",
-        nargs="+",
-        action="extend",
-        choices=[*PEERS, "none"],
-        metavar="PEER",
-        help="%(choices)s (default: all, but a CPU run that selects nothing compiles one case)",
-    )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
-    parser.add_argument(
-        "--chart", type=Path, metavar="FILE", help="also draw a chart, such as speed.png or .svg"
-    )
+    add, several = parser.add_argument, dict[str, Any](nargs="+", action="extend")
+    sizes = "; ".join(f"{each.name} {'x'.join(each.sizes)}" for each in OPERATORS.values())
+    add("--op", choices=list(OPERATORS), metavar="NAME", help=_HELP["op"], **several)
+    add("--case", metavar="TEXT", help=_HELP["case"], **several)
+    source.add_argument("--shape", type=_shape, help=_HELP["shape"] + sizes, **several)
+    source.add_argument("--sweep", action="store_true", help=_HELP["sweep"])
+    source.add_argument("--load", type=Path, metavar="FILE", help=_HELP["load"])
+    add("--dtype", choices=_DTYPES, help="of --shape or --sweep (default bfloat16)")
+    add("--wall", action="store_true", help="take the wall time of both passes on a GPU too")
+    add("--device", type=_device, help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add("--peers", choices=[*PEERS, "none"], metavar="PEER", help=_HELP["peers"], **several)
+    add("--json", action="store_true", help="print JSON instead of the table")
+    add("--chart", type=Path, metavar="FILE", help="also draw a chart, such as speed.png or .svg")
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -5,7 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._core.benchmark import Function, Problem, as_tuple
+from .._core.benchmark import Function, Problem
+from .._core.declaration import as_list
 from ._timing import Call, wall_times_us
 
 _SHALLOW, _DEEP = 4, 36
@@ -28,7 +29,7 @@ def _stack(
     def step() -> None:
         x = first
         for own in copies:
-            x = as_tuple(layer(x, *own))[0]
+            x = as_list(layer(x, *own))[0]
         differentiate((x * d_outputs[0]).sum())
 
     return step

@@ -2,13 +2,15 @@
 
 import importlib.util
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from .._core.benchmark import Benchmark, Case, Function, Problem, as_tuple
+from .._core.benchmark import Benchmark, Case, Function, Problem
+from .._core.declaration import as_list
+from .._core.dtypes import dtype_name
 from ._check import check
 from ._layer_time import layer_times_us
 from ._report import Result
@@ -34,7 +36,7 @@ def measure(
         operator=operator.name,
         case=case.name,
         shape=list(case.shape),
-        dtype=case.dtype_name,
+        dtype=dtype_name(case.dtype),
         error=None,
         floor_us={},
         time_us={},
@@ -53,7 +55,7 @@ def measure(
             floors = {"both": sum(floors.values())}
         result["floor_us"] = floors
         names = ["fusegrad", *_available(peers if case.with_peers else (), problem, device)]
-        with _tf32(case.tf32 and device.type == "cuda"):
+        with _tf32() if case.tf32 and device.type == "cuda" else nullcontext():
             if case.per_layer:
                 result["time_us"] = layer_times_us(
                     problem, d_outputs, case.per_layer, "eager" in names, seconds
@@ -72,30 +74,22 @@ def measure(
 
 
 def _available(peers: Collection[str], problem: Problem, device: torch.device) -> list[str]:
-    has_liger = problem.liger and device.type == "cuda" and importlib.util.find_spec("liger_kernel")
-    offered = {"liger": has_liger, "einsum": problem.einsum}
-    return [peer for peer in PEERS if peer in peers and offered.get(peer, True)]
+    offered = {"eager", "compile", *problem.peers}
+    if device.type != "cuda" or not importlib.util.find_spec("liger_kernel"):
+        offered.discard("liger")
+    return [peer for peer in PEERS if peer in peers and peer in offered]
 
 
 def _contender(name: str, problem: Problem) -> Function:
-    if name == "fusegrad":
-        return problem.fusegrad
-    if name == "liger" and problem.liger:
-        return problem.liger
-    if name == "einsum" and problem.einsum:
-        return problem.einsum
-    if name == "eager":
-        return problem.formula
+    if name != "compile":
+        return {"fusegrad": problem.fusegrad, "eager": problem.formula, **problem.peers}[name]
     # Earlier cases would count towards the recompile limit, past which a function runs eagerly.
     torch.compiler.reset()
     return torch.compile(problem.formula, fullgraph=True, dynamic=False)
 
 
 @contextmanager
-def _tf32(allowed: bool) -> Iterator[None]:
-    if not allowed:
-        yield
-        return
+def _tf32() -> Iterator[None]:
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
     try:
@@ -105,10 +99,7 @@ def _tf32(allowed: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _repeatable_backward(needed: bool = True) -> Iterator[None]:
-    if not needed:
-        yield
-        return
+def _repeatable_backward() -> Iterator[None]:
     # Imported here because most CPU runs need not pay for it.
     from torch._functorch import config
 
@@ -123,9 +114,9 @@ def _call(phase: str, function: Function, problem: Problem, d_outputs: list[Tens
     leaves = list(problem.leaves.values())
     if phase == "forward":
         return forward
-    if function is problem.einsum:
+    if function is problem.peers.get("einsum"):
         # Its output may be permuted, and the layers after it would return a gradient to match.
-        pairs = zip(as_tuple(forward()), d_outputs, strict=True)
+        pairs = zip(as_list(forward()), d_outputs, strict=True)
         d_outputs = [torch.empty_like(output).copy_(gradient) for output, gradient in pairs]
     if phase == "backward":
         return partial(torch.autograd.grad, forward(), leaves, d_outputs, retain_graph=True)
@@ -179,7 +170,7 @@ def _time_on_the_host(
         calls[name] = call
 
     limits = (_GPU_WALL_REPEATS, _GPU_WALL_SECONDS) if on_gpu else (20, seconds)
-    with _repeatable_backward(phase == "backward" and "compile" in names):
+    with _repeatable_backward() if phase == "backward" and "compile" in names else nullcontext():
         _for_each(names, problem, result, warm_up)
         for name, time in wall_times_us(calls, device, *limits).items():
             result["time_us"][name] = {phase: time}

@@ -1,5 +1,6 @@
 """The clocks. Times are medians in microseconds, and the GPU is the current one."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -71,11 +72,7 @@ def copy_rate(device: torch.device) -> float:
     """Bytes read plus bytes written a second by a copy that no cache can hold."""
     size = 2**30 if device.type == "cuda" else 2**28
     source = torch.rand(2**16, dtype=torch.float32, device=device).repeat(size // 2**18)
-    destination = source.clone()
-
-    def copy() -> None:
-        destination.copy_(source)
-
+    copy = functools.partial(source.clone().copy_, source)
     if device.type == "cuda":
         microseconds = device_time_us(copy)
     else:

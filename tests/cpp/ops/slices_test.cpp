@@ -66,7 +66,7 @@ class Arranged {
     if (layout == kReversed) std::reverse(sizes.begin(), sizes.end());
     Dims strides = contiguous_strides(sizes);
     if (layout == kReversed) std::reverse(strides.begin(), strides.end());
-    if (layout == kRepeated) strides.front() = 0;
+    if (layout == kRepeated) strides[0] = 0;
     return strides;
   }
 

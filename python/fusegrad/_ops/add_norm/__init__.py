@@ -107,8 +107,7 @@ class AddNormInPlace(Dropping):
     def differentiate(self) -> Tensor:
         return self._copy_total(AddNorm(**self.arguments()).run())
 
-    def run_on_shards(self) -> Tensor:
-        return self.differentiate()
+    run_on_shards = differentiate
 
     def _copy_total(self, outputs: Sequence[Tensor]) -> Tensor:
         self.check.distinct_elements("residual", self.residual)

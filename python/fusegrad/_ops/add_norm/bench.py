@@ -2,11 +2,10 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._core.benchmark import Benchmark, Case, Problem, Work, cancellation_in_rows, random_leaf
+from ..._core.benchmark import Benchmark, Case, Problem, Work, cancellation_in_rows
 from ..layer_norm.bench import EPS, LIGER_RMS_OPTIONS
 from . import add_norm
 
@@ -22,15 +21,14 @@ def _formula(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tenso
     return functional.rms_norm(total, total.shape[-1:], weight, EPS), total
 
 
-def _build(case: Case, device: torch.device) -> Problem:
-    leaf = partial(random_leaf, dtype=case.dtype, device=device)
-    x, row = leaf(case.shape), case.shape[-1:]
+def _build(case: Case) -> Problem:
+    x, row = case.leaf(*case.shape), case.shape[-1:]
     return Problem(
-        inputs={"x": x, "residual": leaf(case.shape), "weight": leaf(row)},
+        inputs={"x": x, "residual": case.leaf(*case.shape), "weight": case.leaf(*row)},
         row_inputs=("x", "residual"),
         fusegrad=partial(add_norm, eps=EPS, kind="rms"),
         formula=_formula,
-        liger=_liger,
+        peers={"liger": _liger},
         forward=Work(4 * x.nbytes),  # x, residual; y, total
         backward=Work(4 * x.nbytes),  # d_y, d_total, total; one gradient for both inputs
         absolute_tolerance=cancellation_in_rows(row[0]),

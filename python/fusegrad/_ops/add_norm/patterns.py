@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch.fx import Node
 
-from ..._graph.pattern import Pattern, Stage
 from ..._graph.precision import Precision
-from ..._graph.rewrite import Builder, Rewrite
+from ..._graph.rewrite import Builder, Pattern, Rewrite, Stage
 from ..._graph.spellings import dropout_at, either_way, unwidened
 from ..._graph.values import dtype_of, has_shape, shape_of
 from ..layer_norm.patterns import norm_shortfall
@@ -31,9 +30,7 @@ def _add_norm(norm: Norm, x: Node, residual: Node, ratio: float | None) -> Rewri
             AddNorm,
             x=builder.cast(x, precision.rows),
             residual=builder.cast(residual, dtype_of(total)),
-            weight=precision.parameter(builder, norm.weight),
-            bias=precision.parameter(builder, norm.bias),
-            eps=float(norm.eps),
+            **norm.arguments(builder, precision),
             dropout_ratio=ratio or 0.0,
             rms=norm.rms,
         )

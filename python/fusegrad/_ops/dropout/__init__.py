@@ -1,7 +1,7 @@
 """What the operators with dropout share."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,12 +9,9 @@ from torch import Tensor
 from ..._core.checks import Check
 from ..._core.declaration import Labels
 from ..._core.gradients import Gradients
-from ..._core.operator import Operator
+from ..._core.operator import Operator, Shards
 from ..._core.routing import is_dtensor
 from .mask import apply_mask, bytes_of_row, check_seed, draw_mask, mask_size, seed_or_draw
-
-if TYPE_CHECKING:
-    from ..._core.shards import Shards
 
 # 2^64 over the golden ratio. Its multiples keep the shards of consecutive seeds apart.
 _SHARD_STRIDE = 0x9E3779B97F4A7C15
@@ -47,7 +44,7 @@ class Dropping(Operator):
         labels = super().labels()
         return labels | {"mask": labels[self.names[0]] if self.dropout_ratio > 0 else ()}
 
-    def on_shards(self, shards: "Shards") -> Any:
+    def on_shards(self, shards: Shards) -> Any:
         """A DTensor mask keeps the rows' dimensions, so that it can be split with them."""
         outline, seed = shards.outline(self), self.seed
         self.seed = None
@@ -60,7 +57,7 @@ class Dropping(Operator):
         shards.shapes["mask"] = _mask_shape(next(iter(shards.shapes.values())))
         return shards.join([*outputs, mask.view(_mask_shape(outputs[0].shape))])
 
-    def _seed_of_shard(self, shards: "Shards", given: Tensor | None) -> Tensor:
+    def _seed_of_shard(self, shards: Shards, given: Tensor | None) -> Tensor:
         """The same on the ranks that hold the same rows, and different on the others."""
         # Only a DTensor is known to be the same on every rank.
         if given is not None and is_dtensor(given):
@@ -79,7 +76,7 @@ class DroppingGradients(Gradients):
     widens = ("weight", "bias")
     mask: Tensor
 
-    def on_shards(self, shards: "Shards") -> Any:
+    def on_shards(self, shards: Shards) -> Any:
         outline = shards.outline(self)
         outline.mask = outline.mask.flatten()
         local = shards.split(self, outline)

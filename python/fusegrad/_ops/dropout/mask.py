@@ -114,9 +114,8 @@ def draw_mask(like: Tensor, ratio: float, seed: Tensor | None) -> Tensor:
     seed = seed_or_draw(seed, ratio, like)
     if seed is None or ratio == 0:
         return torch.zeros(1, dtype=torch.uint8, device=like.device)
-    return DropoutMask(
-        seed.to(like.device), math.prod(like.shape[:-1]), like.shape[-1], ratio
-    ).run()
+    *rows, width = like.shape
+    return DropoutMask(seed.to(like.device), math.prod(rows), width, ratio).run()
 
 
 def apply_mask(values: Tensor, mask: Tensor, ratio: float) -> Tensor:

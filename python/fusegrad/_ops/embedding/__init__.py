@@ -1,6 +1,6 @@
 """The lookup of table rows and its transpose, which are each other's derivative."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from ..._core.aliases import aliases
 from ..._core.declare import SymInt, composite, declare
 from ..._core.dtypes import widen
 from ..._core.fields import FLOAT, IDS, Sizes, like, result, tensor
-from ..._core.operator import Operator, records_gradients
+from ..._core.operator import Operator, Shards, records_gradients
 from ..._core.symbolic import is_known
 from ..._core.torch_private import outside_compile, unchecked_sparse_tensor
 from .ids import (
@@ -23,9 +23,6 @@ from .ids import (
     padding_row,
     without_gradient,
 )
-
-if TYPE_CHECKING:
-    from ..._core.shards import Shards
 
 
 def _frequencies(indices: Tensor, rows: int) -> Tensor:
@@ -74,8 +71,7 @@ class Embedding(Operator):
 
     def looked_up_by_aten(self) -> Tensor:
         """With our backward."""
-        rows = torch.embedding(self.weight.detach(), self.indices)
-        return self.node.apply(self.weight, (self, self.kernel.arguments_of(self), rows))
+        return self.attach(torch.embedding(self.weight.detach(), self.indices))
 
     def check_options(self) -> None:
         check_padding(self.check, self.padding_idx, self.weight.shape[0])
@@ -95,7 +91,7 @@ class Embedding(Operator):
             ctx.held = gradient
         return (gradient,)
 
-    def on_shards(self, shards: "Shards") -> Any:
+    def on_shards(self, shards: Shards) -> Any:
         trains, rows = records_gradients(self.weight), self.weight.shape[0]
         local = shards.split(self)
         if trains and self.sparse:
@@ -187,7 +183,7 @@ class EmbeddingDenseBackward(Operator):
             rows = rows.masked_fill((call.indices == call.padding_idx)[..., None], 0)
         return (rows,)
 
-    def on_shards(self, shards: "Shards") -> Any:
+    def on_shards(self, shards: Shards) -> Any:
         local = shards.split(self)
         if not self.scale_grad_by_freq or all(each in (None, ("d", 0)) for each in shards.splits):
             return shards.join(local.run())
@@ -196,9 +192,7 @@ class EmbeddingDenseBackward(Operator):
         return shards.join((local.run() / counts).to(self.grad.dtype))
 
 
-def _all_occurrences(
-    call: Embedding | EmbeddingDenseBackward, shards: "Shards", rows: int
-) -> Tensor:
+def _all_occurrences(call: Embedding | EmbeddingDenseBackward, shards: Shards, rows: int) -> Tensor:
     ids = shards.local("indices", call.indices)
     check_range(call.check, "indices", ids, rows)
     return occurrences(ids, rows)
@@ -209,11 +203,7 @@ visible_lookup = composite(
     "_lookup(Tensor weight, Tensor indices, SymInt padding_idx, bool scale_grad_by_freq) -> Tensor",
     lambda *arguments: Embedding(*arguments).looked_up_by_aten(),
 )
-
-
-@outside_compile
-def _run_uncompiled(*arguments: Any) -> Tensor:
-    return Embedding(*arguments).run()
+_run_uncompiled = outside_compile(lambda *arguments: Embedding(*arguments).run())
 
 
 def embedding(
@@ -239,10 +229,9 @@ def embedding(
             [7.]])
     """
     check = Embedding.check
-    check.tensor("input", input)
+    check.tensors(input=input, weight=weight)
     padding = padding_row(check, padding_idx, weight)
     if max_norm is not None:
-        check.tensor("weight", weight)
         check.storages(input=input, weight=weight)
         input = input.contiguous()
         torch.embedding_renorm_(weight.detach(), input, max_norm, norm_type)
@@ -269,7 +258,6 @@ def embedding_dense_backward(
     tensor([[0.],
             [2.]])
     """
-    if not (isinstance(num_weights, int) and isinstance(padding_idx, int)):
-        EmbeddingDenseBackward.check.integer("num_weights", num_weights)
-        EmbeddingDenseBackward.check.integer("padding_idx", padding_idx)
+    EmbeddingDenseBackward.check.integer("num_weights", num_weights)
+    EmbeddingDenseBackward.check.integer("padding_idx", padding_idx)
     return EmbeddingDenseBackward(grad, indices, num_weights, padding_idx, scale_grad_by_freq).run()

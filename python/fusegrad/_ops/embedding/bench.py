@@ -7,29 +7,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._core.benchmark import Benchmark, Case, Problem, Work, random_leaf, sum_eps
+from ..._core.benchmark import Benchmark, Case, Problem, Work
 from . import embedding
 
 _SKEWS = ("uniform", "zipf", "equal")
 _ZIPF_EXPONENT = 1.05
 
 
-def _ids(skew: str, rows: int, count: int, device: torch.device) -> Tensor:
+def _ids(skew: str, rows: int, count: int) -> Tensor:
     if skew == "uniform":
-        return torch.randint(rows, (count,), device=device)
+        return torch.randint(rows, (count,))
     if skew == "equal":
-        return torch.full((count,), rows // 2, device=device)
-    odds = torch.arange(1, rows + 1, dtype=torch.float64, device=device) ** -_ZIPF_EXPONENT
-    draws = torch.rand(count, dtype=torch.float64, device=device) * odds.sum()
+        return torch.full((count,), rows // 2)
+    odds = torch.arange(1, rows + 1, dtype=torch.float64) ** -_ZIPF_EXPONENT
+    draws = torch.rand(count, dtype=torch.float64) * odds.sum()
     ranks = torch.searchsorted(odds.cumsum(0), draws).clamp(max=rows - 1)
     # The popular rows lie anywhere in the table.
-    return torch.randperm(rows, device=device)[ranks]
+    return torch.randperm(rows)[ranks]
 
 
-def _build(case: Case, device: torch.device) -> Problem:
+def _build(case: Case) -> Problem:
     rows, width, count = case.shape
-    ids = _ids(case.variant, rows, count, device)
-    weight = random_leaf((rows, width), case.dtype, device)
+    ids = _ids(case.variant, rows, count)
+    weight = case.leaf(rows, width)
     row_bytes = width * weight.itemsize
     forward = Work(ids.nbytes + (len(ids.unique()) + count) * row_bytes)  # ids, rows named; y
     return Problem(
@@ -38,10 +38,10 @@ def _build(case: Case, device: torch.device) -> Problem:
         fusegrad=embedding,
         formula=lambda ids, weight: functional.embedding(ids, weight),
         # A CPU's wall times would add the two up, and backward is the one that matters.
-        forward=forward if device.type == "cuda" else None,
+        forward=forward if weight.is_cuda else None,
         backward=Work(ids.nbytes + count * row_bytes + weight.nbytes),  # ids, d_y; d_weight
         # One row may sum all the ids' gradients, to nearly nothing, in a table of zeros.
-        absolute_tolerance=8 * sum_eps(case.dtype) * math.sqrt(int(ids.bincount().max())),
+        absolute_tolerance=8 * case.sum_eps * math.sqrt(int(ids.bincount().max())),
     )
 
 

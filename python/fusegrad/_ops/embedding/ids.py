@@ -37,10 +37,8 @@ def padding_row(check: Check, padding_idx: int | None, weight: Tensor) -> int:
     """A function's `padding_idx`, which may count from the end, as a row's number or -1."""
     if padding_idx is None:
         return -1
-    check.tensor("weight", weight)
     check.dimensions("weight", weight, 2)
-    if not isinstance(padding_idx, int):
-        check.integer("padding_idx", padding_idx)
+    check.integer("padding_idx", padding_idx)
     rows = weight.shape[0]
     if is_known(padding_idx < -rows) or is_known(padding_idx >= rows):
         raise check.error(f"padding_idx must be in [{-rows}, {rows}), but is {padding_idx}")
@@ -59,9 +57,8 @@ def _copies_for_short_sums(table: Tensor, ids: Tensor) -> int:
     """ATen adds a row's gradients one after another. Copies of a small table share them out."""
     if not (is_concrete(ids) and table.requires_grad and torch.is_grad_enabled()):
         return 1
-    return max(
-        min(ids.numel() // _TERMS_OF_A_COPY, _ELEMENTS_OF_COPIES // max(table.numel(), 1)), 1
-    )
+    most = _ELEMENTS_OF_COPIES // max(table.numel(), 1)
+    return max(min(ids.numel() // _TERMS_OF_A_COPY, most), 1)
 
 
 def gather(table: Tensor, ids: Tensor, padding_idx: int) -> Tensor:

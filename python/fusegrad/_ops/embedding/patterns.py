@@ -1,6 +1,5 @@
 """The rewrites of table lookups."""
 
-import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,8 +9,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._core.dtypes import ID_DTYPES
-from ..._graph.pattern import Pattern
-from ..._graph.rewrite import Builder, Rewrite, same_call
+from ..._graph.rewrite import Builder, Pattern, Rewrite, same_call
 from ..._graph.spellings import name_of, read
 from ..._graph.values import dtype_of, example, is_float, is_tensor, number, shape_of, trains
 from . import EmbeddingDenseBackward, visible_lookup
@@ -34,9 +32,7 @@ class Lookup:
         """As the operators take it, with -1 for none."""
         if self.padding_idx is None or self.padding_idx >= 0:
             return -1 if self.padding_idx is None else self.padding_idx
-        if isinstance(rows := shape_of(self.table)[0], int):
-            return rows + self.padding_idx
-        return builder.call(operator.add, builder.call("size", self.table, 0), self.padding_idx)
+        return builder.sum(builder.size(self.table, 0), self.padding_idx)
 
     def row_numbers(self, builder: Builder) -> Node:
         if not self.counts_from_end:
@@ -56,9 +52,8 @@ def _embedding(node: Any) -> Lookup | None:
     if padding is None and call.padding_idx is not None:
         return replace(lookup, mismatch="its `padding_idx` depends on data")
     # `torch.embedding` ignores one outside the table.
-    if not is_functional and (
-        padding < 0 or statically_known_true(padding >= shape_of(call.weight)[0])
-    ):
+    rows = shape_of(call.weight)[0]
+    if not is_functional and (padding < 0 or statically_known_true(padding >= rows)):
         lookup = replace(lookup, padding_idx=None)
     if call.sparse:
         return replace(lookup, mismatch="its gradient is sparse")

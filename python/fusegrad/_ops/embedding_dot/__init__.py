@@ -1,5 +1,6 @@
 """Dot products of queries with table rows, without gathering those rows."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +20,6 @@ _CHUNK_ELEMENTS = 2**22
 _OF_SUMS = wide("queries")
 
 
-def _dtype_of_dots(call: "EmbeddingDot") -> tuple[torch.dtype, ...]:
-    return _OF_SUMS(call) if call.wide else (call.queries.dtype,)
-
-
 @declare("embedding_dot_forward")
 class EmbeddingDot(Operator):
     queries: Tensor = tensor("t d", FLOAT, grad=True)
@@ -33,7 +30,7 @@ class EmbeddingDot(Operator):
     padding_idx: SymInt = -1
     wide: bool = False
 
-    dots: Tensor = result("t n", _dtype_of_dots)
+    dots: Tensor = result("t n", lambda call: _OF_SUMS(call) if call.wide else (call.weight.dtype,))
     scales: Tensor = result("t n", _OF_SUMS, grad=False, only_if=lambda call: call.normalize)
 
     splits = ("t", "n")
@@ -47,12 +44,9 @@ class EmbeddingDot(Operator):
         if budget is None or indices.numel() * table.shape[1] <= budget:
             return self._of_chunk(queries, table, indices)
         step = max(budget // (indices.shape[1] * table.shape[1]), 1)
-        parts = [
-            checkpoint(
-                self._of_chunk, some, table, ids, use_reentrant=False, preserve_rng_state=False
-            )
-            for some, ids in zip(queries.split(step), indices.split(step), strict=True)
-        ]
+        run = partial(checkpoint, self._of_chunk, use_reentrant=False, preserve_rng_state=False)
+        chunks = zip(queries.split(step), indices.split(step), strict=True)
+        parts = [run(some, table, ids) for some, ids in chunks]
         return [torch.cat(each) for each in zip(*parts, strict=True)]
 
     def _of_chunk(self, queries: Tensor, table: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
@@ -71,8 +65,7 @@ class EmbeddingDot(Operator):
 
 def in_one_dtype(check: Check, queries: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """Widens the factors where they may differ. Narrowing a table would round its gradient."""
-    check.tensor("queries", queries)
-    check.tensor("weight", weight)
+    check.tensors(queries=queries, weight=weight)
     if queries.dtype != weight.dtype and queries.dtype in AUTOCAST_DTYPES:
         if weight.dtype == torch.float32 or (weight.dtype in HALVES and autocasts(queries)):
             check.storages(queries=queries, weight=weight)

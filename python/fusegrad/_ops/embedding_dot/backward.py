@@ -37,19 +37,16 @@ class DotGradients(Gradients):
         return super().forward_call(wide=self.d_out.dtype != self.queries.dtype)
 
     def formula(self) -> tuple[Tensor | None, Tensor | None]:
-        check_range(self.check, "indices", self.indices, self.weight.shape[0])
+        ids, padding = self.indices, self.padding_idx
+        check_range(self.check, "indices", ids, self.weight.shape[0])
         if self.normalize:
             return self._through_unit_rows()
         factors, d_queries, d_weight = widen(self.d_out)[..., None], None, None
         if self.wanted & 1:
-            d_queries = (factors * gather(widen(self.weight), self.indices, self.padding_idx)).sum(
-                1
-            )
+            d_queries = (factors * gather(widen(self.weight), ids, padding)).sum(1)
         if self.wanted & 2:
             terms, rows = factors * widen(self.queries)[:, None], self.weight.shape[0]
-            d_weight = EmbeddingDenseBackward(
-                terms, self.indices, rows, self.padding_idx, False
-            ).run()
+            d_weight = EmbeddingDenseBackward(terms, ids, rows, padding, False).run()
         return d_queries, d_weight
 
     def _through_unit_rows(self) -> tuple[Tensor, Tensor | None]:

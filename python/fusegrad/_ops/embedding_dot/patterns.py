@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..._graph.pattern import Pattern, Stage
-from ..._graph.rewrite import Builder, Rewrite
+from ..._graph.rewrite import Builder, Pattern, Rewrite, Stage
 from ..._graph.spellings import cast_source, either_way, name_of, read, subject, unwidened
 from ..._graph.values import (
     dtype_of,
@@ -42,11 +41,8 @@ def _unit_rows(node: Any) -> tuple[Node, float] | None:
     else:
         return None
     is_euclidean = call.p in (None, "fro") or number(call.p) == 2
-    if not (
-        is_float(x) and has_shape(node, shape_of(x)) and is_euclidean and is_last_dim(call.dim, x)
-    ):
-        return None
-    eps = number(eps)
+    is_by_row = is_float(x) and has_shape(node, shape_of(x)) and is_last_dim(call.dim, x)
+    eps = number(eps) if is_euclidean and is_by_row else None
     return (x, float(eps)) if eps is not None and eps >= 0 else None
 
 
@@ -177,13 +173,12 @@ def _rewrite(node: Node, dots: Dots, lookup: Lookup) -> Rewrite:
         ids = lookup.row_numbers(builder)
         rows = builder.call("transpose", dots.query, -1, -2) if dots.in_columns else dots.query
         queries, table = cast_factors(builder, as_matrix(builder, rows), lookup.table, node)
+        in_rows = builder.call("unsqueeze", ids, -1) if dots.in_pairs else ids
         call = builder.run(
             EmbeddingDot,
             queries=queries,
             weight=table,
-            indices=as_matrix(
-                builder, builder.call("unsqueeze", ids, -1) if dots.in_pairs else ids
-            ),
+            indices=as_matrix(builder, in_rows),
             normalize=lookup.eps is not None,
             eps=lookup.eps or 0.0,
             padding_idx=lookup.padding_row(builder),

@@ -1,7 +1,6 @@
 """Layer norm and RMS norm, which share their dispatcher operators."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,6 @@ from .normalize import affine, normalize
 LAYER_NORM_AUTOCASTS = autocasts_to_float32("aten::layer_norm")
 _RMS_NORM_AUTOCASTS = autocasts_to_float32("aten::rms_norm")
 _LAYER_CHECK, _RMS_CHECK = Check("layer_norm"), Check("rms_norm")
-_check_by_kind: Any = property(lambda call: _RMS_CHECK if call.rms else _LAYER_CHECK)
 
 
 @declare("layer_norm_forward")
@@ -37,13 +35,12 @@ class LayerNorm(Operator):
     var: Tensor = result("*rows", wide("input"), grad=False)
 
     splits = ("*rows",)
-    check = _check_by_kind
+    check = property(lambda call: _RMS_CHECK if call.rms else _LAYER_CHECK)
 
     class Backward(Gradients):
         takes = """d_out input weight bias mean var normalized_shape eps rms weight_offset
                    wanted parameter_dtypes"""
         widens = ("weight", "bias")
-        check = _check_by_kind
 
     def formula(self) -> tuple[Tensor, ...]:
         def in_rows(values: Tensor) -> Tensor:

@@ -14,7 +14,6 @@ from ..._core.benchmark import (
     Problem,
     Work,
     cancellation_in_rows,
-    random_leaf,
 )
 from . import layer_norm, rms_norm
 
@@ -38,17 +37,14 @@ def _liger_rms_norm(x: Tensor, weight: Tensor) -> Tensor:
     return LigerRMSNormFunction.apply(x, weight, *LIGER_RMS_OPTIONS)
 
 
-def _build(
-    ours: Function, theirs: Function, liger: Function, names: str, case: Case, device: torch.device
-) -> Problem:
-    leaf = partial(random_leaf, dtype=case.dtype, device=device)
-    x, row = leaf(case.shape), case.shape[-1:]
+def _build(ours: Function, theirs: Function, liger: Function, names: str, case: Case) -> Problem:
+    x, row = case.leaf(*case.shape), case.shape[-1:]
     return Problem(
-        inputs={"x": x} | {name: leaf(row) for name in names.split()},
+        inputs={"x": x} | {name: case.leaf(*row) for name in names.split()},
         row_inputs=("x",),
         fusegrad=lambda x, *parameters: ours(x, row, *parameters, EPS),
         formula=lambda x, *parameters: theirs(x, row, *parameters, EPS),
-        liger=liger,
+        peers={"liger": liger},
         forward=Work(2 * x.nbytes),  # x; y
         backward=Work(3 * x.nbytes),  # d_y, x; d_x
         absolute_tolerance=cancellation_in_rows(row[0]),

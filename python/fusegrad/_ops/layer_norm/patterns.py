@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from torch.fx import Node
 
 from ..._graph.fusion import lost_fusions
-from ..._graph.pattern import Pattern, Stage
 from ..._graph.precision import Precision
-from ..._graph.rewrite import Builder, Rewrite
+from ..._graph.rewrite import Builder, Pattern, Rewrite, Stage
 from ..._graph.torch_private import size_seen
 from ..._graph.values import dtype_of, example, shape_of, trains
 from . import LayerNorm
@@ -54,20 +53,9 @@ def _alone(norm: Norm) -> Rewrite:
     precision = Precision.of(norm.result, [norm.x])
 
     def build(builder: Builder) -> Sequence[Node]:
-        sizes = shape_of(norm.x)
-        shape = [
-            sizes[dim] if isinstance(sizes[dim], int) else builder.call("size", norm.x, dim)
-            for dim in range(-norm.rank, 0)
-        ]
-        call = builder.run(
-            LayerNorm,
-            input=builder.cast(norm.x, precision.rows),
-            weight=precision.parameter(builder, norm.weight),
-            bias=precision.parameter(builder, norm.bias),
-            normalized_shape=shape,
-            eps=float(norm.eps),
-            rms=norm.rms,
-        )
+        shape = [builder.size(norm.x, dim) for dim in range(-norm.rank, 0)]
+        x, shared = builder.cast(norm.x, precision.rows), norm.arguments(builder, precision)
+        call = builder.run(LayerNorm, input=x, normalized_shape=shape, rms=norm.rms, **shared)
         (y,) = builder.parts(1, call)
         return [builder.cast(y, dtype_of(norm.result))]
 

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ..._core.dtypes import accumulation_dtype
 from ..._graph.memo import once
+from ..._graph.precision import Precision
+from ..._graph.rewrite import Builder
 from ..._graph.spellings import (
     cast_source,
     either_way,
@@ -44,6 +47,13 @@ class Norm:
     rank: int = 1
     groups: int | None = None
     mismatch: str | None = None
+
+    def arguments(self, builder: Builder, precision: Precision) -> dict[str, Any]:
+        """Those that every operator around a norm takes."""
+        rows, wide = precision.rows, accumulation_dtype(precision.rows)
+        given = {"weight": self.weight, "bias": self.bias}.items()
+        cast = {n: t and builder.cast(t, rows if dtype_of(t) == rows else wide) for n, t in given}
+        return {**cast, "eps": float(self.eps)}
 
 
 def _native(node: Node) -> Norm | None:

@@ -97,9 +97,8 @@ class MatmulGradients(ProductGradients):
     check = _check
 
     def formula(self) -> tuple[Tensor | None, Tensor | None]:
-        grad, b = (
-            (self.grad[..., None], self.b[:, None]) if self.b.dim() == 1 else (self.grad, self.b)
-        )
+        grad, b = self.grad, self.b
+        grad, b = (grad[..., None], b[:, None]) if b.dim() == 1 else (grad, b)
         grad = grad.unsqueeze(-2) if self.a.dim() == 1 else grad
         (a, b), d_a, d_b = of_rank(grad.dim(), self.a, b), None, None
         with in_own_dtype(a):
@@ -120,18 +119,16 @@ class MatmulGradients(ProductGradients):
         return labels | {"grad": labels["y"]} | {f"d_{name}": labels[name] for name in wanted}
 
 
-link(Matmul, MatmulGradients)
-
-
 @declare("_mixed_matmul")
 class MixedMatmul(MixedProduct):
-    a: Tensor = tensor()
-    b: Tensor = tensor()
+    a: Tensor = tensor(grad=True)
+    b: Tensor = tensor(grad=True)
     dtype: torch.dtype
 
     y: Tensor = result()
 
-    Plain, check = Matmul, _check
+
+link(Matmul, MatmulGradients, MixedMatmul)
 
 
 @aliases(input="a", other="b")
@@ -149,22 +146,16 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     if out is not None:
         _check.storages(a=a, b=b, out=out)
         return torch.matmul(a, b, out=out)
-    if overrides_pytorch(a, b):
-        return torch.matmul(a, b)
-    _check.tensor("a", a)
-    _check.tensor("b", b)
-    if is_for_pytorch(a, b):
-        if not (a.is_nested or b.is_nested):
+    if is_for_pytorch(_check, a=a, b=b):
+        if not (overrides_pytorch(a, b) or a.is_nested or b.is_nested):
             _product_shape(a, b)
         return torch.matmul(a, b)
     if not any_autocast_enabled():
         return Matmul(a, b).run()
     _check.storages(a=a, b=b)
     if autocasts(a) and autocasts(b):
-        dtype = torch.get_autocast_dtype(a.device.type)
-        return MixedMatmul.multiply(
-            dtype, narrowed_unless_parameter(a), narrowed_unless_parameter(b)
-        )
+        a, b = narrowed_unless_parameter(a), narrowed_unless_parameter(b)
+        return MixedMatmul.multiply(torch.get_autocast_dtype(a.device.type), a, b)
     return Matmul(narrowed(a), narrowed(b)).run()
 
 
@@ -182,13 +173,10 @@ def dot(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     if out is not None:
         _check_dot.storages(a=a, b=b, out=out)
         return torch.dot(a, b, out=out)
-    if overrides_pytorch(a, b):
-        return torch.dot(a, b)
-    _check_dot.tensor("a", a)
-    _check_dot.tensor("b", b)
-    if a.dim() != 1 or shapes_differ(a.shape, b.shape):
+    is_theirs = is_for_pytorch(_check_dot, a=a, b=b)
+    if not overrides_pytorch(a, b) and (a.dim() != 1 or shapes_differ(a.shape, b.shape)):
         raise shapes_error(_check_dot, "a and b must be vectors of one length", a, b)
-    if is_for_pytorch(a, b):
+    if is_theirs:
         return torch.dot(a, b)
     if a.dtype != b.dtype or a.device != b.device:
         # Autocast never narrows a dot product. It widens operands that differ.

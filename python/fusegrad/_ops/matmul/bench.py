@@ -3,15 +3,8 @@
 from dataclasses import replace
 
 from ..._core.benchmark import Benchmark
-from .cases import ProductCase, build_product, on_a_cpu
+from .cases import ProductCase, build_product, layer, on_a_cpu
 from .sweep import CPU_SWEEP, GPU_SWEEP
-
-
-def _layer(rows: int, inputs: int, outputs: int, per_layer: str = "") -> ProductCase:
-    return ProductCase(
-        (rows, inputs), other=(outputs, inputs), linear=True, bias=True, per_layer=per_layer
-    )
-
 
 _MATMUL = Benchmark(
     "matmul",
@@ -45,12 +38,12 @@ BENCHMARKS = [
     Benchmark(
         "linear",
         build_product,
-        gpu_cases=(_layer(1_048_576, 64, 256), _layer(262_144, 512, 2048)),
+        gpu_cases=(layer(1_048_576, 64, 256), layer(262_144, 512, 2048)),
         cpu_cases=on_a_cpu(
-            _layer(8192, 64, 256),
-            _layer(2048, 512, 2048),
-            _layer(2, 16, 16, per_layer="backward"),
-            _layer(2, 16, 16, per_layer="autograd.grad"),
+            layer(8192, 64, 256),
+            layer(2048, 512, 2048),
+            layer(2, 16, 16, per_layer="backward"),
+            layer(2, 16, 16, per_layer="autograd.grad"),
         ),
         sizes=("ROWS", "INPUTS", "OUTPUTS"),
         variants=("bias", ""),

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._core.benchmark import Case, Function, Problem, Work, random_leaf, sum_eps
+from ..._core.benchmark import Case, Function, Problem, Work
+from ..._core.dtypes import dtype_name
 from . import dot, matmul
 from .linear import linear
 
@@ -30,7 +31,7 @@ class ProductCase(Case):
             "x".join(map(str, shape)) + ".mT" * transposed
             for shape, transposed in zip((self.shape, self.other), self.transposed, strict=True)
         )
-        words = [first, "linear" if self.linear else "@", second, self.dtype_name]
+        words = [first, "linear" if self.linear else "@", second, dtype_name(self.dtype)]
         return words + ["bias"] * self.bias + ["tf32"] * self.tf32
 
     @property
@@ -82,48 +83,45 @@ def _row_inputs(case: ProductCase) -> tuple[str, ...]:
     )
 
 
-def _operand(shape: Shape, transposed: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _operand(case: Case, shape: Shape, transposed: bool) -> Tensor:
     if not transposed:
-        return random_leaf(shape, dtype, device)
-    stored = random_leaf((*shape[:-2], shape[-1], shape[-2]), dtype, device)
-    return stored.detach().mT.requires_grad_()
+        return case.leaf(*shape)
+    return case.leaf(*shape[:-2], shape[-1], shape[-2]).detach().mT.requires_grad_()
+
+
+def layer(rows: int, inputs: int, outputs: int, per_layer: str = "") -> ProductCase:
+    weight = outputs, inputs
+    return ProductCase((rows, inputs), other=weight, linear=True, bias=True, per_layer=per_layer)
 
 
 def _from_sizes(case: Case) -> ProductCase:
     """What a `--shape` means."""
     if len(case.shape) == 3:
         rows, inputs, outputs = case.shape
-        bias = case.variant == "bias"
-        return ProductCase(
-            (rows, inputs), dtype=case.dtype, other=(outputs, inputs), linear=True, bias=bias
-        )
+        return replace(layer(rows, inputs, outputs), dtype=case.dtype, bias=case.variant == "bias")
     batch, m, k, n = case.shape
     a = (m, k) if case.variant == "one a" else (batch, m, k)
     b = (k, n) if case.variant == "one b" else (batch, k, n)
     return ProductCase(a, dtype=case.dtype, other=b)
 
 
-def build_product(given: Case, device: torch.device) -> Problem:
+def build_product(given: Case) -> Problem:
     case = given if isinstance(given, ProductCase) else _from_sizes(given)
-    inputs = {
-        "a": _operand(case.shape, case.transposed[0], case.dtype, device),
-        "b": _operand(case.other, case.transposed[1], case.dtype, device),
-    }
+    operands = zip("ab", (case.shape, case.other), case.transposed, strict=True)
+    inputs = {name: _operand(case, shape, transposed) for name, shape, transposed in operands}
     if case.bias:
-        inputs["bias"] = random_leaf(case.other[:1], case.dtype, device)
+        inputs["bias"] = case.leaf(*case.other[:1])
     ours, formula, equation = _functions(case)
     return Problem(
         inputs=inputs,
         row_inputs=_row_inputs(case),
         fusegrad=ours,
         formula=formula,
-        einsum=partial(_einsum, equation),
+        peers={"einsum": partial(_einsum, equation)},
         forward=case.forward,
         backward=case.backward,
         # A lone sum may cancel to nearly nothing, and has no neighbours to set the scale.
-        absolute_tolerance=0.0
-        if case.result
-        else 2 * sum_eps(case.dtype) * math.sqrt(case.shape[0]),
+        absolute_tolerance=0.0 if case.result else 2 * case.sum_eps * math.sqrt(case.shape[0]),
     )
 
 

@@ -1,33 +1,21 @@
 """A linear layer, whose three gradients come from one call."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn import functional
 
 from ..._core.checks import Check
 from ..._core.declaration import Labels, Output
 from ..._core.declare import declare
-from ..._core.dtypes import FLOATS, HALVES, autocasts, in_own_dtype, narrowed, widen
+from ..._core.dtypes import HALVES, autocasts, in_own_dtype, narrowed, widen
 from ..._core.fields import result, tensor
-from ..._core.routing import PLAIN_TYPES, overrides_pytorch
+from ..._core.operator import Shards
 from ..._core.symbolic import is_certain, is_known, shapes_differ
-from ..._core.torch_private import any_autocast_enabled
 from .mixed import MixedProduct
-from .product import (
-    Product,
-    ProductGradients,
-    check_operands,
-    is_for_pytorch,
-    link,
-    shapes_error,
-)
-
-if TYPE_CHECKING:
-    from ..._core.shards import Shards
+from .product import Product, ProductGradients, check_operands, is_for_pytorch, link, shapes_error
 
 _check = Check("linear")
 
@@ -60,7 +48,7 @@ def _is_thin(rows: int, columns: int) -> bool:
     return is_certain(rows == 1) or is_certain(columns < 8)
 
 
-def _on_shards(call: Any, shards: "Shards") -> Any:
+def _on_shards(call: Any, shards: Shards) -> Any:
     local = shards.split(call.but(bias=None), shards.outline(call))
     if call.bias is not None:
         # One term of a partial sum gets the bias. All get its whole gradient, so none is sent.
@@ -131,28 +119,26 @@ class LinearGradients(ProductGradients):
         return [self.input.shape, self.weight.shape, self.weight.shape[:1]]
 
 
-link(Linear, LinearGradients)
-
-
 @declare("_mixed_linear")
 class MixedLinear(MixedProduct):
-    input: Tensor = tensor()
-    weight: Tensor = tensor()
-    bias: Tensor | None = tensor()
+    input: Tensor = tensor(grad=True)
+    weight: Tensor = tensor(grad=True)
+    bias: Tensor | None = tensor(grad=True)
     dtype: torch.dtype
 
     y: Tensor = result()
 
-    Plain, check, on_shards = Linear, _check, _on_shards
+    on_shards = _on_shards
+
+
+link(Linear, LinearGradients, MixedLinear)
 
 
 def _composed(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """For a weight that is a vector, or a bias that is broadcast."""
     _check_multipliable(input, weight, min(max(weight.dim(), 1), 2))
-    if weight.dim() == 1:
-        product = _multiply(input, weight[None], None).squeeze(-1)
-    else:
-        product = _multiply(input, weight, None)
+    product = _multiply(input, weight[None] if weight.dim() == 1 else weight, None)
+    product = product.squeeze(-1) if weight.dim() == 1 else product
     if bias is None:
         return product
     dtype = input.dtype
@@ -179,18 +165,6 @@ def _autocast_parameter(parameter: Tensor) -> Tensor:
     return parameter if parameter.dtype == torch.float32 else narrowed(parameter)
 
 
-def _are_usual(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Spares the commonest eager call the questions that the others need."""
-    if is_compiling() or any_autocast_enabled():
-        return False
-    if not {type(input), type(weight), Tensor if bias is None else type(bias)} <= PLAIN_TYPES:
-        return False
-    if input.dtype != weight.dtype or input.dtype not in FLOATS or is_for_pytorch(input, weight):
-        return False
-    is_fitting = bias is None or (bias.dtype == input.dtype and bias.shape == weight.shape[:1])
-    return is_fitting and weight.dim() == 2
-
-
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`.
 
@@ -204,15 +178,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     >>> fusegrad.linear(torch.tensor([1.0, 2.0]), torch.tensor([[3.0, 4.0]]), torch.tensor([5.0]))
     tensor([16.])
     """
-    if _are_usual(input, weight, bias):
-        return Linear(input, weight, bias).run()
-    if overrides_pytorch(input, weight, bias):
-        return functional.linear(input, weight, bias)
-    _check.tensor("input", input)
-    _check.tensor("weight", weight)
-    if bias is not None:
-        _check.tensor("bias", bias)
-    if is_for_pytorch(input, weight):
+    if is_for_pytorch(_check, input=input, weight=weight, bias=bias):
         return functional.linear(input, weight, bias)
     if autocasts(input):
         _check.storages(input=input, weight=weight, bias=bias)

@@ -17,14 +17,7 @@ from ..._core.node import as_bits
 from ..._core.operator import Operator, records_gradients
 from ..._core.routing import is_dtensor
 from ..._core.torch_private import transforms_active
-from .product import (
-    Product,
-    asked_for,
-    operand_gradients,
-    save_for_second_order,
-    save_operands,
-    second_derivatives,
-)
+from .product import Product, asked_for, operand_gradients, save_operands
 
 
 def _is_wide(operand: Tensor | None) -> bool:
@@ -49,9 +42,7 @@ class MixedProduct(Operator):
 
     @classmethod
     def multiply(cls, dtype: torch.dtype, *operands: Tensor | None) -> Tensor:
-        wide = {
-            name: each for name, each in zip(cls.names, operands, strict=False) if _is_wide(each)
-        }
+        wide = {name: t for name, t in zip(cls.names, operands, strict=False) if _is_wide(t)}
         cls.check.storages(**wide)
         if records_gradients(*wide.values()):
             return cls(*operands, dtype).run()  # type: ignore[call-arg]
@@ -62,11 +53,12 @@ class MixedProduct(Operator):
         cls, wide: int, grad: Tensor, a: Tensor, b: Tensor, wanted: int, transposed: int
     ) -> Any:
         """As the plain ones. Bit i of `wide` is set if operand i was float32."""
+        kind: Any = cls.Plain.Derivative
+        options = wanted, transposed, 0, wide
         with torch.no_grad():
-            operands = _rounded((a, b), grad.dtype)
-            outputs = cls.Plain.Derivative.compute(grad, *operands, wanted, transposed, 0, wide)
+            outputs = kind.compute(grad, *_rounded((a, b), grad.dtype), *options)
         if records_gradients(grad, a, b):
-            _Gradients.apply(grad, a, b, (cls, wide, wanted, outputs))
+            kind(grad, a, b, *options).attach(outputs)
         return outputs
 
     def _operands(self) -> list[Any]:
@@ -85,55 +77,30 @@ class MixedProduct(Operator):
         return self.Plain(*self._operands()).read_in_backward()
 
     def formula(self) -> Tensor:
-        operands = self._operands()
-        return self.Plain.compute(
-            *[
-                None if each is None else _with_history(each.to(self.dtype), each)
-                for each in operands
-            ]
-        )
+        given = self._operands()
+        rounded = [None if t is None else _with_history(t.to(self.dtype), t) for t in given]
+        return self.Plain.compute(*rounded)
 
     def route(self) -> Any:
         if is_dtensor(self.first_tensor()):
             return self.run_on_shards()
         if transforms_active():
             return self.evaluate()
-        return _Product.apply(*self._operands(), (type(self), self.dtype))
+        with torch.no_grad():
+            self.rounded = _rounded(self._operands(), self.dtype)
+            y = self.Plain.compute(*self.rounded)
+        return self.attach(y) if records_gradients(*self._operands()) else y
 
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        *operands, (ctx.kind, dtype) = arguments
-        rounded = _rounded(operands, dtype)
-        ctx.set_materialize_grads(False)
+    def remember(self, ctx: Any, outputs: Any) -> None:
         # As under autocast the copies are saved, so a parameter may be stepped before backward.
-        save_operands(ctx, *rounded[:2])
-        ctx.parameters = [each if _is_wide(each) else None for each in operands]
-        return ctx.kind.Plain.compute(*rounded)
+        save_operands(ctx, *self.rounded[:2])
+        ctx.parameters = [each if _is_wide(each) else None for each in self._operands()]
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Any, ...]:
-        if grad is None:
-            return (None,) * len(ctx.needs_input_grad)
+    @classmethod
+    def backward(cls, ctx: Any, *incoming: Any) -> Any:
         operands, wide = list(ctx.saved_tensors), as_bits(tuple(map(_is_wide, ctx.parameters)))
         for index in range(2) if torch.is_grad_enabled() else ():
             if operands[index] is not None and wide >> index & 1:
                 operands[index] = _with_history(operands[index], ctx.parameters[index])
-        backward = functools.partial(ctx.kind.wide_gradients, wide)
-        return *operand_gradients(ctx, backward, asked_for(ctx), grad, *operands), None
-
-
-class _Gradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, grad: Tensor, a: Tensor, b: Tensor, others: Any) -> tuple[Tensor, ...]:
-        (ctx.kind, ctx.wide, wanted, outputs), ctx.dtype = others, grad.dtype
-        ctx.set_materialize_grads(False)
-        save_for_second_order(ctx, grad, a, b, wanted, outputs)
-        return outputs
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Any, ...]:
-        forward = functools.partial(ctx.kind.multiply, ctx.dtype)
-        backward = functools.partial(ctx.kind.wide_gradients, ctx.wide)
-        return *second_derivatives(ctx, incoming, forward, backward), None
+        backward = functools.partial(cls.wide_gradients, wide)
+        return operand_gradients(ctx, backward, asked_for(ctx), incoming[0], *operands)

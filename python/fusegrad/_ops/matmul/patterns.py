@@ -9,8 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._core.native import product_speedup
-from ..._graph.pattern import Pattern
-from ..._graph.rewrite import Builder, Rewrite
+from ..._graph.rewrite import Builder, Pattern, Rewrite
 from ..._graph.spellings import read
 from ..._graph.torch_private import has_meta_kernel, size_seen
 from ..._graph.values import dtype_of, example, has_shape, is_float, is_tensor, shape_of, trains

@@ -4,12 +4,14 @@ A product and its two gradients are the three partial derivatives of `Σ grad * 
 linear in each tensor, so a derivative of one is another, with the incoming gradient as a factor.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from ..._core.checks import Check
 from ..._core.declaration import Output
@@ -18,18 +20,23 @@ from ..._core.dtypes import FLOATS, HALVES, dtype_name
 from ..._core.gradients import unwanted
 from ..._core.node import as_bits, only
 from ..._core.operator import Operator
-from ..._core.routing import PLAIN_TYPES
+from ..._core.routing import PLAIN_TYPES, overrides_pytorch
 from ..._core.symbolic import is_known
 from ..._core.torch_private import gradients_asked_for
-from .flops import register_flops
 
 # Below this product of the operands' sizes, a gradient costs less than asking whether it is needed.
 _WORTH_ASKING = 2**16
 _DTYPES = frozenset((*FLOATS, torch.complex64, torch.complex128))
 
 
-def is_for_pytorch(a: Tensor, b: Tensor) -> bool:
-    """Integer, sparse and nested products have no kernels here."""
+def is_for_pytorch(check: Check, **operands: Any) -> bool:
+    """The first two are multiplied. Integer, sparse and nested products have no kernels here."""
+    a, b, *bias = operands.values()
+    if overrides_pytorch(a, b, *bias):
+        return True
+    for name, given in operands.items():
+        if given is not None or name != "bias":
+            check.tensor(name, given)
     if a.layout != torch.strided or b.layout != torch.strided or a.is_nested or b.is_nested:
         return True
     return a.dtype not in _DTYPES and a.dtype == b.dtype
@@ -106,6 +113,8 @@ class ProductGradients(_Conjugating):
     """Its first arguments are `grad` and the operands. In the options, bit i is for gradient i."""
 
     Forward: ClassVar[type[Product]]
+    # Takes the place of `Forward` in the derivatives of `wide` gradients.
+    Mixed: ClassVar[Any]
     grad: Tensor
     wanted: int
     # The gradient's last two dimensions are exchanged in memory.
@@ -151,19 +160,64 @@ class ProductGradients(_Conjugating):
         return self.wide == 0
 
     def remember(self, ctx: Any, outputs: Any) -> None:
-        save_for_second_order(ctx, self.grad, *self.operands(), self.wanted, outputs)
+        (of_grad, of_a, of_b, _), (a, b), wanted = (
+            ctx.needs_input_grad,
+            self.operands(),
+            self.wanted,
+        )
+        ctx.save_for_backward(
+            self.grad if (of_a and wanted & 2) or (of_b and wanted & 1) else None,
+            a if of_grad and wanted & 2 else None,
+            b if of_grad and wanted & 1 else None,
+        )
+        _describe_operands(ctx, a, b)
+        ctx.grad_shape, ctx.dtype, ctx.wide = self.grad.shape, self.grad.dtype, self.wide
+        ctx.mark_non_differentiable(*unwanted(outputs, wanted))
 
     @classmethod
     def backward(cls, ctx: Any, *incoming: Any) -> Any:
-        return second_derivatives(ctx, incoming, cls.Forward.compute, cls.compute)
+        forward, backward = cls.Forward.compute, cls.compute
+        if ctx.wide:
+            forward = functools.partial(cls.Mixed.multiply, ctx.dtype)
+            backward = functools.partial(cls.Mixed.wide_gradients, ctx.wide)
+        (grad, a, b), (as_a, as_b, *as_bias) = ctx.saved_tensors, incoming
+        of_grad, of_a, of_b = asked_for(ctx)
+
+        d_grad = None
+        if of_grad:
+            if as_a is not None:
+                d_grad = forward(as_a, b, *as_bias)
+                as_bias = [None] * len(as_bias)
+            if as_b is not None:
+                term = forward(a, as_b, *as_bias)
+                d_grad = term if d_grad is None else d_grad + term
+            if d_grad is None and as_bias and as_bias[0] is not None:
+                d_grad = as_bias[0].expand(ctx.grad_shape)
+
+        mask = of_a and as_b is not None, of_b and as_a is not None
+        if not any(mask):
+            return d_grad, None, None
+        return d_grad, *operand_gradients(ctx, backward, mask, grad, as_a, as_b)
 
 
-def link(forward: type[Product], backward: type[ProductGradients]) -> None:
-    """Makes two declared operators each other's derivative."""
+def link(forward: type[Product], backward: type[ProductGradients], mixed: Any) -> None:
+    """Makes the first two each other's derivative, and the third their form for mixed dtypes."""
     forward.Derivative, backward.Forward = backward, forward
+    mixed.Plain, mixed.check, backward.Mixed = forward, forward.check, mixed
     for kind in (forward, backward):
         library.impl(kind.kernel.overload, kind.with_conjugate_bits, "Conjugate")
-    register_flops(forward.kernel.overload, backward.kernel.overload)
+    # For `FlopCounterMode`, and for compile's choice of what to recompute.
+    register_flop_formula(forward.kernel.overload.overloadpacket)(_flops)
+    register_flop_formula(backward.kernel.overload.overloadpacket)(_flops_of_gradients)
+
+
+def _flops(a: Sequence[int], *_: Any, out_shape: Sequence[int], **__: Any) -> int:
+    return 2 * math.prod(out_shape) * a[-1]
+
+
+def _flops_of_gradients(grad: Any, a: Any, _b: Any, wanted: int = 3, *_: Any, **__: Any) -> int:
+    """As in PyTorch, a bias counts for nothing."""
+    return (wanted & 3).bit_count() * _flops(a, out_shape=grad)
 
 
 def _is_transposed(tensor: Tensor) -> bool:
@@ -204,45 +258,3 @@ def operand_gradients(
     if b is None:
         b = grad.new_empty_strided(b_shape, [0] * len(b_shape))
     return only(needs, backward(grad, a, b, as_bits(needs), ctx.transposed))
-
-
-def save_for_second_order(
-    ctx: Any, grad: Tensor, a: Tensor, b: Tensor, wanted: int, outputs: Sequence[Tensor]
-) -> None:
-    of_grad, of_a, of_b, _ = ctx.needs_input_grad
-    ctx.save_for_backward(
-        grad if (of_a and wanted & 2) or (of_b and wanted & 1) else None,
-        a if of_grad and wanted & 2 else None,
-        b if of_grad and wanted & 1 else None,
-    )
-    _describe_operands(ctx, a, b)
-    ctx.grad_shape = grad.shape
-    ctx.mark_non_differentiable(*unwanted(outputs, wanted))
-
-
-def second_derivatives(
-    ctx: Any,
-    incoming: Sequence[Tensor | None],
-    forward: Callable[..., Any],
-    backward: Callable[..., Any],
-) -> tuple[Any, ...]:
-    """The gradients of `grad` and the two operands."""
-    grad, a, b = ctx.saved_tensors
-    as_a, as_b, *as_bias = incoming
-    of_grad, of_a, of_b = asked_for(ctx)
-
-    d_grad = None
-    if of_grad:
-        if as_a is not None:
-            d_grad = forward(as_a, b, *as_bias)
-            as_bias = [None] * len(as_bias)
-        if as_b is not None:
-            term = forward(a, as_b, *as_bias)
-            d_grad = term if d_grad is None else d_grad + term
-        if d_grad is None and as_bias and as_bias[0] is not None:
-            d_grad = as_bias[0].expand(ctx.grad_shape)
-
-    mask = of_a and as_b is not None, of_b and as_a is not None
-    if not any(mask):
-        return d_grad, None, None
-    return d_grad, *operand_gradients(ctx, backward, mask, grad, as_a, as_b)

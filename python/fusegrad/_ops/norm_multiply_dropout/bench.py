@@ -15,7 +15,6 @@ from ..._core.benchmark import (
     Problem,
     Work,
     cancellation_in_rows,
-    random_leaf,
 )
 from . import norm_multiply_dropout
 
@@ -38,15 +37,14 @@ def _formula(
     return dropout(torch.cat([u, x, y], -1) if concat else y)
 
 
-def _build(case: Case, device: torch.device) -> Problem:
+def _build(case: Case) -> Problem:
     rows, width = case.shape
-    leaf = partial(random_leaf, dtype=case.dtype, device=device)
-    x = leaf(case.shape)
+    x = case.leaf(*case.shape)
     if case.variant == "sliced-u":
         # Detaching keeps the strides and leaves the slice's own backward out of the timing.
-        u = leaf((rows, 4 * width))[:, :width].detach().requires_grad_()
+        u = case.leaf(rows, 4 * width)[:, :width].detach().requires_grad_()
     else:
-        u = leaf(case.shape)
+        u = case.leaf(*case.shape)
     concat = case.variant == "concat"
     y_bytes = (3 if concat else 1) * x.nbytes
     fused = partial(norm_multiply_dropout, dropout_ratio=_RATIO, concat_u=concat, concat_x=concat)
@@ -57,7 +55,7 @@ def _build(case: Case, device: torch.device) -> Problem:
         return fused(ones, ones, ones[0], ones[0], seed=seed) != 0
 
     return Problem(
-        inputs={"x": x, "u": u, "weight": leaf((width,)), "bias": leaf((width,))},
+        inputs={"x": x, "u": u, "weight": case.leaf(width), "bias": case.leaf(width)},
         row_inputs=("x", "u"),
         fusegrad=fused,
         formula=partial(_formula, concat=concat),

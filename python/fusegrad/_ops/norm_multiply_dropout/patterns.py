@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from ..._graph.pattern import Pattern, Stage
 from ..._graph.precision import Precision
-from ..._graph.rewrite import Builder, Rewrite
+from ..._graph.rewrite import Builder, Pattern, Rewrite, Stage
 from ..._graph.spellings import (
     cast_source,
     dropout_at,
@@ -97,9 +96,8 @@ class _Gate:
     def concatenated(self) -> "_Gate | None":
         user = sole_reader(self.result)
         call = read(user, "cat")
-        if not (user and call and isinstance(call.tensors, (tuple, list))):
-            return None
-        if len(call.tensors) not in (2, 3):
+        is_short = call and isinstance(call.tensors, (tuple, list)) and len(call.tensors) in (2, 3)
+        if not (user and is_short):
             return None
         *others, last = call.tensors
         if last is not self.result or not is_last_dim(call.dim, user):
@@ -117,11 +115,9 @@ class _Gate:
     def dropped(self) -> "_Gate | None":
         user = sole_reader(self.result)
         dropout = dropout_at(user)
-        return (
-            replace(self, result=user, is_dropped=True, ratio=dropout[1])
-            if user and dropout
-            else None
-        )
+        if not (user and dropout):
+            return None
+        return replace(self, result=user, is_dropped=True, ratio=dropout[1])
 
     def rewrite(self) -> Rewrite:
         norm, rows = self.norm, [self.norm.x, self.u.source]
@@ -132,9 +128,7 @@ class _Gate:
                 Gate,
                 x=builder.cast(norm.x, precision.rows),
                 u=builder.cast(self.u.unactivated(builder), precision.rows),
-                weight=precision.parameter(builder, norm.weight),
-                bias=precision.parameter(builder, norm.bias),
-                eps=float(norm.eps),
+                **norm.arguments(builder, precision),
                 dropout_ratio=self.ratio,
                 u_activation=self.u.activation,
                 groups=norm.groups or 1,

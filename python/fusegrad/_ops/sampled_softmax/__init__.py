@@ -1,6 +1,6 @@
 """The cross-entropy of a positive row of a table against sampled negative ones."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +14,12 @@ from ..._core.dtypes import ID_DTYPES, accumulation_dtype, widen
 from ..._core.fields import FLOAT, IDS, Sizes, bind, like, result, tensor, wide
 from ..._core.gradients import Gradients
 from ..._core.node import as_bits, only
-from ..._core.operator import Operator, records_gradients
+from ..._core.operator import Operator, Shards, records_gradients
 from ..._core.routing import needs_formula
 from ..._core.torch_private import transforms_active
 from ..embedding.ids import check_padding, check_range, padding_row
 from ..embedding_dot import EmbeddingDot, in_one_dtype
 from ..embedding_dot.backward import DotGradients
-
-if TYPE_CHECKING:
-    from ..._core.shards import Shards
 
 # What `candidates` holds for a query of weight 0.
 _IGNORED = -1
@@ -123,7 +120,7 @@ class SampledSoftmax(Operator):
         given = vars(call) | {"d_loss": incoming[0], "slopes": slopes, "wanted": as_bits(needs)}
         return only(needs, cls.Backward.compute(*[given[name] for name in cls.Backward.names]))
 
-    def on_shards(self, shards: "Shards") -> Any:
+    def on_shards(self, shards: Shards) -> Any:
         """The fused kernel's mean is 0/0 on a shard with no weight, so this sums the losses."""
         local = shards.split(self)
         losses = local._rows().losses
@@ -223,8 +220,7 @@ def sampled_softmax_loss(
     """
     check = SampledSoftmax.check
     queries, weight = in_one_dtype(check, queries, weight)
-    check.tensor("positives", positives)
-    check.tensor("negatives", negatives)
+    check.tensors(positives=positives, negatives=negatives)
     check.number("temperature", temperature)
     check.number("eps", eps)
     if positives.dtype != negatives.dtype:

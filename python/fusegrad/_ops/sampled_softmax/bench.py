@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from ..._core.benchmark import Benchmark, Case, Problem, Work, cancellation_in_rows, random_leaf
+from ..._core.benchmark import Benchmark, Case, Problem, Work, cancellation_in_rows
 from . import sampled_softmax_loss
 
 _TEMPERATURE = 0.05
@@ -57,13 +57,13 @@ def _loss_in_chunks(
     return torch.cat(parts).mean()
 
 
-def _loss(case: Case, device: torch.device) -> Problem:
+def _loss(case: Case) -> Problem:
     rows, width, count, negatives = case.shape
-    items = torch.randperm(rows, device=device)[: math.ceil(rows * _SHARE_THAT_OCCURS)]
-    ids = items[torch.randint(len(items), (count, negatives + 1), device=device)]
-    queries = random_leaf((count, width), case.dtype, device)
+    items = torch.randperm(rows)[: math.ceil(rows * _SHARE_THAT_OCCURS)]
+    ids = items[torch.randint(len(items), (count, negatives + 1))]
+    queries = case.leaf(count, width)
     queries = functional.normalize(queries, dim=-1).detach().requires_grad_()
-    weight = random_leaf((rows, width), case.dtype, device)
+    weight = case.leaf(rows, width)
     read = ids.nbytes + queries.nbytes + len(ids.unique()) * width * weight.itemsize
     return Problem(
         inputs={

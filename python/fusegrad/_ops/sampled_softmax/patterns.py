@@ -7,8 +7,7 @@ import torch
 from torch.fx import Node
 
 from ..._core.dtypes import accumulation_dtype
-from ..._graph.pattern import Pattern, Stage
-from ..._graph.rewrite import Builder, Rewrite
+from ..._graph.rewrite import Builder, Pattern, Rewrite, Stage
 from ..._graph.spellings import squeezed
 from ..._graph.values import dtype_of, example, is_float, is_tensor, shape_of, trains
 from ..embedding_dot.patterns import as_matrix, cast_factors

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +14,10 @@ from ..._core.declaration import Labels, Output
 from ..._core.declare import SymInt, composite, declare, library
 from ..._core.dtypes import FLOATS, widen
 from ..._core.fields import result, tensor
-from ..._core.operator import Operator, records_gradients
+from ..._core.operator import Operator, Shards, records_gradients
 from ..._core.routing import traces_formulas
 from ..._core.torch_private import transforms_active
 from .ranges import Range, check_dim, padded, sliced_shape, view, whole_range
-
-if TYPE_CHECKING:
-    from ..._core.shards import Shards
 
 
 class _Padding(Operator):
@@ -38,7 +35,7 @@ class _Padding(Operator):
         labels = [None if dim == self.dim % rank else dim for dim in range(rank)]
         return {self.names[0]: labels, "d_input": labels}
 
-    def on_shards(self, shards: "Shards") -> Any:
+    def on_shards(self, shards: Shards) -> Any:
         local = shards.split(self)
         sizes = zip(shards.labels["d_input"], self.input_sizes, strict=True)
         local.input_sizes = [shards.extent(*each)[1] for each in sizes]
@@ -88,7 +85,7 @@ class SliceBackwardOut(Operator):
     check = SliceBackward.check
 
     def outputs(self) -> list[Output]:
-        self.check.matches("out", self.out, self._apart().fake())
+        self.check.matches("out", self.out, self._apart().fake(), self.input_sizes)
         return []
 
     def evaluate(self) -> None:
@@ -97,14 +94,13 @@ class SliceBackwardOut(Operator):
     def differentiate(self) -> None:
         self._copy(self._apart().run())
 
-    def run_on_shards(self) -> None:
-        self.differentiate()
+    run_on_shards = differentiate
 
     def _apart(self) -> SliceBackward:
         return SliceBackward(self.grad, self.input_sizes, self.dim, self.start, self.end, self.step)
 
     def _copy(self, values: Tensor) -> None:
-        self.check.matches("out", self.out, values)
+        self.check.matches("out", self.out, values, values.shape)
         self.check.distinct_elements("out", self.out)
         self.out.copy_(values)
 
@@ -141,11 +137,8 @@ class SlicesBackward(_Padding):
             )
         check.dtype("grads", first, *FLOATS)
         for index, (grad, *each) in enumerate(zip(self.grads, *bounds, strict=True)):
-            check.device(f"grad {index}", grad, first)
-            check.shape(
-                f"grad {index}", grad, sliced_shape(check, self.input_sizes, self.dim, *each)
-            )
-            check.dtype(f"grad {index}", grad, first.dtype)
+            shape = sliced_shape(check, self.input_sizes, self.dim, *each)
+            check.matches(f"grad {index}", grad, first, shape)
 
 
 # `is_grads_batched` loops over an operator that has no rule, but cannot if it takes a list.

@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from ..._core.benchmark import Benchmark, Case, Problem, Work, random_leaf
+from ..._core.benchmark import Benchmark, Case, Problem, Work
 from . import slice_backward, slices
 
 
@@ -15,10 +15,10 @@ def _one_range(case: Case) -> slice:
     return variants[case.variant]
 
 
-def _slice_backward(case: Case, device: torch.device) -> Problem:
+def _slice_backward(case: Case) -> Problem:
     *leading, width = case.shape
     bounds = _one_range(case).indices(width)
-    grad = random_leaf((*leading, len(range(*bounds))), case.dtype, device)
+    grad = case.leaf(*leading, len(range(*bounds)))
     # The check hands the formula a few rows at a time.
     return Problem(
         inputs={"grad": grad},
@@ -43,8 +43,8 @@ def _four_ranges(case: Case) -> list[slice]:
     return [each for each in ranges if range(width)[each]]
 
 
-def _slices(case: Case, device: torch.device) -> Problem:
-    x, ranges = random_leaf(case.shape, case.dtype, device), _four_ranges(case)
+def _slices(case: Case) -> Problem:
+    x, ranges = case.leaf(*case.shape), _four_ranges(case)
     return Problem(
         inputs={"x": x},
         row_inputs=("x",),

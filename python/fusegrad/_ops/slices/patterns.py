@@ -1,7 +1,6 @@
 """The rewrite of several slices of one tensor, whose gradients are then summed in one pass."""
 
 import functools
-import operator
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -11,8 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..._graph.fusion import fused_reader, fuses
 from ..._graph.memo import from_first_node, once
-from ..._graph.pattern import Pattern
-from ..._graph.rewrite import Builder, Rewrite, same_call
+from ..._graph.rewrite import Builder, Pattern, Rewrite, same_call
 from ..._graph.source import mention
 from ..._graph.spellings import is_measure, read, subject
 from ..._graph.values import depends_on_data, example, holds_tensors, is_float, shape_of, trains
@@ -34,9 +32,7 @@ class _Slice(NamedTuple):
     def bounds(self, builder: Builder) -> tuple[Any, Any, Any]:
         start = 0 if self.start is None else self.start
         end = LARGEST if self.end is None else self.end
-        if self.is_length:
-            is_known = isinstance(start, int) and isinstance(end, int)
-            end = start + end if is_known else builder.call(operator.add, start, end)
+        end = builder.sum(start, end) if self.is_length else end
         return start, end, 1 if self.step is None else self.step
 
 

@@ -43,9 +43,8 @@ class VarMean(Operator):
         # Centring again removes the rounding of a large mean.
         offset = _total(halves / parts, reduced) / (count / parts)
         halves = halves - offset
-        return 4 * _total(halves * (halves / parts), reduced) / (
-            divisor / parts
-        ), pivot + 2 * offset
+        var = 4 * _total(halves * (halves / parts), reduced) / (divisor / parts)
+        return var, pivot + 2 * offset
 
     def sizes(self) -> Sizes:
         return {"*kept": [1 if dim is None else self.input.shape[dim] for dim in self._kept()]}

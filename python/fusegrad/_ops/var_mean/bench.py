@@ -2,12 +2,12 @@
 
 import torch
 
-from ..._core.benchmark import Benchmark, Case, Problem, Work, random_leaf
+from ..._core.benchmark import Benchmark, Case, Problem, Work
 from . import var_mean
 
 
-def _build(case: Case, device: torch.device) -> Problem:
-    x = random_leaf(case.shape, case.dtype, device)
+def _build(case: Case) -> Problem:
+    x = case.leaf(*case.shape)
     return Problem(
         inputs={"x": x},
         row_inputs=("x",),
