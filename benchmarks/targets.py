@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from verdicts import Growth, Near, Percent, Speedup, Target, judge
+from verdicts import Growth, Near, Percent, Speedup, Speedups, Target, judge
 
 from fusegrad.bench._report import Report, Result
 from fusegrad.bench._table import table
@@ -17,6 +17,13 @@ _LOSS = "131263x256x25600x128 float32"
 
 def _backward(ratio: float) -> Speedup:
     return Speedup(ratio, phase="backward")
+
+
+def _attention(forward: float, backward: float, has_meta: bool = True) -> Speedups:
+    """`attention_beside_meta.py` times Meta's kernel. The one with tables is in `META`."""
+    return Speedups(
+        forward, backward, ("compile", "meta", "meta-tma") if has_meta else ("compile",)
+    )
 
 
 def _norms(name: str, *backward: float) -> dict[str, Target]:
@@ -61,6 +68,16 @@ DEVICE_TIME: dict[str, Target] = {
     "linear 1048576x64 linear 256x64 *": _backward(1.7),
     "linear 262144x512 linear 2048x512 *": _backward(1.05),
     "product_sweep *": _NEAR_EAGER,
+    "hstu_attention 128x200x4x64 bfloat16 full": _attention(1.2, 1.25),
+    "hstu_attention 128x200x4x64 bfloat16 uniform": _attention(1.1, 1.2),
+    "hstu_attention 512x1024x4x64 bfloat16 uniform": _attention(1.3, 1.6),
+    "hstu_attention 64x4096x4x128 bfloat16 uniform": _attention(1.25, 1.9),
+    "hstu_attention 32x4096x4x128 bfloat16 full": _attention(1.3, 1.6),
+    "hstu_attention 8x8192x4x256 bfloat16 full": _attention(1.1, 1.3),
+    "hstu_attention 128x200x4x64 bfloat16 full, tables": _attention(3, 2.2, has_meta=False),
+    "hstu_attention 128x200x4x64 float32 full, tables": _attention(2.5, 2, has_meta=False),
+    "hstu_attention 128x200x4x25 bfloat16 full": Growth("128x200x4x32 bfloat16 full", 1.3),
+    "hstu_attention 128x200x4x50 bfloat16 full": Growth("128x200x4x64 bfloat16 full", 1.3),
 }
 GPU_WALL_TIME: dict[str, Target] = {
     "norm_multiply_dropout * wall": Speedup(1 / 1.15, ("eager",)),
@@ -75,12 +92,17 @@ CPU_TIME: dict[str, Target] = {
     "layer_norm 8192x512 *": Speedup(1.1),
     "rms_norm 8192x512 *": Speedup(1.1),
     "embedding *": Speedup(1.5),
+    "hstu_attention 16x200x4x64 float32 uniform, tables": Speedup(3),
     "sampled_softmax_loss 131263x256x2560x128 float32": Speedup(3),
     **dict.fromkeys(("matmul *", "linear *", "product_sweep *"), _NEAR_EAGER),
 }
 # Microseconds on an H100 of the Triton kernels of Meta's generative-recommenders, which are not
-# packaged.
-META = {"norm_multiply_dropout 8192x512 bfloat16": {"forward": 22.0, "backward": 34.0}}
+# packaged. The attention with tables is that of its commit f818d7e.
+META = {
+    "norm_multiply_dropout 8192x512 bfloat16": {"forward": 22.0, "backward": 34.0},
+    "hstu_attention 128x200x4x64 bfloat16 full, tables": {"forward": 201.0, "backward": 364.0},
+    "hstu_attention 128x200x4x64 float32 full, tables": {"forward": 256.0, "backward": 472.0},
+}
 
 
 def add_verdicts(result: Result, results: Sequence[Result], on_gpu: bool) -> None:

@@ -27,6 +27,15 @@ class Speedup:
 
 
 @dataclass(frozen=True)
+class Speedups:
+    """As `Speedup`, with a ratio for each direction."""
+
+    forward: float
+    backward: float
+    peers: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Near:
     """At most `points` percentage points under another case of the same operator."""
 
@@ -42,7 +51,7 @@ class Growth:
     factor: float
 
 
-Target = Percent | Speedup | Near | Growth
+Target = Percent | Speedup | Speedups | Near | Growth
 
 
 def judge(target: Target, result: Result, earlier: Sequence[Result]) -> dict[str, Verdict]:
@@ -58,6 +67,9 @@ def judge(target: Target, result: Result, earlier: Sequence[Result]) -> dict[str
                 verdicts[phase] = _near(near, result, phase, earlier)
             case Speedup() as speedup if speedup.phase in (None, phase):
                 verdicts[phase] = _speedup(speedup, result, phase)
+            case Speedups(forward, backward, peers):
+                ratio = forward if phase == "forward" else backward
+                verdicts[phase] = _speedup(Speedup(ratio, peers), result, phase)
             case Growth() as growth:
                 other = _baseline(growth.case, result, earlier)
                 base = other and other["time_us"]["fusegrad"][phase]

@@ -28,10 +28,15 @@ def _section(name: str, subject: object) -> str:
     return f"## {name}\n\n```text\n{_signature(name, subject)}\n```\n\n{text}\n"
 
 
+def public() -> dict[str, object]:
+    """Every function and class, by its name under `fusegrad`."""
+    homes = {"": fusegrad, "jagged.": fusegrad.jagged, "nn.": fusegrad.nn}
+    found = {at + name: getattr(home, name) for at, home in homes.items() for name in home.__all__}
+    return {name: each for name, each in found.items() if callable(each)}
+
+
 def page() -> str:
-    public = {name: getattr(fusegrad, name) for name in fusegrad.__all__}
-    public |= {f"nn.{name}": getattr(fusegrad.nn, name) for name in fusegrad.nn.__all__}
-    sections = [_section(name, each) for name, each in public.items() if callable(each)]
+    sections = [_section(name, each) for name, each in public().items()]
     return "\n".join([INTRODUCTION, *sections])
 
 

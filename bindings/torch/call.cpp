@@ -128,7 +128,7 @@ TorchCall::TorchCall(const char* op, const Tensor& first)
   };
 }
 
-TensorView TorchCall::layout_of(const char* name, const Tensor& tensor) const {
+TensorView TorchCall::layout_of(const char* name, const Tensor& tensor, bool has_bools) const {
   const int32_t type = device_type_of(tensor);
   const int32_t index = tensor.get_device_index();
   if (type != device_type_ || (context_.device == Device::kCuda && index != device_index_)) {
@@ -137,9 +137,10 @@ TensorView TorchCall::layout_of(const char* name, const Tensor& tensor) const {
   }
   const auto sizes = tensor.sizes();
   const auto strides = tensor.strides();
-  TensorView layout{nullptr,
-                    {dtype_of(check_, name, tensor), {sizes.begin(), sizes.end()}},
-                    {strides.begin(), strides.end()}};
+  TensorView layout{
+      nullptr,
+      {has_bools ? DType::kUInt8 : dtype_of(check_, name, tensor), {sizes.begin(), sizes.end()}},
+      {strides.begin(), strides.end()}};
   // A storage can be resized under its tensors, as FSDP does to free a parameter.
   int64_t offset = 0;
   int64_t held = 0;
@@ -171,6 +172,16 @@ const void* TorchCall::aligned_copy(const TensorView& view) const {
 
 OptionalView TorchCall::view(const char* name, const OptionalTensor& tensor) const {
   return tensor && tensor->defined() ? OptionalView(view(name, *tensor)) : std::nullopt;
+}
+
+OptionalView TorchCall::view_of_bools(const char* name, const OptionalTensor& tensor) const {
+  if (!tensor || !tensor->defined()) return std::nullopt;
+  if (tensor->scalar_type() != torch::headeronly::ScalarType::Bool) {
+    check_.fail(name, " must be bool, but is ", dtype_of(check_, name, *tensor));
+  }
+  TensorView result = layout_of(name, *tensor, true);
+  result.data = tensor->const_data_ptr();
+  return result;
 }
 
 Tensor TorchCall::borrow(const TensorView& view) const {

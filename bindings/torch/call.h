@@ -42,6 +42,8 @@ class TorchCall {
 
   [[nodiscard]] TensorView view(const char* name, const Tensor& tensor) const;
   [[nodiscard]] OptionalView view(const char* name, const OptionalTensor& tensor) const;
+  // As uint8.
+  [[nodiscard]] OptionalView view_of_bools(const char* name, const OptionalTensor& tensor) const;
 
   [[nodiscard]] Output output(const TensorSpec& spec) const;
   [[nodiscard]] Output output(const TensorSpec& spec, Dims strides) const;
@@ -60,7 +62,8 @@ class TorchCall {
 
  private:
   // A tensor's place in memory, but for its address.
-  [[nodiscard]] TensorView layout_of(const char* name, const Tensor& tensor) const;
+  [[nodiscard]] TensorView layout_of(const char* name, const Tensor& tensor,
+                                     bool has_bools = false) const;
   [[nodiscard]] const void* aligned_copy(const TensorView& view) const;
   [[nodiscard]] Tensor empty(const TensorSpec& spec) const;
   [[nodiscard]] Tensor empty(const TensorSpec& spec, const Dims& strides) const;

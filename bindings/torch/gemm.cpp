@@ -53,9 +53,13 @@ void multiply(const TorchCall& call, const GemmCall& gemm) {
 
 }  // namespace
 
+bool uses_tf32(const Context& context, DType dtype) {
+  return context.device == Device::kCuda && dtype == DType::kFloat32 &&
+         MatmulSettings::current().uses_tf32;
+}
+
 Context for_products(Context context, DType dtype) {
-  context.gemm_uses_tf32 = context.device == Device::kCuda && dtype == DType::kFloat32 &&
-                           MatmulSettings::current().uses_tf32;
+  context.gemm_uses_tf32 = uses_tf32(context, dtype);
   return context;
 }
 

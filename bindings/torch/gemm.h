@@ -6,6 +6,9 @@
 
 namespace fusegrad::bindings {
 
+// Whether PyTorch's setting lets products of that dtype round their factors to TF32.
+bool uses_tf32(const Context& context, DType dtype);
+
 // With what the planners must know of that GEMM.
 Context for_products(Context context, DType dtype);
 

@@ -1,10 +1,12 @@
 """Fused training operators for PyTorch that run at the speed of memory."""
 
-from . import nn
+from . import jagged, nn
 from ._compile.explain import explain
 from ._core.native import __version__
 from ._core.routing import portable
 from ._ops.add_norm import add_norm
+from ._ops.attention import hstu_attention
+from ._ops.attention.edges import time_edges
 from ._ops.embedding import embedding, embedding_dense_backward
 from ._ops.embedding_dot import embedding_dot
 from ._ops.layer_norm import layer_norm, rms_norm
@@ -25,6 +27,8 @@ __all__ = [
     "embedding_dot",
     "explain",
     "explain_patch",
+    "hstu_attention",
+    "jagged",
     "layer_norm",
     "linear",
     "matmul",
@@ -37,6 +41,7 @@ __all__ = [
     "sampled_softmax_loss",
     "slice_backward",
     "slices",
+    "time_edges",
     "unpatch",
     "var_mean",
 ]

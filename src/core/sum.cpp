@@ -30,7 +30,7 @@ void add_up(const Context& context, std::span<const StridedSum> sums) {
     for_each_range(context, sum.outputs, kOutputsPerTask, [&](int64_t begin, int64_t end) {
       std::array<double, kOutputsPerTask> buffer{};
       const auto totals = std::span(buffer).first(end - begin);
-      if (sum.dtype == DType::kFloat64) {
+      if (sum.reads_doubles()) {
         sum_outputs<double>(sum, begin, totals);
       } else {
         sum_outputs<float>(sum, begin, totals);

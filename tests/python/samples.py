@@ -1,6 +1,7 @@
 """How a file of `ops` describes small calls and bad calls, and how the tests run a sample."""
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 import oracle
@@ -58,6 +59,10 @@ class Sample(NamedTuple):
     home: str = ""
     plans: dict | None = None
 
+    @property
+    def name(self):
+        return self.function.rpartition(".")[2]
+
     def __str__(self):
         return f"{self.home}: {self.function} {self.variant}".rstrip()
 
@@ -101,8 +106,7 @@ class Step:
             place(each.make(SIZES | sizes, self._generator, dtype, device))
             for each in sample.operands
         ]
-        home = fusegrad.nn if "." in sample.function else fusegrad
-        self.subject = getattr(home, sample.function.removeprefix("nn."))
+        self.subject = attrgetter(sample.function)(fusegrad)
 
     @property
     def leaves(self):
@@ -112,7 +116,7 @@ class Step:
         return tuple(tree_leaves(self.call(self.subject, *tensors)))
 
     def formula(self, *tensors):
-        return oracle.as_tuple(self.sample.call(getattr(oracle, self.sample.function), *tensors))
+        return oracle.as_tuple(self.sample.call(getattr(oracle, self.sample.name), *tensors))
 
     def assert_matches(self, **options):
         oracle.assert_matches(self.ours, self.formula, self.tensors, **options)

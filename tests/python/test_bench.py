@@ -254,6 +254,21 @@ def test_wrong_gradient_of_a_table_is_caught(cli, monkeypatch, name, shape):
     assert "the gradient of weight has" in out
 
 
+def test_attention_is_shown_in_teraflops_and_charted_against_length(cli, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    sweep = _selection.OPERATORS["hstu_attention"].sweep
+    monkeypatch.setitem(sweep, "cpu", [(4, 8, 2, 8), (2, 16, 2, 8)])
+    flags = ("--op", "hstu_attention", "--sweep", "--device", "cpu", "--peers", "eager")
+    status, out, _ = cli(*flags, "--json", "--chart", str(tmp_path / "chart.svg"))
+    assert status == 0
+    full = json.loads(out)["results"][0]
+    assert full["flops"] == {"both": 7 * 2 * (4 * 36) * 2 * 8}
+    assert set(full["time_us"]) == {"fusegrad", "eager"}
+    assert "TFLOP/s" in (tmp_path / "chart.svg").read_text()
+    (tmp_path / "run.json").write_text(out)
+    assert " TF" in cli("--load", str(tmp_path / "run.json"))[1]
+
+
 def test_a_saved_report_of_several_operators_loads(cli, tmp_path):
     pytest.importorskip("matplotlib")
     report = json.loads(cli(*SMALL, "--json")[1])

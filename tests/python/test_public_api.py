@@ -24,7 +24,7 @@ def described(name, value):
 
 def public_api():
     lines = []
-    for module in (fusegrad, fusegrad.nn):
+    for module in (fusegrad, fusegrad.jagged, fusegrad.nn):
         for name in module.__all__:
             lines += described(f"{module.__name__}.{name}", getattr(module, name))
     for name in torch._C._dispatch_get_all_op_names():

@@ -7,9 +7,9 @@ import reference
 import torch
 
 import fusegrad
-from ops import DEFINITIONS
+import ops
 
-FUNCTIONS = [name for name in fusegrad.__all__ if callable(getattr(fusegrad, name))]
+FUNCTIONS = {name: each for name, each in reference.public().items() if "nn." not in name}
 
 
 def test_the_page_is_up_to_date():
@@ -19,15 +19,13 @@ def test_the_page_is_up_to_date():
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_function_has_a_sample_that_gives_what_it_shows(name):
     names = {"torch": torch, "fusegrad": fusegrad}
-    sample = doctest.DocTestParser().get_doctest(
-        getattr(fusegrad, name).__doc__, names, name, None, 0
-    )
+    sample = doctest.DocTestParser().get_doctest(FUNCTIONS[name].__doc__, names, name, None, 0)
     failed, attempted = doctest.DocTestRunner().run(sample)
     assert (failed, attempted > 0) == (0, True)
 
 
-@pytest.mark.parametrize("name", DEFINITIONS)
+@pytest.mark.parametrize("name", sorted({each.function for each in ops.FUNCTIONS}))
 def test_each_operator_has_its_formula_and_shapes(name):
-    text = getattr(fusegrad, name).__doc__
+    text = FUNCTIONS[name].__doc__
     assert "Shapes: " in text
     assert any(" = " in each for each in text.partition("Shapes: ")[0].split("\n\n")[1:])

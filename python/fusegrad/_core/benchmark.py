@@ -96,6 +96,8 @@ class Problem:
     absolute_tolerance: float = 0.0
     # Stands in for `formula` in the check, where that would need too much memory in float64.
     definition: Function | None = None
+    # The same on other inputs, such as padded ones, for `formula` and for its own `peers`.
+    of_peers: "Problem | None" = None
 
     @property
     def work(self) -> dict[str, Work]:
@@ -118,6 +120,8 @@ class Benchmark:
     # What the sizes of a `--shape` mean, and the variants that such a shape is timed in.
     sizes: tuple[str, ...] = ("ROWS", "WIDTH")
     variants: tuple[str, ...] = ("",)
+    # By device type, the shapes of a `--sweep` along their second size, in place of widths.
+    sweep: Mapping[str, list[tuple[int, ...]]] = field(default_factory=dict)
     # It takes a `--shape` or a `--sweep` that names no operator.
     is_norm: bool = False
     # Left out of a run that names no operator.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .dtypes import dtype_name
 from .native import overlaps_itself
-from .symbolic import shapes_differ
+from .symbolic import is_known, shapes_differ
 from .torch_private import has_own_memory, transforms_active
 
 
@@ -81,6 +81,14 @@ class Check:
         if shapes_differ(tensor.shape, expected):
             raise self.error(
                 f"{name} must have shape {list(expected)}, but has {list(tensor.shape)}"
+            )
+
+    def broadcasts(self, name: str, tensor: Tensor, shape: Sequence[int]) -> None:
+        sizes = zip(tensor.shape[::-1], shape[::-1], strict=False)
+        clashes = any(is_known(size != 1) and is_known(size != full) for size, full in sizes)
+        if clashes or tensor.dim() > len(shape):
+            raise self.error(
+                f"{name} must broadcast to shape {list(shape)}, but has {list(tensor.shape)}"
             )
 
     def dtype(self, name: str, tensor: Tensor, *allowed: torch.dtype) -> None:

@@ -1,4 +1,4 @@
-"""Draws a report: lines against width for a sweep, bars for anything else.
+"""Draws a report: lines against width or length for a sweep, bars for anything else.
 
 Importing this module needs matplotlib, which is optional.
 """
@@ -35,7 +35,8 @@ def draw(report: Report, path: Path) -> None:
     phases = [phase for phase in ("both", "forward", "backward") if phase in timed]
     groups: dict[str, list[Result]] = {}
     for result in results:
-        groups.setdefault(result["operator"], []).append(result)
+        variant = result["case"].partition(result["dtype"])[2] if report["sweep"] else ""
+        groups.setdefault(result["operator"] + variant, []).append(result)
 
     heights = [4.0 if report["sweep"] else 1.5 + 0.55 * len(group) for group in groups.values()]
     figure = Figure(figsize=(4 + 4.5 * len(phases), 0.7 + sum(heights)), layout="constrained")
@@ -65,16 +66,23 @@ def _percents(results: list[Result], name: str, phase: str) -> list[float]:
     return [result["percent"].get(name, {}).get(phase, math.nan) for result in results]
 
 
+def _teraflops(results: list[Result], name: str, phase: str) -> list[float]:
+    times = [result["time_us"].get(name, {}).get(phase, math.nan) for result in results]
+    return [each["flops"][phase] / time / 1e6 for each, time in zip(results, times, strict=True)]
+
+
 def _lines(axes: Axes, results: list[Result], phase: str) -> None:
-    widths = [result["shape"][-1] for result in results]
+    sizes, shows_rate = [result["shape"][1] for result in results], bool(results[0].get("flops"))
     for name in contenders(results):
-        colour = _COLOURS.get(name, _OTHER_COLOUR)
-        axes.plot(widths, _percents(results, name, phase), ".-", color=colour, label=name)
-    axes.axhline(100, color="black", linestyle=":", linewidth=1)
+        values = (_teraflops if shows_rate else _percents)(results, name, phase)
+        axes.plot(sizes, values, ".-", color=_COLOURS.get(name, _OTHER_COLOUR), label=name)
+    if not shows_rate:
+        axes.axhline(100, color="black", linestyle=":", linewidth=1)
     axes.axhline(0, color="black", linewidth=0.5)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.set(xlabel=f"width ({results[0]['dtype']})", ylabel=_PERCENT_LABEL)
+    along, up = ("length", "TFLOP/s") if shows_rate else ("width", _PERCENT_LABEL)
+    axes.set(xlabel=f"{along} ({results[0]['dtype']})", ylabel=up)
 
 
 def _bars(axes: Axes, results: list[Result], phase: str) -> None:

@@ -22,7 +22,7 @@ _HELP = {
     "op": "operators to time: %(choices)s (default: all but product_sweep)",
     "case": "only the cases whose name contains one of these, such as 8192x512 or float32",
     "shape": "time these in place of the usual cases, for the norms unless --op says otherwise: ",
-    "sweep": "time widths from 16 to 262,144 at a constant number of elements",
+    "sweep": "time a norm's widths, or attention's lengths, at a constant number of elements",
     "load": "show or chart a saved --json run; times nothing",
     "peers": "%(choices)s (default: all, but a CPU run that selects nothing compiles one case)",
 }
@@ -81,13 +81,13 @@ def _device(text: str) -> torch.device:
 
 def _benchmark(arguments: argparse.Namespace) -> Report:
     device = arguments.device or torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    shapes = sweep_shapes(device) if arguments.sweep else arguments.shape or []
+    operators, dtype = arguments.op or [], getattr(torch, arguments.dtype or "bfloat16")
+    shapes = sweep_shapes(device, operators) if arguments.sweep else arguments.shape or []
     if arguments.dtype and not shapes:
         raise _UsageError("--dtype needs --shape or --sweep; --case picks a usual case by dtype")
     peers = arguments.peers or PEERS
     if "none" in peers and set(peers) != {"none"}:
         raise _UsageError("--peers takes either none or a list of peers")
-    operators, dtype = arguments.op or [], getattr(torch, arguments.dtype or "bfloat16")
     cases = select(device, operators, arguments.case or [], shapes, dtype)
     if not cases:
         names = dict.fromkeys(case.name for _, case in select(device, operators, [], shapes, dtype))

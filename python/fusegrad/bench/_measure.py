@@ -16,7 +16,7 @@ from ._layer_time import layer_times_us
 from ._report import Result
 from ._timing import Call, device_time_us, wall_times_us
 
-PEERS = ("eager", "compile", "liger", "einsum")
+PEERS = ("eager", "compile", "liger", "einsum", "cudnn")
 
 # These calls may take a fraction of a millisecond, and the host's clock is noisy.
 _GPU_WALL_REPEATS = 200
@@ -46,14 +46,16 @@ def measure(
         verdicts={},
         wall_time=device.type != "cuda" or case.wall_time,
         peak_bytes={},
+        flops={},
     )
     try:
         problem = operator.build(case, device)
         d_outputs = check(problem)
         floors = {phase: work.floor_us(copy_rate) for phase, work in problem.work.items()}
+        flops = {phase: work.flops for phase, work in problem.work.items()}
         if result["wall_time"] and len(floors) == 2:
-            floors = {"both": sum(floors.values())}
-        result["floor_us"] = floors
+            floors, flops = {"both": sum(floors.values())}, {"both": sum(flops.values())}
+        result["floor_us"], result["flops"] = floors, flops if operator.sweep else {}
         names = ["fusegrad", *_available(peers if case.with_peers else (), problem, device)]
         with _tf32() if case.tf32 and device.type == "cuda" else nullcontext():
             if case.per_layer:
@@ -77,7 +79,7 @@ def _available(peers: Collection[str], problem: Problem, device: torch.device) -
     offered = {"eager", "compile", *problem.peers}
     if device.type != "cuda" or not importlib.util.find_spec("liger_kernel"):
         offered.discard("liger")
-    return [peer for peer in PEERS if peer in peers and peer in offered]
+    return [peer for peer in dict.fromkeys((*PEERS, *peers)) if peer in peers and peer in offered]
 
 
 def _contender(name: str, problem: Problem) -> Function:
@@ -110,6 +112,10 @@ def _repeatable_backward() -> Iterator[None]:
 
 
 def _call(phase: str, function: Function, problem: Problem, d_outputs: list[Tensor]) -> Call:
+    own = [problem.fusegrad, *problem.peers.values()]
+    if problem.of_peers and (function not in own or function in problem.of_peers.peers.values()):
+        problem = problem.of_peers
+        d_outputs = [torch.randn_like(t) for t in as_list(function(*problem.inputs.values()))]
     forward = partial(function, *problem.inputs.values())
     leaves = list(problem.leaves.values())
     if phase == "forward":

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TypedDict
 
 import torch
+from typing_extensions import NotRequired
 
 
 class Verdict(TypedDict):
@@ -33,6 +34,7 @@ class Result(TypedDict):
     verdicts: dict[str, Verdict]  # by phase, or "memory"
     wall_time: bool
     peak_bytes: dict[str, int]  # by contender: the inputs, and the most GPU memory held besides
+    flops: NotRequired[dict[str, int]]  # by phase, where a rate of arithmetic is to be shown
 
 
 class Report(TypedDict):

@@ -19,7 +19,9 @@ _SWEEP_WIDTHS = sorted(
 _SWEEP_ELEMENTS = {"cuda": 2**27, "cpu": 2**22}
 
 
-def sweep_shapes(device: torch.device) -> list[tuple[int, int]]:
+def sweep_shapes(device: torch.device, operators: Sequence[str] = ()) -> list[tuple[int, ...]]:
+    if own := next((OPERATORS[name].sweep for name in operators if OPERATORS[name].sweep), None):
+        return own[device.type]
     return [(_SWEEP_ELEMENTS[device.type] // width, width) for width in _SWEEP_WIDTHS]
 
 

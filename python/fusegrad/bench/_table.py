@@ -26,6 +26,10 @@ def table(report: Report) -> str:
     if any(result["operator"] in _PRODUCTS for result in results):
         rate = f"{FLOPS_PER_SECOND / 1e12:g} TFLOP/s"
         notes.append(f"A product's floor is its arithmetic at {rate}, if that takes longer.")
+    if any(result.get("flops") for result in results):
+        notes.append("TF: TFLOP/s of two products forward and five backward, on the pairs seen.")
+    if "cudnn" in contenders(results):
+        notes.append("cudnn: softmax attention, which is another function.")
     if any(result["peak_bytes"] for result in results):
         notes.append("memory: the inputs, and the most that forward plus backward holds besides.")
     recorded = dict.fromkeys(name for result in results for name in result["recorded"])
@@ -77,7 +81,10 @@ def _verdict_cells(result: Result, phase: str) -> list[str]:
 def _cell(result: Result, name: str, phase: str) -> str:
     if name not in result["time_us"]:
         return "fails" if name in result["failed_peers"] else "-"
-    return f"{result['time_us'][name][phase]:,.1f} {result['percent'][name][phase]:3.0f}%"
+    time, flops = result["time_us"][name][phase], result.get("flops")
+    if flops:
+        return f"{time:,.1f} {flops[phase] / time / 1e6:5.3g} TF"
+    return f"{time:,.1f} {result['percent'][name][phase]:3.0f}%"
 
 
 def _align(rows: list[list[str]], right: range) -> list[str]:

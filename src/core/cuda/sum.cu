@@ -51,8 +51,8 @@ void add_up(const Context& context, std::span<const StridedSum> sums) {
   const auto sharers = static_cast<int>(std::bit_ceil<uint64_t>(std::min(first.terms / 4, most)));
   const int outputs = kThreads / sharers;
   const auto blocks = ceil_div<int64_t>(first.outputs, outputs);
-  const Kernel kernel = first.dtype == DType::kFloat64 ? handle_of<&sum_kernel<double>>()
-                                                       : handle_of<&sum_kernel<float>>();
+  const Kernel kernel =
+      first.reads_doubles() ? handle_of<&sum_kernel<double>>() : handle_of<&sum_kernel<float>>();
   launch(context, kernel, {blocks * std::ssize(sums), outputs, sharers, kThreads * sizeof(double)},
          SumPair{{first, sums.back()}, static_cast<uint32_t>(blocks)});
 }

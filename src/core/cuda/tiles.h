@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "core/cuda/simt.h"
+#include "core/cuda/mma.h"
 
 namespace fusegrad::cuda {
 
@@ -27,17 +27,22 @@ struct Ones {
   uint32_t words[8 * kTileSize / 2];
 };
 
+// Goes round a ring of stages.
+struct Turn {
+  int stage = 0;
+  int round = 0;
+
+  FUSEGRAD_DEVICE void advance(int stages) {
+    if (++stage < stages) return;
+    stage = 0;
+    ++round;
+  }
+};
+
 // A tile's first element, along each axis of its tensor.
 struct TileOrigin {
   int along[TiledTensor::kRank];
 };
-
-// A thread's share of a product of 64 rows: value i is at these row and column.
-FUSEGRAD_DEVICE int product_row(int i) {
-  return thread_x() / kWarpSize % 4 * 16 + thread_x() % kWarpSize / 4 + i / 2 % 2 * 8;
-}
-
-FUSEGRAD_DEVICE int product_column(int i) { return i / 4 * 8 + thread_x() % 4 * 2 + i % 2; }
 
 }  // namespace fusegrad::cuda
 
@@ -54,6 +59,11 @@ FUSEGRAD_DEVICE unsigned char* aligned_shared_memory() {
 
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
 FUSEGRAD_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
+// The same for barriers that this thread has opened, without waiting for global memory.
+FUSEGRAD_DEVICE void publish_barriers() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // A round ends when all its members have arrived, and all the bytes that they expect.
 class MBarrier {
@@ -132,7 +142,15 @@ FUSEGRAD_DEVICE void wgmma_wait() {
 template <int kCount>
 FUSEGRAD_DEVICE void pin(float (&sums)[kCount]) {
   FUSEGRAD_UNROLL
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+template <int kCount>
+FUSEGRAD_DEVICE void pin(Fragment (&fragments)[kCount]) {
+  FUSEGRAD_UNROLL
+  for (int i = 0; i < 4 * kCount; ++i) {
+    asm volatile("" : "+r"(fragments[i / 4].words[i % 4])::"memory");
+  }
 }
 
 // Describes 16 terms of the sum, from `part` * 16 on. Eight lines are 1,024 bytes apart, the next
@@ -156,13 +174,15 @@ FUSEGRAD_DEVICE uint64_t describe_tiles(const void* tiles, int part) {
 #define FUSEGRAD_NAMES_3 \
   "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, " \
   "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
-#define FUSEGRAD_SUMS_4(i) "+f"(sums[i]), "+f"(sums[(i) + 1]), "+f"(sums[(i) + 2]), "+f"(sums[(i) + 3])
-#define FUSEGRAD_SUMS_16(i) \
-  FUSEGRAD_SUMS_4(i), FUSEGRAD_SUMS_4((i) + 4), FUSEGRAD_SUMS_4((i) + 8), FUSEGRAD_SUMS_4((i) + 12)
-#define FUSEGRAD_SUMS_32(i) FUSEGRAD_SUMS_16(i), FUSEGRAD_SUMS_16((i) + 16)
-#define FUSEGRAD_WGMMA_AS(type, columns, operands, ...) \
+#define FUSEGRAD_4(as, i) as(sums[i]), as(sums[(i) + 1]), as(sums[(i) + 2]), as(sums[(i) + 3])
+#define FUSEGRAD_16(as, i) \
+  FUSEGRAD_4(as, i), FUSEGRAD_4(as, (i) + 4), FUSEGRAD_4(as, (i) + 8), FUSEGRAD_4(as, (i) + 12)
+#define FUSEGRAD_SUMS_32(i) FUSEGRAD_16("+f", i), FUSEGRAD_16("+f", (i) + 16)
+#define FUSEGRAD_WGMMA_AS(type, inputs, columns, operands, ...) \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" columns "k16.f32." type "." type " " operands \
-               : __VA_ARGS__ : "l"(a), "l"(b), "n"(int{kAcrossA}), "n"(int{kAcrossB}))
+               : __VA_ARGS__ : FUSEGRAD_##inputs)
+#define FUSEGRAD_TILES "l"(a), "l"(b), "n"(int{kAcrossA}), "n"(int{kAcrossB})
+#define FUSEGRAD_FRAGMENT "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "l"(b)
 #define FUSEGRAD_WGMMA(...) \
   if constexpr (std::is_same_v<T, BFloat16>) FUSEGRAD_WGMMA_AS("bf16", __VA_ARGS__); \
   else FUSEGRAD_WGMMA_AS("f16", __VA_ARGS__)
@@ -170,16 +190,39 @@ FUSEGRAD_DEVICE uint64_t describe_tiles(const void* tiles, int part) {
 template <class T, bool kAcrossA, bool kAcrossB, int kCount>
 FUSEGRAD_DEVICE void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
   if constexpr (kCount == 4) {
-    FUSEGRAD_WGMMA("8", "{%0, %1, %2, %3}, %4, %5, 1, 1, 1, %6, %7;", FUSEGRAD_SUMS_4(0));
+    FUSEGRAD_WGMMA(TILES, "8", "{%0, %1, %2, %3}, %4, %5, 1, 1, 1, %6, %7;", FUSEGRAD_4("+f", 0));
   } else if constexpr (kCount == 32) {
-    FUSEGRAD_WGMMA("64", "{" FUSEGRAD_NAMES_0 "}, %32, %33, 1, 1, 1, %34, %35;", FUSEGRAD_SUMS_32(0));
+    FUSEGRAD_WGMMA(TILES, "64", "{" FUSEGRAD_NAMES_0 "}, %32, %33, 1, 1, 1, %34, %35;", FUSEGRAD_SUMS_32(0));
   } else if constexpr (kCount == 64) {
-    FUSEGRAD_WGMMA("128", "{" FUSEGRAD_NAMES_0 ", " FUSEGRAD_NAMES_1 "}, %64, %65, 1, 1, 1, %66, %67;",
+    FUSEGRAD_WGMMA(TILES, "128", "{" FUSEGRAD_NAMES_0 ", " FUSEGRAD_NAMES_1 "}, %64, %65, 1, 1, 1, %66, %67;",
                    FUSEGRAD_SUMS_32(0), FUSEGRAD_SUMS_32(32));
   } else {
     static_assert(kCount == 128);
-    FUSEGRAD_WGMMA("256", "{" FUSEGRAD_NAMES_0 ", " FUSEGRAD_NAMES_1 ", " FUSEGRAD_NAMES_2 ", "
+    FUSEGRAD_WGMMA(TILES, "256", "{" FUSEGRAD_NAMES_0 ", " FUSEGRAD_NAMES_1 ", " FUSEGRAD_NAMES_2 ", "
                    FUSEGRAD_NAMES_3 "}, %128, %129, 1, 1, 1, %130, %131;",
+                   FUSEGRAD_SUMS_32(0), FUSEGRAD_SUMS_32(32), FUSEGRAD_SUMS_32(64), FUSEGRAD_SUMS_32(96));
+  }
+}
+
+// As the first, but it replaces the sums.
+template <class T, bool kAcrossA, bool kAcrossB>
+FUSEGRAD_DEVICE void wgmma_anew(float (&sums)[32], uint64_t a, uint64_t b) {
+  FUSEGRAD_WGMMA(TILES, "64", "{" FUSEGRAD_NAMES_0 "}, %32, %33, 0, 1, 1, %34, %35;",
+                 FUSEGRAD_16("=f", 0), FUSEGRAD_16("=f", 16));
+}
+
+template <class T, int kCount>
+FUSEGRAD_DEVICE void wgmma(float (&sums)[kCount], const Fragment& a, uint64_t b) {
+  if constexpr (kCount == 32) {
+    FUSEGRAD_WGMMA(FRAGMENT, "64", "{" FUSEGRAD_NAMES_0 "}, {%32, %33, %34, %35}, %36, 1, 1, 1, 1;",
+                   FUSEGRAD_SUMS_32(0));
+  } else if constexpr (kCount == 64) {
+    FUSEGRAD_WGMMA(FRAGMENT, "128", "{" FUSEGRAD_NAMES_0 ", " FUSEGRAD_NAMES_1 "}, "
+                   "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;", FUSEGRAD_SUMS_32(0), FUSEGRAD_SUMS_32(32));
+  } else {
+    static_assert(kCount == 128);
+    FUSEGRAD_WGMMA(FRAGMENT, "256", "{" FUSEGRAD_NAMES_0 ", " FUSEGRAD_NAMES_1 ", " FUSEGRAD_NAMES_2 ", "
+                   FUSEGRAD_NAMES_3 "}, {%128, %129, %130, %131}, %132, 1, 1, 1, 1;",
                    FUSEGRAD_SUMS_32(0), FUSEGRAD_SUMS_32(32), FUSEGRAD_SUMS_32(64), FUSEGRAD_SUMS_32(96));
   }
 }
@@ -193,6 +236,28 @@ FUSEGRAD_DEVICE void multiply_tiles(float (&sums)[kCount], const Tile* a, const 
   for (int part = 0; part < 4; ++part) {
     wgmma<T, kAcrossA, kAcrossB>(sums, describe_tiles<kAcrossA>(a, part),
                                  describe_tiles<kAcrossB>(b, part));
+  }
+}
+
+// The same with 64 terms of `a` in registers, which are in use until the wait. `b` is summed
+// across.
+template <class T, int kCount>
+FUSEGRAD_DEVICE void multiply_tiles(float (&sums)[kCount], const Fragment (&a)[4], const Tile* b) {
+  FUSEGRAD_UNROLL
+  for (int part = 0; part < 4; ++part) wgmma<T>(sums, a[part], describe_tiles<true>(b, part));
+}
+
+// dots = each line of `a` times each line of `b`. A line runs on through `kTiles` tiles.
+template <class T, int kTiles>
+FUSEGRAD_DEVICE void dot_lines(float (&dots)[32], const Tile* a, const Tile* b) {
+  const uint64_t first_a = describe_tiles<false>(a, 0);
+  const uint64_t first_b = describe_tiles<false>(b, 0);
+  wgmma_anew<T, false, false>(dots, first_a, first_b);
+  FUSEGRAD_UNROLL
+  for (int part = 1; part < 4 * kTiles; ++part) {
+    // A description counts in units of 16 bytes.
+    const int further = part / 4 * int{sizeof(Tile) / 16} + part % 4 * 2;
+    wgmma<T, false, false>(dots, first_a + further, first_b + further);
   }
 }
 

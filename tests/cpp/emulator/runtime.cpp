@@ -13,6 +13,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <map>
 #include <stdexcept>
 #include <utility>
 #include <vector>
@@ -46,7 +47,7 @@ struct Barrier {
 struct Warp {
   Barrier barrier{kWarpSize};
   // Two sets, so that a lane can offer its next value before the others have read its last.
-  std::array<std::array<uint64_t, kWarpSize>, 2> offered{};
+  alignas(16) unsigned char offered[2][kWarpSize * kMostExchangedBytes]{};
 };
 
 struct Block {
@@ -55,6 +56,7 @@ struct Block {
   std::vector<unsigned char> shared;
   std::vector<Warp> warps;
   int votes = 0;
+  std::map<const void*, Work> loads;
 };
 
 struct Place {
@@ -78,6 +80,7 @@ struct Thread {
   const std::function<bool()>* ready = nullptr;
   bool awaited = false;
   bool done = false;
+  Pending pending;
 };
 
 struct Running {
@@ -164,6 +167,16 @@ bool run_until_blocked(Thread* warp) {
   return ran;
 }
 
+bool has_pending_work(const Thread& thread) {
+  const Pending& work = thread.pending;
+  return !(work.copies.empty() && work.stores.empty() && work.uncommitted_products.empty() &&
+           work.product_groups.empty());
+}
+
+bool has_pending_loads(const Block& block) {
+  return std::ranges::any_of(block.loads, [](const auto& each) { return !each.second.empty(); });
+}
+
 void run_cluster(int64_t first_block) {
   const cuda::Launch& shape = running.shape;
   const int block_threads = shape.threads_x * shape.threads_y;
@@ -194,6 +207,10 @@ void run_cluster(int64_t first_block) {
   if (!std::ranges::all_of(threads, &Thread::awaited)) {
     throw std::runtime_error("emulator: a thread did not await earlier kernels");
   }
+  if (std::ranges::any_of(threads, has_pending_work) ||
+      std::ranges::any_of(running.blocks, has_pending_loads)) {
+    throw std::runtime_error("emulator: a copy or a product was never awaited");
+  }
 }
 
 Warp& this_warp() { return running.thread->block->warps[running.thread->index / kWarpSize]; }
@@ -214,10 +231,13 @@ void wait_until(const std::function<bool()>& ready) {
 
 int lane() { return running.thread->index % kWarpSize; }
 
-const std::array<uint64_t, kWarpSize>& exchange(uint64_t bits) {
+Pending& pending() { return running.thread->pending; }
+Work& loads_for(const void* barrier) { return running.thread->block->loads[barrier]; }
+
+const void* exchange_bytes(const void* offer, size_t bytes) {
   Warp& warp = this_warp();
-  auto& offered = warp.offered[warp.barrier.generation % 2];
-  offered[lane()] = bits;
+  unsigned char* offered = warp.offered[warp.barrier.generation % 2];
+  std::memcpy(offered + lane() * bytes, offer, bytes);
   warp.barrier.pass();
   return offered;
 }
@@ -278,6 +298,7 @@ void launch_with(const Context& /*context*/, Kernel kernel, const Launch& shape,
   running.shape = shape;
   running.entry = reinterpret_cast<void (*)(void**)>(const_cast<void*>(kernel));
   running.arguments = arguments;
+  running.failed_assertion = nullptr;
   const int64_t clusters = shape.blocks / shape.cluster_size;
   for (int64_t i = 0; i < clusters; ++i) {
     emulator::run_cluster((emulator::settings().reversed ? clusters - 1 - i : i) *

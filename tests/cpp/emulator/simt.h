@@ -11,6 +11,7 @@
 #include <functional>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
 #include "core/cuda/runtime.h"
 #include "core/floats.h"
@@ -38,9 +39,37 @@ Settings& settings();
 
 // Runs other threads until `ready` holds.
 void wait_until(const std::function<bool()>& ready);
-// What each lane of the warp offers.
-const std::array<uint64_t, kWarpSize>& exchange(uint64_t bits);
 int lane();
+
+inline constexpr size_t kMostExchangedBytes = 64;
+const void* exchange_bytes(const void* offer, size_t bytes);
+
+// What each lane of the warp offers. It lasts until the thread's next exchange or barrier.
+template <class T>
+const std::array<T, kWarpSize>& exchange(const T& offer) {
+  static_assert(sizeof(T) <= kMostExchangedBytes);
+  return *static_cast<const std::array<T, kWarpSize>*>(exchange_bytes(&offer, sizeof(T)));
+}
+
+// Work that a GPU does in the background, and that is done here as late as it can be.
+using Work = std::vector<std::function<void()>>;
+
+inline void finish(Work& work) {
+  for (const auto& step : std::exchange(work, {})) step();
+}
+
+// What this thread has started and not yet awaited. It is a fault to end with any.
+struct Pending {
+  Work copies;
+  Work stores;
+  Work uncommitted_products;
+  std::vector<Work> product_groups;
+};
+
+Pending& pending();
+// The block's loads that will end on this barrier.
+Work& loads_for(const void* barrier);
+
 // The same place in the shared memory of the cluster's block `rank`.
 void* twin_in(int rank, void* shared);
 
@@ -83,9 +112,7 @@ void wait_for_cluster();
 
 template <class T>
 T shuffle_from(T value, int lane) {
-  using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
-  const auto& offered = emulator::exchange(bit_cast<Bits>(value));
-  return bit_cast<T>(static_cast<Bits>(offered[lane & (kWarpSize - 1)]));
+  return emulator::exchange(value)[lane & (kWarpSize - 1)];
 }
 
 template <class T>

@@ -1,10 +1,9 @@
-// The names of core/cuda/tiles.h on the host. Copies and products finish at once, but a store is
-// made only when it is awaited, so a tile that is reused too soon changes the result.
+// The names of core/cuda/tiles.h on the host. Loads, products and stores are made only when they
+// are awaited, and a load spoils its tile at once. So a missing wait changes the result, as does a
+// tile or a register that is reused too soon.
 #pragma once
 
 #include <cstring>
-#include <map>
-#include <vector>
 
 #include "emulator/simt.h"
 
@@ -12,6 +11,7 @@ namespace fusegrad::cuda {
 
 inline unsigned char* aligned_shared_memory() { return shared_memory(); }
 inline void fence_async_proxy() {}
+inline void publish_barriers() {}
 
 class MBarrier {
  public:
@@ -35,7 +35,12 @@ class MBarrier {
   }
 
   void wait(int round) {
-    emulator::wait_until([&] { return (rounds_ & 1) != (round & 1); });
+    emulator::Work& loads = emulator::loads_for(this);
+    const auto has_ended = [&] { return (rounds_ & 1) != (round & 1); };
+    while (!has_ended()) {
+      emulator::wait_until([&] { return has_ended() || !loads.empty(); });
+      if (!has_ended()) emulator::finish(loads);
+    }
   }
 
  private:
@@ -64,64 +69,101 @@ void for_each_element(const Tile* tile, const TileMap& map, const TileOrigin& at
       inside &= at.along[axis] + within[axis] < tensor.sizes[axis];
     }
     auto* data = static_cast<uint16_t*>(const_cast<void*>(tensor.data));
-    visit(element_of(tile, within[1], within[0]), inside ? data + offset : nullptr);
+    visit(element_of(tile, within[1], within[0]), inside ? advance(data, 2 * offset) : nullptr);
   }
 }
 
 inline void tma_load(Tile* tile, const TileMap& map, const TileOrigin& at, MBarrier& barrier) {
-  for_each_element(tile, map, at,
-                   [](uint16_t& to, const uint16_t* from) { to = from ? *from : 0; });
-  barrier.receive(1);
-}
-
-inline std::vector<std::function<void()>>& stores_of_this_thread() {
-  static std::map<int, std::vector<std::function<void()>>> stores;
-  return stores[thread_x()];
+  std::memset(tile, 0xFF, sizeof(Tile));
+  emulator::loads_for(&barrier).emplace_back([tile, &map, at, &barrier] {
+    for_each_element(tile, map, at,
+                     [](uint16_t& to, const uint16_t* from) { to = from ? *from : 0; });
+    barrier.receive(1);
+  });
 }
 
 inline void tma_store(const TileMap& map, const TileOrigin& at, const Tile* tile) {
-  stores_of_this_thread().emplace_back([=] {
+  emulator::pending().stores.emplace_back([=] {
     for_each_element(tile, map, at, [](uint16_t from, uint16_t* to) {
       if (to != nullptr) *to = from;
     });
   });
 }
 
-inline void tma_store_wait() {
-  for (const auto& store : std::exchange(stores_of_this_thread(), {})) store();
-}
+inline void tma_store_wait() { emulator::finish(emulator::pending().stores); }
 
 inline void wgmma_fence() { sync_warp(); }
-inline void wgmma_commit() {}
+
+inline void wgmma_commit() {
+  emulator::Pending& pending = emulator::pending();
+  pending.product_groups.push_back(std::exchange(pending.uncommitted_products, {}));
+}
 
 template <int kPending>
 void wgmma_wait() {
+  auto& groups = emulator::pending().product_groups;
+  for (; groups.size() > kPending; groups.erase(groups.begin())) emulator::finish(groups.front());
   sync_warp();
 }
 
-template <int kCount>
-void pin(float (&/*sums*/)[kCount]) {}
+template <class Registers>
+void pin(Registers& /*registers*/) {}
 
-template <class T, bool kAcrossA, bool kAcrossB, int kCount>
-void multiply_tiles(float (&sums)[kCount], const Tile* a, const void* b) {
-  const auto terms_of = [](const void* tiles, bool across, int index) {
-    const auto* tile = static_cast<const Tile*>(tiles) + index / kTileSize;
-    std::array<float, kTileSize> terms{};
-    for (int k = 0; k < kTileSize; ++k) {
-      terms[k] = widen(T{across ? element_of(tile, k, index % kTileSize)
-                                : element_of(tile, index % kTileSize, k)});
-    }
-    return terms;
-  };
-  const std::array rows{terms_of(a, kAcrossA, product_row(0)),
-                        terms_of(a, kAcrossA, product_row(2))};
+using Terms = std::array<float, kTileSize>;
+
+template <class T>
+Terms terms_of(const void* tiles, bool across, int index) {
+  const auto* tile = static_cast<const Tile*>(tiles) + index / kTileSize;
+  Terms terms{};
+  for (int k = 0; k < kTileSize; ++k) {
+    terms[k] = widen(T{across ? element_of(tile, k, index % kTileSize)
+                              : element_of(tile, index % kTileSize, k)});
+  }
+  return terms;
+}
+
+// `rows` are the thread's two of the first factor.
+template <class T, int kCount>
+void add_products(float (&sums)[kCount], const std::array<Terms, 2>& rows, const void* b,
+                  bool across) {
   for (int i = 0; i < kCount; i += i % 2 == 0 ? 1 : 3) {
-    const auto column = terms_of(b, kAcrossB, product_column(i));
+    const Terms column = terms_of<T>(b, across, product_column(i));
     for (int k = 0; k < kTileSize; ++k) {
       sums[i] += rows[0][k] * column[k];
       sums[i + 2] += rows[1][k] * column[k];
     }
   }
+}
+
+template <class T, bool kAcrossA, bool kAcrossB, int kCount>
+void multiply_tiles(float (&sums)[kCount], const Tile* a, const void* b) {
+  emulator::pending().uncommitted_products.emplace_back([&sums, a, b] {
+    const std::array rows{terms_of<T>(a, kAcrossA, product_row(0)),
+                          terms_of<T>(a, kAcrossA, product_row(2))};
+    add_products<T>(sums, rows, b, kAcrossB);
+  });
+}
+
+template <class T, int kCount>
+void multiply_tiles(float (&sums)[kCount], const Fragment (&a)[4], const Tile* b) {
+  emulator::pending().uncommitted_products.emplace_back([&sums, &a, b] {
+    const auto& lanes = emulator::exchange(std::array{a[0], a[1], a[2], a[3]});
+    std::array<Terms, 2> rows{};
+    for (int k = 0; k < kTileSize; ++k) {
+      const Fragment& fragment = lanes[emulator::lane() / 4 * 4 + k % 8 / 2][k / 16];
+      for (int half = 0; half < 2; ++half) {
+        rows[half][k] = unpack_half<T>(fragment.words[k % 16 / 8 * 2 + half], k % 2);
+      }
+    }
+    add_products<T>(sums, rows, b, true);
+  });
+}
+
+template <class T, int kTiles>
+void dot_lines(float (&dots)[32], const Tile* a, const Tile* b) {
+  emulator::pending().uncommitted_products.emplace_back(
+      [&dots] { std::memset(dots, 0, sizeof(dots)); });
+  for (int i = 0; i < kTiles; ++i) multiply_tiles<T, false, false>(dots, a + i, b + i);
 }
 
 }  // namespace fusegrad::cuda

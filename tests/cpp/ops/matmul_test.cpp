@@ -60,7 +60,9 @@ struct Expected {
     Dims of_a = a.sizes;
     Dims of_b = b.sizes;
     if (of_b.size() == 1) of_b.push_back(1);
-    for (Dims* sizes : {&of_a, &of_b}) sizes->insert(sizes->begin(), rank - sizes->size(), 1);
+    for (Dims* sizes : {&of_a, &of_b}) {
+      while (sizes->size() < rank) sizes->insert(sizes->begin(), 1);
+    }
     const int64_t m = of_a[rank - 2];
     const int64_t terms = of_a[rank - 1];
     const int64_t n = of_b[rank - 1];

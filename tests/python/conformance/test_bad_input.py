@@ -36,10 +36,10 @@ def spoiled(sample, device, spoil, kinds):
 
 
 class NoTensor:
-    """It has a shape, for the samples that read one."""
+    """It has what the samples read of their operands."""
 
     def __init__(self, like):
-        self.shape, self.dtype = like.shape, like.dtype
+        self.shape, self.dtype, self.device = like.shape, like.dtype, like.device
 
 
 @each_function

@@ -1,6 +1,7 @@
 """Every public operator and module on the portable path, and on devices that have no kernels."""
 
 import pytest
+import reference
 import torch
 from inputs import kernels_run
 from samples import Step
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 import fusegrad
 from ops import SAMPLES, each_sample
 
-NOT_OPERATORS = {"__version__", "explain", "explain_patch", "nn", "patch", "portable", "unpatch"}
+NOT_OPERATORS = {"explain", "explain_patch", "patch", "portable", "time_edges", "unpatch"}
 
 
 def run(*arguments, **options):
@@ -27,8 +28,7 @@ def assert_same(actual, expected):
 
 
 def test_every_public_operator_and_module_has_a_sample():
-    public = {*fusegrad.__all__, *(f"nn.{name}" for name in fusegrad.nn.__all__)}
-    assert {sample.function for sample in SAMPLES} == public - NOT_OPERATORS
+    assert {sample.function for sample in SAMPLES} == reference.public().keys() - NOT_OPERATORS
 
 
 @each_sample

@@ -20,7 +20,7 @@ SAMPLES = [
 ]
 BAD_CALLS = [call for file in FILES.values() for call in file.BAD_CALLS]
 FUNCTIONS = [sample for sample in SAMPLES if not sample.function.startswith("nn.")]
-DEFINITIONS = {each.function: getattr(FILES[each.home], each.function) for each in FUNCTIONS}
+DEFINITIONS = {each.name: getattr(FILES[each.home], each.name) for each in FUNCTIONS}
 
 
 def _gathered(name):

@@ -145,13 +145,7 @@ def _composed(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _check.storages(bias=bias)
     _check.device("bias", bias, input)
     _check.dtype("bias", bias, dtype, torch.float32 if dtype in HALVES else dtype)
-    sizes = zip(bias.shape[::-1], product.shape[::-1], strict=False)
-    if bias.dim() > product.dim() or any(
-        is_known(size != 1) and is_known(size != full) for size, full in sizes
-    ):
-        raise _check.error(
-            f"bias must broadcast to shape {list(product.shape)}, but has {list(bias.shape)}"
-        )
+    _check.broadcasts("bias", bias, product.shape)
     return (product.to(bias.dtype) + bias).to(dtype).contiguous()
 
 

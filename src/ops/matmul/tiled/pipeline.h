@@ -31,17 +31,7 @@ struct Control {
 
 static_assert(sizeof(Control) + 1024 <= kSpareBytes && sizeof(cuda::Tile) == kTileBytes);
 
-// Goes round a ring of stages.
-struct Turn {
-  int stage = 0;
-  int round = 0;
-
-  FUSEGRAD_DEVICE void advance(int stages) {
-    if (++stage < stages) return;
-    stage = 0;
-    ++round;
-  }
-};
+using cuda::Turn;
 
 // What remains of a result from a group's first row and column.
 struct Window {

@@ -1,0 +1,69 @@
+// How a GPU runs a sweep.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/choices.h"
+#include "core/gpu_profile.h"
+#include "ops/attention/bias_pass.h"
+
+namespace fusegrad::attention::gpu {
+
+enum class Arithmetic : uint8_t {
+  // Hopper's tensor cores, fed by TMA: 16-bit vectors that are aligned to 16 bytes.
+  kWgmma,
+  // Any tensor cores, in 16 bits or TF32.
+  kMma,
+  // Plain multiply-adds, in float32 or float64.
+  kFma,
+};
+
+// The widths of sums that there are kernels for. wgmma has one for twice the wider too.
+inline constexpr int kNarrow = 64;
+inline constexpr int kWide = 128;
+inline constexpr int kWarpRows = 16;
+inline constexpr int kMostWarps = 4;
+inline constexpr int kMostWarpgroups = 2;
+inline constexpr int kMostStages = 4;
+// For wgmma: the tiles' alignment, and the pipeline's state.
+inline constexpr int kSpareBytes = 1024 + 256;
+
+// The walked rows of a step. Wider types take fewer, so that any GPU holds the widest heads.
+FUSEGRAD_INLINE constexpr int step_of(Arithmetic arithmetic, int element_bytes) {
+  return (arithmetic == Arithmetic::kFma ? 64 : 128) / element_bytes;
+}
+
+// From one row of a tile to the next, without TMA. An odd multiple of 16 meets no bank twice.
+FUSEGRAD_INLINE constexpr int pitch_of(int row_bytes) { return round_up(row_bytes, 32) + 16; }
+
+struct Plan {
+  Arithmetic arithmetic;
+  // The columns that a block sums. Wider results are shared by several blocks.
+  int width;
+  // A block's own rows: a power of two, and 16 for each warp.
+  int rows;
+  // The tiles of walked rows that shared memory holds.
+  int stages;
+  int shared_bytes;
+};
+
+// Whether one kernel has the registers for both of the sweep's sums.
+bool takes_both_sums(const Problem& problem, const Sweep& sweep, const GpuProfile& gpu,
+                     const Choices& chosen);
+
+Plan plan_sweep(const Problem& problem, const Sweep& sweep, const GpuProfile& gpu,
+                const Choices& chosen);
+Plan plan_bias_pass(const Problem& problem, const Sweep& sweep, const GpuProfile& gpu);
+
+std::string describe(const Plan& plan);
+
+void prepare(const Context& context, DType dtype, const TablePreparation& preparation);
+void assert_lengths(const Context& context, const Problem& problem);
+void run(const Context& context, const Problem& problem, const Sweep& sweep, const Plan& plan);
+void run_wgmma(const Context& context, const Problem& problem, const Sweep& sweep,
+               const Plan& plan);
+void run(const Context& context, const Problem& problem, const Sweep& sweep, const BiasPass& pass,
+         const Plan& plan);
+
+}  // namespace fusegrad::attention::gpu
