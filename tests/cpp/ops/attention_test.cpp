@@ -186,6 +186,31 @@ TEST_P(AttentionTest, GivesZerosWithoutItems) {
   expect_right();
 }
 
+// With --gtest_repeat it goes on to new cases.
+TEST_P(AttentionTest, MatchesTheFormulaOnRandomCalls) {
+  static std::mt19937 draw(5);
+  const auto pick = [&](const Dims& choices) { return choices[draw() % choices.size()]; };
+  for (int round = 0; round < 3; ++round) {
+    const Dims lengths{pick({0, 1, 17, 64, 65, 130}), pick({1, 16, 63})};
+    const int64_t heads = pick({1, 2});
+    const DType dtype = kFloats[pick({0, 0, 1, 1, 2, 3})];
+    make_jagged(dtype, lengths, heads, pick({3, 8, 16, 72}), pick({2, 8, 24, 136}));
+    const int64_t length = std::ranges::max(lengths) + pick({0, 70});
+    op_.max_length = length;
+    op_.allows_tf32 = dtype == kFloat32 && pick({0, 1}) == 1;
+    op_.causal = pick({0, 1, 1}) == 1;
+    op_.window = pick({0, 0, 1, 40, 64});
+    op_.context = pick({0, 0, 1, 5, 70});
+    op_.targets = integers({lengths[0] / pick({1, 2, 9, 999}), pick({0, 1})});
+    if (pick({0, 1}) == 1) add_tables(dtype, {2 * length + 1, heads}, {7});
+    if (pick({0, 0, 1}) == 1) {
+      op_.bias =
+          random(dtype, {pick({1, 2}), pick({1, heads}), pick({1, length}), pick({1, length})});
+    }
+    expect_right(static_cast<int>(pick({63, 63, 1, 6, 58})));
+  }
+}
+
 TEST_P(AttentionTest, RefusesBadLengthsAndEdges) {
   const auto expect_refused = [&](auto spoil) {
     make_jagged(kBFloat16, {4, 2}, 1, 8, 8);
