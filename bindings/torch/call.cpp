@@ -121,7 +121,7 @@ TorchCall::TorchCall(const char* op, const Tensor& first)
     }
     const auto owner =
         std::make_shared<Tensor>(empty({DType::kUInt8, {static_cast<int64_t>(bytes)}}));
-    return std::shared_ptr<void>(owner, owner->mutable_data_ptr());
+    return {owner, owner->mutable_data_ptr()};
   };
   context_.parallel_for = [](int64_t tasks, const TaskRange& run) {
     torch::stable::parallel_for(0, tasks, 1, run);

@@ -67,7 +67,7 @@ FUSEGRAD_INLINE void for_each_tile(const Sequences& all, const Division& divisio
     for (; index < all.count && all.offset(index) < high; ++index) {
       const Sequence sequence = all.at(index);
       const auto stop = static_cast<int>(lesser<int64_t>(high - sequence.start, sequence.length));
-      const int64_t skipped = greater<int64_t>(low - sequence.start, 0);
+      const auto skipped = greater<int64_t>(low - sequence.start, 0);
       for (auto first = round_up<int64_t>(skipped, division.tile_rows); first < stop;
            first += division.tile_rows) {
         if (share.tile == Share::kAll || share.tile == first / division.tile_rows) {

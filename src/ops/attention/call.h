@@ -22,7 +22,7 @@ class AttentionCall {
   void backward(const TensorView& d_out, const HstuAttention::Gradients& gradients);
 
  private:
-  [[nodiscard]] Rows rows_at(const void* data, const TensorSpec& spec, const Dims& strides) const;
+  [[nodiscard]] Rows rows_at(const void* data, const TensorSpec& spec, const Dims& given) const;
   Rows read(const char* name, const TensorView& view);
   Rows write(const char* name, const OptionalOutput& view);
   void read_mask();

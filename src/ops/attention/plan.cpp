@@ -22,7 +22,8 @@ int widest_of(const Side& side) { return std::max(side.scoring.width, side.value
 bool suits_tma(const Rows& rows, const Sequences& sequences) {
   const int64_t outer = sequences.is_jagged() ? rows.start_stride : rows.sequence_stride;
   return rows.access_bytes == 16 && rows.width > 0 &&
-         std::min({outer, rows.row_stride, rows.head_stride}) > 0;
+         std::min({outer, rows.row_stride, rows.head_stride}) > 0 &&
+         std::max({outer, rows.row_stride, rows.head_stride}) < kWrappingStride;
 }
 
 bool takes_wgmma(const Problem& problem, const Sweep& sweep, const GpuProfile& gpu,

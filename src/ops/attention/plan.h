@@ -29,6 +29,9 @@ inline constexpr int kMostStages = 4;
 // For wgmma: the tiles' alignment, and the pipeline's state.
 inline constexpr int kSpareBytes = 1024 + 256;
 
+// In elements. 2^30 such strides come back to the same address, and a row's must be shorter.
+inline constexpr int64_t kWrappingStride = int64_t{1} << 34;
+
 // The walked rows of a step. Wider types take fewer, so that any GPU holds the widest heads.
 FUSEGRAD_INLINE constexpr int step_of(Arithmetic arithmetic, int element_bytes) {
   return (arithmetic == Arithmetic::kFma ? 64 : 128) / element_bytes;

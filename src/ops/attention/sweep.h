@@ -36,7 +36,7 @@ struct Problem {
   }
 
   [[nodiscard]] FUSEGRAD_INLINE Mask mask_of(const Sequence& sequence) const {
-    const int64_t count = lesser<int64_t>(targets_of(sequence.index), sequence.length);
+    const auto count = lesser<int64_t>(targets_of(sequence.index), sequence.length);
     return {rule, sequence.length, static_cast<int>(greater<int64_t>(count, 0))};
   }
 

@@ -43,9 +43,9 @@ void run_on_gpu(const Context& context, const Move& move) {
   const int64_t bits = reinterpret_cast<int64_t>(move.from) | reinterpret_cast<int64_t>(move.to) |
                        move.from_sequence_stride | move.from_row_stride | move.row_bytes | 16;
   const auto unit_bytes = static_cast<int>(bits & -bits);
-  const int64_t sharers = ceil_div<int64_t>(move.row_bytes / unit_bytes, kInFlight);
+  const auto sharers = ceil_div<int64_t>(move.row_bytes / unit_bytes, kInFlight);
   const auto along = static_cast<int>(std::bit_ceil<uint64_t>(lesser<int64_t>(sharers, kThreads)));
-  const int64_t blocks = greater<int64_t>(ceil_div<int64_t>(move.rows, kThreads / along), 1);
+  const auto blocks = greater<int64_t>(ceil_div<int64_t>(move.rows, kThreads / along), 1);
   const cuda::Kernel kernel = with_unit_type(
       unit_bytes, [](auto unit) { return cuda::handle_of<&move_kernel<decltype(unit)>>(); });
   cuda::launch(context, kernel, {blocks, along, kThreads / along}, move, blocks);

@@ -62,14 +62,16 @@ void for_each_element(const Tile* tile, const TileMap& map, const TileOrigin& at
   std::memcpy(&tensor, map.bytes, sizeof(tensor));
   for (int i = 0; i < kTileSize * kTileSize; ++i) {
     const int within[TiledTensor::kRank]{i % kTileSize, i / kTileSize};
-    int64_t offset = 0;
+    // Addresses wrap round.
+    uint64_t offset = 0;
     bool inside = true;
     for (int axis = 0; axis < TiledTensor::kRank; ++axis) {
-      offset += (at.along[axis] + within[axis]) * tensor.strides[axis];
+      offset += static_cast<uint64_t>(at.along[axis] + within[axis]) * tensor.strides[axis];
       inside &= at.along[axis] + within[axis] < tensor.sizes[axis];
     }
     auto* data = static_cast<uint16_t*>(const_cast<void*>(tensor.data));
-    visit(element_of(tile, within[1], within[0]), inside ? advance(data, 2 * offset) : nullptr);
+    visit(element_of(tile, within[1], within[0]),
+          inside ? data + static_cast<int64_t>(offset) : nullptr);
   }
 }
 

@@ -91,12 +91,14 @@ class Block {
   // The warp takes the buckets that it has one after another. Times that are in order give few.
   FUSEGRAD_DEVICE void add_by_bucket(const Tile& tile, const Sequence& sequence,
                                      const Real (&totals)[kCount]) const {
-    const auto slot = [&](int value) -> int& { return *reinterpret_cast<int*>(&tile.slot(value)); };
-    tile.for_each_pair(
-        [&](int value, int i, int j) { slot(value) = problem_.bias.bucket(sequence, i, j); });
+    using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
+    tile.for_each_pair([&](int value, int i, int j) {
+      tile.slot(value) = bit_cast<Real>(Bits{problem_.bias.bucket(sequence, i, j)});
+    });
     int buckets[kCount];
     FUSEGRAD_UNROLL
-    for (int i = 0; i < kCount; ++i) buckets[i] = tile.is_seen(i) ? slot(i) : kNoBucket;
+    for (int i = 0; i < kCount; ++i)
+      buckets[i] = tile.is_seen(i) ? static_cast<int>(bit_cast<Bits>(tile.slot(i))) : kNoBucket;
     double* sums =
         pass_.time.of(pass_.division, share_) + cuda::thread_x() / kWarpSize * pass_.time.size;
     for (int bucket = -1; bucket != kNoBucket;) {

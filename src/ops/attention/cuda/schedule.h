@@ -26,7 +26,7 @@ struct Schedule {
     const Sequences& all = problem.sequences;
     const int each = greater(ceil_div(all.max_length, plan.rows), 1);
     const int64_t packed = all.rows / plan.rows + all.count;
-    const int64_t places = greater<int64_t>(lesser(all.count * each, packed), 1);
+    const auto places = greater<int64_t>(lesser(all.count * each, packed), 1);
     const int parts =
         ceil_div(greater(sweep.sums.scoring.width, sweep.sums.values.width), plan.width);
     return {std::countr_zero<unsigned>(plan.rows), all.count * each <= packed ? each : 0, parts,
@@ -64,7 +64,7 @@ template <class T>
 FUSEGRAD_DEVICE void zero_spare_rows(const Sequences& all, const Rows& rows, int head,
                                      int64_t place, int64_t places) {
   const int64_t before = all.first_row();
-  const int64_t used = greater<int64_t>(all.end_row() - before, 0);
+  const auto used = greater<int64_t>(all.end_row() - before, 0);
   const int warps = cuda::threads_x() / kWarpSize;
   int64_t spare = place * warps + cuda::thread_x() / kWarpSize;
   FUSEGRAD_NO_UNROLL

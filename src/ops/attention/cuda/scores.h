@@ -122,8 +122,9 @@ class Scores {
   }
 
  private:
-  // In 16 bits, silu(x) = h * tanh(h) + h with h = x / 2, which takes one special function.
-  static constexpr bool kUsesTanh = sizeof(T) == 2;
+  // silu(x) = h * tanh(h) + h with h = x / 2 takes one special function and not two. But it cancels
+  // for a negative x, which only bfloat16's own rounding hides.
+  static constexpr bool kUsesTanh = std::is_same_v<T, BFloat16>;
   static constexpr Real kFactor = kUsesTanh ? 0.5 : 1;
 
   // Returns the sigmoid.

@@ -50,18 +50,29 @@ struct Control {
 static_assert(sizeof(Control) + 1024 <= kSpareBytes);
 
 // A tile must not bring in the next sequence's rows, which may hold NaN, but TMA stops only at a
-// tensor's edge. So the map has a window of `max_length` rows that ends at each row, and a sequence
-// is the tail of the window that ends where it does. The first windows begin before the tensor, in
-// rows that are never asked for.
+// tensor's edge. So a jagged map has a window of rows that ends at each row, and a sequence is the
+// tail of the window that ends where it does. To reach back by a window takes a negative stride,
+// which a last axis makes by wrapping round the addresses, as Triton's ragged descriptors do.
+constexpr int kWindow = kLongestSequence + 1;
+
 cuda::TileMap map_rows(const Rows& rows, const Problem& problem) {
   const Sequences& all = problem.sequences;
-  const bool is_jagged = all.is_jagged();
-  const int64_t lead = is_jagged ? all.max_length * rows.row_stride * 2 : 0;
-  return cuda::map_tiles(
-      {cuda::advance(rows.data, -lead),
-       {rows.width, all.max_length, problem.heads, is_jagged ? all.rows + 1 : all.count, 1},
-       {1, rows.row_stride, rows.head_stride, is_jagged ? rows.row_stride : rows.sequence_stride,
-        8}});
+  const int64_t stride = rows.row_stride;
+  if (!all.is_jagged()) {
+    return cuda::map_tiles({rows.data,
+                            {rows.width, all.max_length, problem.heads, all.count, 1},
+                            {1, stride, rows.head_stride, rows.sequence_stride, 8}});
+  }
+  return cuda::map_tiles({rows.data,
+                          {rows.width, kWindow, problem.heads, all.rows + 1, kWindow + 1},
+                          {1, stride, rows.head_stride, stride, kWrappingStride - stride}});
+}
+
+FUSEGRAD_DEVICE cuda::TileOrigin origin_of(const Sequences& all, const Sequence& sequence,
+                                           int head) {
+  if (!all.is_jagged()) return {{0, 0, head, static_cast<int>(sequence.index), 0}};
+  const auto end = static_cast<int>(sequence.start + sequence.length);
+  return {{0, kWindow - sequence.length, head, end, kWindow}};
 }
 
 // Shared memory: each warpgroup's own tiles, the ring, the control, and then the pairs' biases.
@@ -103,17 +114,14 @@ class Pipeline {
     return control_.steps[turn.stage];
   }
 
-  // For when the step before has been multiplied.
+  // For when the step before has been multiplied: releases its stage, and refills one. With stages
+  // to spare that is the one before, so that the warpgroups need not keep pace.
   FUSEGRAD_DEVICE void release_before(const Turn& turn) const {
-    if (turn.stage + turn.round == 0 || cuda::thread_x() % kWarpSize != 0) return;
-    control_.emptied[(turn.stage > 0 ? turn.stage : arguments_.stages) - 1].arrive();
-  }
-
-  // Refills a released stage. With stages to spare it is the one before the latest, so that the
-  // warpgroups need not keep pace.
-  FUSEGRAD_DEVICE void refill(const Turn& turn) const {
-    const int lag = arguments_.stages > 2 ? 2 : 1;
-    if (cuda::thread_x() == 0 && (turn.round > 0 || turn.stage >= lag)) fill();
+    const int stages = arguments_.stages;
+    const int step = turn.round > 0 ? stages : turn.stage;
+    if (step == 0 || cuda::thread_x() % kWarpSize != 0) return;
+    control_.emptied[(turn.stage > 0 ? turn.stage : stages) - 1].arrive();
+    if (cuda::thread_x() == 0 && (stages < kMostStages || step > 1)) fill();
   }
 
  private:
@@ -133,13 +141,10 @@ class Pipeline {
     const Sequence& sequence = job.sequence;
     const Reach reach =
         problem.mask_of(sequence).of_any(arguments_.sweep.owns_keys, job.first, groups() * kTile);
-    const int64_t window =
-        problem.sequences.is_jagged() ? sequence.start + sequence.length : sequence.index;
     control_.reach = reach;
     control_.filling = {};
     control_.unloaded = reach.next_tile(0, kTile);
-    control_.origin = {
-        {0, problem.sequences.max_length - sequence.length, job.head, static_cast<int>(window), 0}};
+    control_.origin = origin_of(problem.sequences, sequence, job.head);
   }
 
   FUSEGRAD_DEVICE void fill() const {
@@ -227,7 +232,6 @@ FUSEGRAD_DEVICE void walk(const Arguments& arguments, const Assignment& job) {
     if constexpr (kSumsScoring) cuda::multiply_tiles<T>(scoring_sums, slopes, rows);
     cuda::wgmma_commit();
     if (step.is_last) break;
-    pipeline.refill(turn);
   }
   cuda::sync_warp();
   cuda::wgmma_wait<0>();
