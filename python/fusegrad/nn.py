@@ -22,12 +22,7 @@ from ._ops.norm_multiply_dropout import norm_multiply_dropout
 # Saved models name these classes, so they must stay importable from here.
 __all__ = ["Embedding", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
 
-_GATE_DEFAULTS: dict[str, object] = {
-    "u_activation": None,
-    "concat_u": False,
-    "concat_u_activation": None,
-}
-_GATE_DEFAULTS |= {"concat_x": False, "groups": 1}
+_GATE_OPTIONS = ("u_activation", "concat_u", "concat_u_activation", "concat_x")
 
 
 @yields_to_pytorch()
@@ -131,10 +126,11 @@ class NormMultiplyDropout(torch.nn.Module):
                 f"x must have {self.width} columns, but has shape {list(x.shape)}"
             )
         arguments = x, u, self.weight, self.bias, self.eps, self.dropout_ratio
-        options = {name: getattr(self, name) for name in _GATE_DEFAULTS}
+        options = {name: getattr(self, name) for name in (*_GATE_OPTIONS, "groups")}
         return norm_multiply_dropout(*arguments, training=self.training, seed=seed, **options)
 
     def extra_repr(self) -> str:
-        chosen = [name for name, usual in _GATE_DEFAULTS.items() if getattr(self, name) != usual]
+        chosen = [name for name in _GATE_OPTIONS if getattr(self, name)]
+        chosen += ["groups"] if self.groups != 1 else []
         shown = [f"{name}={getattr(self, name)!r}" for name in ("eps", "dropout_ratio", *chosen)]
         return ", ".join([str(self.width), *shown])

@@ -284,6 +284,42 @@ def test_bad_values_are_named_on_the_cpu(path, changes, message):
         fusegrad.hstu_attention(**call)
 
 
+@pytest.mark.parametrize("how", ["grad", "vmap", "export", "compile"])
+def test_a_traced_formula_still_refuses_a_long_sequence(how):
+    class Model(torch.nn.Module):
+        def forward(self, q, offsets):
+            return fusegrad.hstu_attention(q, q, q, offsets, 3).sum()
+
+    q, good, bad = torch.ones(6, 1, 2), torch.tensor([0, 3, 6]), torch.tensor([0, 4, 6])
+    call = {
+        "grad": lambda: torch.func.grad(Model()),
+        "vmap": lambda: lambda q, o: torch.func.vmap(Model(), (None, 0))(q, torch.stack([good, o])),
+        "export": lambda: torch.export.export(Model(), (q, good)).module(),
+        "compile": lambda: torch.compile(Model(), backend="aot_eager", fullgraph=True),
+    }[how]()
+    with fusegrad.portable():
+        assert call(q, good).isfinite().all()
+        with pytest.raises(RuntimeError, match="hstu_attention: offsets holds a value"):
+            call(q, bad)
+
+
+@paths
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_the_least_float_as_a_bias_hides_a_pair(device, path, dtype):
+    call, hidden = jagged([9], device, dtype), torch.rand(9, 9, device=device) < 0.5
+    bias = (hidden * torch.finfo(dtype).min).to(dtype)
+    with on_path(path):
+        assert_right(call | {"mask": ~hidden}, results(call | {"bias": bias}))
+
+
+@paths
+def test_a_gap_beyond_int64_is_in_the_last_bucket(device, path):
+    call = with_tables(jagged([2], device))
+    with on_path(path):
+        actual = results(call | {"times": torch.tensor([-(2**63), 5], device=device)})
+    assert_right(call | {"times": torch.tensor([-(2**62), 5], device=device)}, actual)
+
+
 @pytest.mark.parametrize(
     ("bucket_of", "count"),
     [
@@ -291,6 +327,7 @@ def test_bad_values_are_named_on_the_cpu(path, changes, message):
         (logarithmic, 200),
         (lambda gaps: (gaps.float() / 60).sqrt().long(), 2048),
         (lambda gaps: gaps * 1000 // 7 - 3, 500),
+        (lambda gaps: (gaps + 1).float().log().long(), 128),
         (lambda gaps: gaps * 0 + 2, 4),
         (logarithmic, 0),
     ],

@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from inputs import on_path
 from products import PLANS, exact, orders, random, step
 from tables import taking
 from torch.nn import functional
@@ -134,3 +135,11 @@ def test_parameters_are_rounded_and_may_be_stepped_before_backward_as_under_auto
     y = layer(x)
     layer.weight.detach().zero_()
     assert all(map(torch.equal, (y, *torch.autograd.grad(y, x, x[:, :4])), expected))
+
+
+@pytest.mark.parametrize("path", ["kernels", "portable"])
+def test_the_result_may_be_changed_in_place(device, path):
+    x, weight = torch.ones(2, 3, 4, device=device), torch.ones(4, 5, device=device).requires_grad_()
+    with on_path(path), torch.autocast(device, torch.bfloat16):
+        fusegrad.matmul(x, weight).mul_(2).sum().backward()
+    assert (weight.grad == 12).all()

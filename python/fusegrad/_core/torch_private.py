@@ -15,7 +15,6 @@ any_autocast_enabled = torch._C._is_any_autocast_enabled
 outside_compile: Callable[[Callable[..., Any]], Callable[..., Any]] = _disable_dynamo
 # The public constructor warns about its checks in PyTorch 2.11, even when told to skip them.
 unchecked_sparse_tensor = torch.ops.aten._sparse_coo_tensor_unsafe
-assert_on_device = torch._assert_async
 _functorch_active = torch._C._are_functorch_transforms_active
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 _runs_every_node = torch.autograd._is_checkpoint_valid
@@ -42,6 +41,11 @@ def is_exporting() -> bool:
 
 # Dynamo then calls it. Some versions would otherwise answer True in every compilation.
 is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def assert_none(flags: torch.Tensor, message: str) -> None:
+    """On their device, without waiting for it. Under `vmap` it covers the whole batch."""
+    torch._assert_async(~torch._is_any_true(flags), message)
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -124,6 +124,7 @@ BAD_CALLS = bad_calls(
         ({"max_length": None}, "max_length must be given with offsets, but is None"),
         (PADDED, "max_length must be 3, the length of q, but is 2"),
         ({"targets": TIMES}, "targets must have shape [2], but has [3]"),
+        ({"causal": None}, "causal must be a bool, but is NoneType"),
         ({"window": -1}, "window must not be negative, but is -1"),
         ({"context": -1}, "context must not be negative, but is -1"),
         ({"scale": X}, "scale must be a number, but is a tensor"),

@@ -30,8 +30,8 @@ class Attention(Operator):
     scale: float | None
     causal: bool
     targets: Tensor | None = tensor("b", IDS)
-    window: int
-    context: int
+    window: SymInt
+    context: SymInt
     mask: Tensor | None = tensor(dtype=one_of(torch.bool))
     bias: Tensor | None = tensor(dtype=beside("q"), grad=True)
     position_bias: Tensor | None = tensor(dtype=beside("q"), grad=True)
@@ -80,7 +80,7 @@ class Attention(Operator):
             raise check.error(f"max_length must be {length}, the length of q, but is {given}")
         check_max_length(check, "max_length", length)
         for name, count in (("window", self.window), ("context", self.context)):
-            if count < 0:
+            if is_known(count < 0):
                 raise check.error(f"{name} must not be negative, but is {count}")
         if self.mask is not None:
             check.broadcasts("mask", self.mask, [self.batch(), 1, length, length])
@@ -180,6 +180,8 @@ def hstu_attention(
     tensor([ 500.,  500., 1000.])
     """
     check = Attention.check
+    if not isinstance(causal, bool):
+        raise check.error(f"causal must be a bool, but is {type(causal).__name__}")
     check.number("alpha", alpha)
     check.number("scale", 1.0 if scale is None else scale)
     length = None if max_length is None else check.integer("max_length", max_length)

@@ -37,14 +37,14 @@ def time_edges(
         return found
 
     # Doubling finds the first bound for each edge, even if the function overflows further on.
-    probes = torch.tensor([0, *(2**power for power in range(63)), _NEVER], device=device)
+    probes = torch.tensor([0, *(2**power for power in range(63))], device=device)
     wanted, seen = torch.arange(1, count + 1, device=device), buckets(probes)
     too_low = (~(seen >= wanted[:, None])).cumprod(1).sum(1)
     used = seen[: int(too_low.max()) + 1 if count else 0].clamp(0, count)
     if (falls := (used[1:] < used[:-1]).nonzero()).numel():
         gaps = probes[int(falls[0]) :][:2].tolist()
         raise _check.error(f"bucket_of must never fall, but does between the gaps {gaps}")
-    bounds = torch.cat([probes[:1] - 1, probes, probes[-1:]])
+    bounds = torch.cat([probes[:1] - 1, probes, probes.new_full((1,), _NEVER)])
     low, high = bounds[too_low], bounds[too_low + 1]
     for _ in range(62):
         middle = high - (high - low) // 2

@@ -46,8 +46,8 @@ def attend(call: Any) -> Tensor:
     else:
         lengths = lengths_of(check, offsets, call.q.shape[0], size)
     if (targets := call.targets) is not None:
-        text = "targets must be in [0, {}], the length of its sequence, but holds {}"
-        check_values(check, (targets < 0) | (targets > lengths), text, lengths, targets)
+        text = "be in [0, {}], the length of its sequence, but holds {}"
+        check_values(check, "targets", (targets < 0) | (targets > lengths), text, lengths, targets)
     targets = 0 if targets is None else targets
     seen = seen_pairs(lengths, targets, size, call.causal, call.window, call.context)[:, None]
     q, k, v = [dense(widen(each)).transpose(1, 2) for each in (call.q, call.k, call.v)]
@@ -60,14 +60,17 @@ def attend(call: Any) -> Tensor:
         scores = scores + _looked_up(table, items - items[:, None] + table.shape[0] // 2)
     if call.time_bias is not None:
         edges = call.time_edges.contiguous()
-        text = "time_edges must not fall, but goes from {} to {}"
-        check_values(check, edges[1:] < edges[:-1], text, edges[:-1], edges[1:])
+        text = "not fall, but goes from {} to {}"
+        check_values(check, "time_edges", edges[1:] < edges[:-1], text, edges[:-1], edges[1:])
         times = dense(call.times)
         own_times = times if call.query_times is None else dense(call.query_times)
-        gaps = (own_times[:, :, None] - times[:, None]).abs().contiguous()
+        pair = own_times[:, :, None], times[:, None]
+        gaps = torch.maximum(*pair) - torch.minimum(*pair)
+        gaps = gaps.masked_fill(gaps < 0, 2**63 - 1).contiguous()  # It overflowed.
         scores = scores + _looked_up(call.time_bias, torch.searchsorted(edges, gaps, right=True))
     scores = torch.where(seen if call.mask is None else seen & call.mask, scores, 0)
     with in_own_dtype(q):
-        out = (scores * scores.sigmoid()) @ v
+        # The clamp changes no value, and keeps a huge score from making its gradient NaN.
+        out = (scores * scores.clamp(-1e4, 1e4).sigmoid()) @ v
     out = (out / greater(size, 1) if call.scale is None else out * call.scale).transpose(1, 2)
     return out if offsets is None else unpadded(out, offsets, call.q.shape[0])

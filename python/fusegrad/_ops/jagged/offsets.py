@@ -1,11 +1,13 @@
 """What the operators on jagged batches share: checking offsets, and padding in ATen calls."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from ..._core.checks import Check
 from ..._core.symbolic import is_certain, is_known
-from ..._core.torch_private import assert_on_device
+from ..._core.torch_private import assert_none
 from ..embedding.ids import is_concrete
 
 
@@ -19,24 +21,25 @@ def check_max_length(check: Check, name: str, length: int) -> None:
         raise check.error(f"{name} must be in [0, 2^30), but is {length}")
 
 
-def check_values(check: Check, are_bad: Tensor, message: str, *values: Tensor) -> None:
-    """`message` has a `{}` for each of `values`. A GPU asserts, so as not to be waited for."""
-    if not is_concrete(are_bad):
-        return
-    if are_bad.is_cuda:
-        assert_on_device(~are_bad.any(), f"{check.op}: {message.partition(', but')[0]}")
-    elif are_bad.is_cpu and are_bad.any():
-        raise check.error(message.format(*[int(each[are_bad][0]) for each in values]))
+def check_values(check: Check, name: str, are_bad: Tensor, message: str, *values: Any) -> None:
+    """`message` has a `{}` for each of `values`. A GPU or a traced graph asserts instead."""
+    if are_bad.is_cpu and is_concrete(are_bad):
+        if are_bad.any():
+            found = [int(t[are_bad][0]) if isinstance(t, Tensor) else t for t in values]
+            raise check.error(f"{name} must {message.format(*found)}")
+    elif are_bad.is_cpu or are_bad.is_cuda:
+        assert_none(are_bad, f"{check.op}: {name} holds a value that is not allowed")
 
 
 def lengths_of(check: Check, offsets: Tensor, rows: int, max_length: int) -> Tensor:
     offsets = offsets.long()
     lengths = offsets[1:] - offsets[:-1]
-    if is_concrete(offsets):
-        text = f"offsets must be in [0, {rows}], but holds {{}}"
-        check_values(check, (offsets < 0) | (offsets > rows), text, offsets)
-        text = f"offsets must give lengths in [0, {max_length}], but gives {{}}"
-        check_values(check, (lengths < 0) | (lengths > max_length), text, lengths)
+    text = "be in [0, {}], but holds {}"
+    check_values(check, "offsets", (offsets < 0) | (offsets > rows), text, rows, offsets)
+    text = "give lengths in [0, {}], but gives {}"
+    check_values(
+        check, "offsets", (lengths < 0) | (lengths > max_length), text, max_length, lengths
+    )
     return lengths
 
 

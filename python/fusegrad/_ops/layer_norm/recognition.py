@@ -51,9 +51,11 @@ class Norm:
     def arguments(self, builder: Builder, precision: Precision) -> dict[str, Any]:
         """Those that every operator around a norm takes."""
         rows, wide = precision.rows, accumulation_dtype(precision.rows)
-        given = {"weight": self.weight, "bias": self.bias}.items()
-        cast = {n: t and builder.cast(t, rows if dtype_of(t) == rows else wide) for n, t in given}
-        return {**cast, "eps": float(self.eps)}
+        weight, bias = (
+            None if each is None else builder.cast(each, rows if dtype_of(each) == rows else wide)
+            for each in (self.weight, self.bias)
+        )
+        return {"weight": weight, "bias": bias, "eps": float(self.eps)}
 
 
 def _native(node: Node) -> Norm | None:

@@ -17,7 +17,7 @@ from ..._core.symbolic import is_known, shapes_differ
 from ..._core.torch_private import any_autocast_enabled
 from .folding import folded_product, of_rank, summed_product
 from .mixed import MixedProduct
-from .product import Product, ProductGradients, check_operands, is_for_pytorch, link, shapes_error
+from .product import Product, ProductGradients, check_operands, lack_kernels, link, shapes_error
 
 _check = Check("matmul")
 _check_dot = Check("dot")
@@ -146,8 +146,11 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     if out is not None:
         _check.storages(a=a, b=b, out=out)
         return torch.matmul(a, b, out=out)
-    if is_for_pytorch(_check, a=a, b=b):
-        if not (overrides_pytorch(a, b) or a.is_nested or b.is_nested):
+    if overrides_pytorch(a, b):
+        return torch.matmul(a, b)
+    _check.tensors(a=a, b=b)
+    if lack_kernels(a, b):
+        if not (a.is_nested or b.is_nested):
             _product_shape(a, b)
         return torch.matmul(a, b)
     if not any_autocast_enabled():
@@ -173,10 +176,12 @@ def dot(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     if out is not None:
         _check_dot.storages(a=a, b=b, out=out)
         return torch.dot(a, b, out=out)
-    is_theirs = is_for_pytorch(_check_dot, a=a, b=b)
-    if not overrides_pytorch(a, b) and (a.dim() != 1 or shapes_differ(a.shape, b.shape)):
+    if overrides_pytorch(a, b):
+        return torch.dot(a, b)
+    _check_dot.tensors(a=a, b=b)
+    if a.dim() != 1 or shapes_differ(a.shape, b.shape):
         raise shapes_error(_check_dot, "a and b must be vectors of one length", a, b)
-    if is_theirs:
+    if lack_kernels(a, b):
         return torch.dot(a, b)
     if a.dtype != b.dtype or a.device != b.device:
         # Autocast never narrows a dot product. It widens operands that differ.

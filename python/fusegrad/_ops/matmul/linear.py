@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 from torch.nn import functional
 
 from ..._core.checks import Check
@@ -13,9 +14,11 @@ from ..._core.declare import declare
 from ..._core.dtypes import HALVES, autocasts, in_own_dtype, narrowed, widen
 from ..._core.fields import result, tensor
 from ..._core.operator import Shards
+from ..._core.routing import PLAIN_TYPES, overrides_pytorch
 from ..._core.symbolic import is_certain, is_known, shapes_differ
+from ..._core.torch_private import any_autocast_enabled
 from .mixed import MixedProduct
-from .product import Product, ProductGradients, check_operands, is_for_pytorch, link, shapes_error
+from .product import Product, ProductGradients, check_operands, lack_kernels, link, shapes_error
 
 _check = Check("linear")
 
@@ -159,6 +162,18 @@ def _autocast_parameter(parameter: Tensor) -> Tensor:
     return parameter if parameter.dtype == torch.float32 else narrowed(parameter)
 
 
+def _are_usual(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Spares the commonest eager call the questions that the others need."""
+    if is_compiling() or any_autocast_enabled():
+        return False
+    if not {type(input), type(weight), Tensor if bias is None else type(bias)} <= PLAIN_TYPES:
+        return False
+    if input.dtype != weight.dtype or lack_kernels(input, weight):
+        return False
+    is_fitting = bias is None or (bias.dtype == input.dtype and bias.shape == weight.shape[:1])
+    return is_fitting and weight.dim() == 2
+
+
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As `torch.nn.functional.linear`.
 
@@ -172,7 +187,12 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     >>> fusegrad.linear(torch.tensor([1.0, 2.0]), torch.tensor([[3.0, 4.0]]), torch.tensor([5.0]))
     tensor([16.])
     """
-    if is_for_pytorch(_check, input=input, weight=weight, bias=bias):
+    if _are_usual(input, weight, bias):
+        return Linear(input, weight, bias).run()
+    if overrides_pytorch(input, weight, bias):
+        return functional.linear(input, weight, bias)
+    _check.tensors(input=input, weight=weight, bias=weight if bias is None else bias)
+    if lack_kernels(input, weight):
         return functional.linear(input, weight, bias)
     if autocasts(input):
         _check.storages(input=input, weight=weight, bias=bias)

@@ -39,6 +39,8 @@ class MixedProduct(Operator):
 
     Plain: ClassVar[type[Product]]
     dtype: torch.dtype
+    # The operands as they were multiplied.
+    rounded: list[Any]
 
     @classmethod
     def multiply(cls, dtype: torch.dtype, *operands: Tensor | None) -> Tensor:
@@ -88,7 +90,8 @@ class MixedProduct(Operator):
             return self.evaluate()
         with torch.no_grad():
             self.rounded = _rounded(self._operands(), self.dtype)
-            y = self.Plain.compute(*self.rounded)
+            # The formula's result may be a view, which could then not be changed in place.
+            y = self.Plain.compute(*self.rounded).detach()
         return self.attach(y) if records_gradients(*self._operands()) else y
 
     def remember(self, ctx: Any, outputs: Any) -> None:

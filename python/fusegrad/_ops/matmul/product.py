@@ -20,7 +20,7 @@ from ..._core.dtypes import FLOATS, HALVES, dtype_name
 from ..._core.gradients import unwanted
 from ..._core.node import as_bits, only
 from ..._core.operator import Operator
-from ..._core.routing import PLAIN_TYPES, overrides_pytorch
+from ..._core.routing import PLAIN_TYPES
 from ..._core.symbolic import is_known
 from ..._core.torch_private import gradients_asked_for
 
@@ -29,14 +29,8 @@ _WORTH_ASKING = 2**16
 _DTYPES = frozenset((*FLOATS, torch.complex64, torch.complex128))
 
 
-def is_for_pytorch(check: Check, **operands: Any) -> bool:
-    """The first two are multiplied. Integer, sparse and nested products have no kernels here."""
-    a, b, *bias = operands.values()
-    if overrides_pytorch(a, b, *bias):
-        return True
-    for name, given in operands.items():
-        if given is not None or name != "bias":
-            check.tensor(name, given)
+def lack_kernels(a: Tensor, b: Tensor) -> bool:
+    """Integer, sparse and nested products are PyTorch's."""
     if a.layout != torch.strided or b.layout != torch.strided or a.is_nested or b.is_nested:
         return True
     return a.dtype not in _DTYPES and a.dtype == b.dtype
@@ -160,11 +154,8 @@ class ProductGradients(_Conjugating):
         return self.wide == 0
 
     def remember(self, ctx: Any, outputs: Any) -> None:
-        (of_grad, of_a, of_b, _), (a, b), wanted = (
-            ctx.needs_input_grad,
-            self.operands(),
-            self.wanted,
-        )
+        of_grad, of_a, of_b, _ = ctx.needs_input_grad
+        (a, b), wanted = self.operands(), self.wanted
         ctx.save_for_backward(
             self.grad if (of_a and wanted & 2) or (of_b and wanted & 1) else None,
             a if of_grad and wanted & 2 else None,
