@@ -20,17 +20,18 @@ void sum_outputs(const StridedSum& sum, int64_t begin, std::span<double> totals)
 
 }  // namespace
 
-void add_up(const Context& context, std::span<const StridedSum> sums) {
+void add_up(const Context& context, std::span<const StridedSum> sums, bool of_doubles) {
   if (sums.empty()) return;
+  of_doubles |= sums.front().dtype == DType::kFloat64;
   if constexpr (kCudaBuilt) {
-    if (context.device == Device::kCuda) return cuda::add_up(context, sums);
+    if (context.device == Device::kCuda) return cuda::add_up(context, sums, of_doubles);
   }
   constexpr int64_t kOutputsPerTask = 512;
   for (const StridedSum& sum : sums) {
     for_each_range(context, sum.outputs, kOutputsPerTask, [&](int64_t begin, int64_t end) {
       std::array<double, kOutputsPerTask> buffer{};
       const auto totals = std::span(buffer).first(end - begin);
-      if (sum.reads_doubles()) {
+      if (of_doubles) {
         sum_outputs<double>(sum, begin, totals);
       } else {
         sum_outputs<float>(sum, begin, totals);

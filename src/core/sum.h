@@ -10,7 +10,7 @@
 namespace fusegrad {
 
 // out[i] = the sum over j of in[i * output_stride + j * term_stride], in double and in a fixed
-// order. `in` has the accumulation type of `dtype`, unless `terms_are_doubles`.
+// order. `in` has the accumulation type of `dtype`.
 struct StridedSum {
   const void* in = nullptr;
   void* out = nullptr;
@@ -19,17 +19,14 @@ struct StridedSum {
   int64_t output_stride = 1;
   int64_t terms = 0;
   int64_t term_stride = 0;
-  bool terms_are_doubles = false;
-
-  [[nodiscard]] bool reads_doubles() const { return terms_are_doubles || dtype == DType::kFloat64; }
 };
 
-// On the context's device: one sum, or two of the same shape.
-void add_up(const Context& context, std::span<const StridedSum> sums);
+// On the context's device: one sum, or two of the same shape. With `of_doubles`, `in` has doubles.
+void add_up(const Context& context, std::span<const StridedSum> sums, bool of_doubles = false);
 
 namespace cuda {
 // In one launch.
-void add_up(const Context& context, std::span<const StridedSum> sums);
+void add_up(const Context& context, std::span<const StridedSum> sums, bool of_doubles);
 }  // namespace cuda
 
 }  // namespace fusegrad

@@ -44,7 +44,7 @@ sum_kernel(FUSEGRAD_CONSTANT SumPair pair) {
 
 }  // namespace
 
-void add_up(const Context& context, std::span<const StridedSum> sums) {
+void add_up(const Context& context, std::span<const StridedSum> sums, bool of_doubles) {
   const StridedSum& first = sums.front();
   // Eight floats are one sector of memory, so a narrower block would waste part of each read.
   const int64_t most = kThreads / std::bit_ceil<uint64_t>(std::min<int64_t>(first.outputs, 8));
@@ -52,7 +52,7 @@ void add_up(const Context& context, std::span<const StridedSum> sums) {
   const int outputs = kThreads / sharers;
   const auto blocks = ceil_div<int64_t>(first.outputs, outputs);
   const Kernel kernel =
-      first.reads_doubles() ? handle_of<&sum_kernel<double>>() : handle_of<&sum_kernel<float>>();
+      of_doubles ? handle_of<&sum_kernel<double>>() : handle_of<&sum_kernel<float>>();
   launch(context, kernel, {blocks * std::ssize(sums), outputs, sharers, kThreads * sizeof(double)},
          SumPair{{first, sums.back()}, static_cast<uint32_t>(blocks)});
 }

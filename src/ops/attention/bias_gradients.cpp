@@ -6,7 +6,7 @@
 #include "core/cuda/runtime.h"
 #include "core/layout.h"
 #include "core/sum.h"
-#include "ops/attention/cpu.h"
+#include "ops/attention/cpu/task.h"
 
 namespace fusegrad::attention {
 namespace {
@@ -68,9 +68,8 @@ void BiasGradients::add_up(const Copies& copies, const Division& division, const
                        .dtype = out.dtype,
                        .outputs = copies.size,
                        .terms = copies.count(division),
-                       .term_stride = copies.size,
-                       .terms_are_doubles = true};
-  fusegrad::add_up(context_, {&sum, 1});
+                       .term_stride = copies.size};
+  fusegrad::add_up(context_, {&sum, 1}, true);
 }
 
 void BiasGradients::of_tables(const OptionalOutput& d_position, const OptionalOutput& d_time) {

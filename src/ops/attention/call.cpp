@@ -6,7 +6,7 @@
 #include "core/layout.h"
 #include "fusegrad/norm.h"
 #include "ops/attention/bias_gradients.h"
-#include "ops/attention/cpu.h"
+#include "ops/attention/cpu/task.h"
 #include "ops/attention/plan.h"
 
 namespace fusegrad::attention {

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import re
 
 import inputs
@@ -59,14 +60,18 @@ def test_an_operand_that_is_no_tensor(sample, context):
 @pytest.mark.parametrize(
     "context", [contextlib.nullcontext, fusegrad.portable, lambda: torch.autocast("cpu")]
 )
-def test_a_first_argument_that_is_none(sample, context):
+def test_a_needed_tensor_that_is_none(sample, context):
     step = Step(sample, "cpu")
-    step.subject = lambda _, *rest, subject=step.subject, **more: subject(None, *rest, **more)
-    with (
-        context(),
-        pytest.raises(ValueError, match=r"^\w+: '\w+' must be a tensor, but is NoneType"),
-    ):
+    subject, handed = step.subject, []
+    step.subject = lambda *given, **more: handed.append((given, more))
+    with contextlib.suppress(TypeError):  # The sample may go on to use a result.
         step.ours(*step.tensors)
+    (given, more), parameters = handed[0], inspect.signature(subject).parameters.values()
+    for index, (value, parameter) in enumerate(zip(given, parameters, strict=False)):
+        if torch.is_tensor(value) and parameter.default is parameter.empty:
+            message = r"^\w+: '\w+' must be a tensor, but is NoneType"
+            with context(), pytest.raises(ValueError, match=message):
+                subject(*given[:index], None, *given[index + 1 :], **more)
 
 
 @each_of([sample for sample in FUNCTIONS if len(sample.operands) > 1])

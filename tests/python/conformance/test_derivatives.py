@@ -54,7 +54,8 @@ def test_four_orders_match_the_formula(device, sample, path):
     with on_path(path):
         actual = list(orders(step.ours, step.tensors, 4))
     expected = list(orders(step.formula, step.tensors, 4))
-    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
+    slack = 1e-12 if sample.home == "slices" else 1e-9
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=slack)
 
 
 @each_function

@@ -1,6 +1,4 @@
 // Spreads the CPU's tasks over threads.
-#include "ops/attention/cpu.h"
-
 #include <atomic>
 #include <cstring>
 #include <memory>
@@ -8,6 +6,7 @@
 
 #include "core/choices.h"
 #include "fusegrad/norm.h"
+#include "ops/attention/cpu/task.h"
 
 namespace fusegrad::attention::cpu {
 namespace {
