@@ -3,8 +3,7 @@
 
 #include "ops/attention/cpu/product.h"
 
-namespace fusegrad::attention::cpu {
-namespace FUSEGRAD_ISA_NAMESPACE {
+namespace fusegrad::attention::cpu::FUSEGRAD_ISA_NAMESPACE {
 
 template <class Visit>
 FUSEGRAD_INLINE void for_each_bit(uint32_t bits, Visit visit) {
@@ -96,5 +95,4 @@ class Pairs {
   int32_t buckets_[kWalkedRows][kOwnRows];
 };
 
-}  // namespace FUSEGRAD_ISA_NAMESPACE
-}  // namespace fusegrad::attention::cpu
+}  // namespace fusegrad::attention::cpu::FUSEGRAD_ISA_NAMESPACE

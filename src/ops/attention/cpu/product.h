@@ -5,8 +5,7 @@
 #include "core/simd.h"
 #include "ops/attention/cpu/task.h"
 
-namespace fusegrad::attention::cpu {
-namespace FUSEGRAD_ISA_NAMESPACE {
+namespace fusegrad::attention::cpu::FUSEGRAD_ISA_NAMESPACE {
 
 // A number for each own row.
 template <class Real>
@@ -74,5 +73,4 @@ struct Product {
   }
 };
 
-}  // namespace FUSEGRAD_ISA_NAMESPACE
-}  // namespace fusegrad::attention::cpu
+}  // namespace fusegrad::attention::cpu::FUSEGRAD_ISA_NAMESPACE

@@ -5,8 +5,7 @@
 
 #include "ops/attention/cpu/product.h"
 
-namespace fusegrad::attention::cpu {
-namespace FUSEGRAD_ISA_NAMESPACE {
+namespace fusegrad::attention::cpu::FUSEGRAD_ISA_NAMESPACE {
 
 template <class Real>
 struct Square {
@@ -96,5 +95,4 @@ struct Transfers {
   }
 };
 
-}  // namespace FUSEGRAD_ISA_NAMESPACE
-}  // namespace fusegrad::attention::cpu
+}  // namespace fusegrad::attention::cpu::FUSEGRAD_ISA_NAMESPACE
