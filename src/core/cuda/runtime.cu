@@ -205,21 +205,23 @@ TileMap map_tiles(const TiledTensor& tensor) {
   static const auto encode =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   constexpr int kRank = TiledTensor::kRank;
-  constexpr cuuint32_t kBox[kRank]{kTileSize, kTileSize, 1, 1, 1};
+  const bool is_tf32 = tensor.element_bytes == 4;
+  const cuuint32_t box[kRank]{is_tf32 ? kTileSize / 2U : kTileSize, kTileSize, 1, 1, 1};
   constexpr cuuint32_t kSteps[kRank]{1, 1, 1, 1, 1};
   cuuint64_t sizes[kRank];
   cuuint64_t stride_bytes[kRank];
   for (int i = 0; i < kRank; ++i) {
     sizes[i] = tensor.sizes[i];
-    stride_bytes[i] = 2 * tensor.strides[i];
+    stride_bytes[i] = tensor.element_bytes * tensor.strides[i];
   }
   // A driver call needs a current context, which a thread that has launched nothing may lack.
   // Setting the device would replace any other one, such as a green context, by the primary.
   if (current_context() == nullptr) check(cudaSetDevice(current_device()));
   CUtensorMap encoded;
-  if (encode(&encoded, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(tensor.data), sizes,
-             stride_bytes + 1, kBox, kSteps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+  if (encode(&encoded, is_tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
+             kRank, const_cast<void*>(tensor.data), sizes, stride_bytes + 1, box, kSteps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS) {
     check(cudaErrorInvalidValue);
   }

@@ -47,14 +47,16 @@ inline const GpuProfile* profile_for([[maybe_unused]] const Context& context) {
 
 inline constexpr int kTileSize = 64;
 
-// A tensor of 16-bit elements, innermost axis first, whose first two axes are cut into the tiles of
-// tiles.h. The first stride is 1; the address and the other strides are multiples of 16 bytes.
+// A tensor, innermost axis first, whose first two axes are cut into the tiles of tiles.h. The first
+// stride is 1; the address and the other strides are multiples of 16 bytes.
 struct TiledTensor {
   static constexpr int kRank = 5;
 
   const void* data = nullptr;
   int64_t sizes[kRank]{1, 1, 1, 1, 1};
   int64_t strides[kRank]{1, 8, 8, 8, 8};
+  // 2, or 4 for floats, which a load rounds to TF32.
+  int element_bytes = 2;
 };
 
 // What TMA reads to find its tiles. It must be part of a FUSEGRAD_CONSTANT parameter.

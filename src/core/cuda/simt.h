@@ -85,10 +85,14 @@ FUSEGRAD_DEVICE T shuffle_from(T value, int lane) {
 
 // Bit i is lane i's vote. All lanes of the warp take part.
 FUSEGRAD_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(0xFFFFFFFFU, vote); }
+FUSEGRAD_DEVICE int least_in_warp(int value) { return __reduce_min_sync(0xFFFFFFFFU, value); }
 FUSEGRAD_DEVICE int count_bits(uint32_t word) { return __popc(word); }
 
 // Atomic. Integer sums are the same in any order.
-FUSEGRAD_DEVICE void increment(uint32_t* counter) { atomicAdd(counter, 1U); }
+FUSEGRAD_DEVICE uint32_t increment(uint32_t* counter) { return atomicAdd(counter, 1U); }
+FUSEGRAD_DEVICE void add_atomically(int64_t* sum, int64_t term) {
+  asm volatile("red.global.add.u64 [%0], %1;" ::"l"(sum), "l"(term));
+}
 
 // A device assert, which NDEBUG does not remove.
 FUSEGRAD_DEVICE void fail_assertion([[maybe_unused]] const char* message) {

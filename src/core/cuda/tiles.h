@@ -1,4 +1,4 @@
-// Hopper's TMA and wgmma, on tiles of 64 x 64 16-bit floats in shared memory.
+// Hopper's TMA and wgmma, on tiles in shared memory: 64 x 64 16-bit floats, or 64 x 32 in TF32.
 // The tests supply the same names on the host. Files that include this are built for sm_90a alone.
 #pragma once
 
@@ -11,15 +11,17 @@ namespace fusegrad::cuda {
 // The threads that multiply together: four warps.
 inline constexpr int kWarpgroupThreads = 128;
 
-// A line is 64 elements along the tensor's contiguous axis. Its 16-byte pieces are permuted by the
+// A line is 128 bytes along the tensor's contiguous axis. Its 16-byte pieces are permuted by the
 // line's number, so that reading across lines meets no bank twice. Aligned to 1,024 bytes.
 struct Tile {
   uint32_t words[kTileSize * kTileSize / 2];
 
-  // The word that holds this element and, if `column` is even, the next.
-  static FUSEGRAD_INLINE int word_of(int line, int column) {
-    return line * (kTileSize / 2) + ((column / 2) ^ (line % 8 * 4));
+  static FUSEGRAD_INLINE int place_of(int line, int word) {
+    return line * (kTileSize / 2) + (word ^ (line % 8 * 4));
   }
+
+  // The word that holds this 16-bit element and, if `column` is even, the next.
+  static FUSEGRAD_INLINE int word_of(int line, int column) { return place_of(line, column / 2); }
 };
 
 // Eight lines of ones. Aligned as a tile.
@@ -65,6 +67,14 @@ FUSEGRAD_DEVICE void publish_barriers() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
+// True in one lane. ptxas knows that, and gives the lane's TMA instructions no loop over lanes.
+FUSEGRAD_DEVICE bool elect_one() {
+  uint32_t is_elected = 0;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.b32 %0, 1, 0, p; }"
+               : "=r"(is_elected));
+  return is_elected != 0;
+}
+
 // A round ends when all its members have arrived, and all the bytes that they expect.
 class MBarrier {
  public:
@@ -76,6 +86,14 @@ class MBarrier {
 
   FUSEGRAD_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // A whole warp, as one member. With a branch, ptxas would take the loop around it to diverge.
+  FUSEGRAD_DEVICE void arrive_as_warp() {
+    sync_warp();
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF;"
+                 " @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(this))
+                 : "memory");
   }
 
   FUSEGRAD_DEVICE void arrive_expecting(int tiles) {
@@ -96,6 +114,21 @@ class MBarrier {
  private:
   uint64_t state_;
 };
+
+// A warpgroup gives registers up, so that others in its block can claim them.
+template <int kLeft>
+FUSEGRAD_DEVICE void yield_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kLeft));
+}
+
+template <int kTotal>
+FUSEGRAD_DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kTotal));
+}
+
+FUSEGRAD_DEVICE void prefetch_map(const TileMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 // Elements outside the tensor load as zeros.
 FUSEGRAD_DEVICE void tma_load(Tile* tile, const TileMap& map, const TileOrigin& at,
@@ -157,8 +190,10 @@ FUSEGRAD_DEVICE void pin(Fragment (&fragments)[kCount]) {
 // 64 rows or columns are a tile away, and lines are permuted as 128-byte ones are.
 template <bool kLinesAreTerms>
 FUSEGRAD_DEVICE uint64_t describe_tiles(const void* tiles, int part) {
-  constexpr uint64_t kLayout = 1ULL << 62 | 64ULL << 32 | (kLinesAreTerms ? 512ULL : 1ULL) << 16;
-  return (kLayout | (shared_address(tiles) & 0x3FFFFU) >> 4) + part * (kLinesAreTerms ? 128 : 2);
+  // It counts in units of 16 bytes. Along a line, the fifth part is in the next tile.
+  const uint32_t further = kLinesAreTerms ? part * 128 : part / 4 * 512 + part % 4 * 2;
+  const uint32_t first = (shared_address(tiles) & 0x3FFFFU) >> 4;
+  return 1ULL << 62 | 64ULL << 32 | (first + (((kLinesAreTerms ? 512U : 1U) << 16) + further));
 }
 
 // clang-format off
@@ -183,6 +218,7 @@ FUSEGRAD_DEVICE uint64_t describe_tiles(const void* tiles, int part) {
                : __VA_ARGS__ : FUSEGRAD_##inputs)
 #define FUSEGRAD_TILES "l"(a), "l"(b), "n"(int{kAcrossA}), "n"(int{kAcrossB})
 #define FUSEGRAD_FRAGMENT "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "l"(b)
+#define FUSEGRAD_LINES "l"(a), "l"(b)
 #define FUSEGRAD_WGMMA(...) \
   if constexpr (std::is_same_v<T, BFloat16>) FUSEGRAD_WGMMA_AS("bf16", __VA_ARGS__); \
   else FUSEGRAD_WGMMA_AS("f16", __VA_ARGS__)
@@ -204,11 +240,22 @@ FUSEGRAD_DEVICE void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
   }
 }
 
-// As the first, but it replaces the sums.
-template <class T, bool kAcrossA, bool kAcrossB>
-FUSEGRAD_DEVICE void wgmma_anew(float (&sums)[32], uint64_t a, uint64_t b) {
-  FUSEGRAD_WGMMA(TILES, "64", "{" FUSEGRAD_NAMES_0 "}, %32, %33, 0, 1, 1, %34, %35;",
-                 FUSEGRAD_16("=f", 0), FUSEGRAD_16("=f", 16));
+// 32 bytes of the terms of `dot_lines`. The first such part replaces the sums.
+#define FUSEGRAD_DOT(as, adds) \
+  if constexpr (std::is_same_v<Factor, Fragment>) { \
+    FUSEGRAD_WGMMA(FRAGMENT, "64", "{" FUSEGRAD_NAMES_0 "}, {%32, %33, %34, %35}, %36, " adds ", 1, 1, 0;", \
+                   FUSEGRAD_16(as, 0), FUSEGRAD_16(as, 16)); \
+  } else if constexpr (sizeof(T) == 2) { \
+    FUSEGRAD_WGMMA(LINES, "64", "{" FUSEGRAD_NAMES_0 "}, %32, %33, " adds ", 1, 1, 0, 0;", \
+                   FUSEGRAD_16(as, 0), FUSEGRAD_16(as, 16)); \
+  } else { \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n64k8.f32.tf32.tf32 {" FUSEGRAD_NAMES_0 "}, %32, %33, " \
+                 adds ", 1, 1;" : FUSEGRAD_16(as, 0), FUSEGRAD_16(as, 16) : FUSEGRAD_LINES); \
+  }
+
+template <class T, class Factor>
+FUSEGRAD_DEVICE void dot_part(float (&sums)[32], const Factor& a, uint64_t b, bool is_first) {
+  if (is_first) { FUSEGRAD_DOT("=f", "0") } else { FUSEGRAD_DOT("+f", "1") }
 }
 
 template <class T, int kCount>
@@ -247,17 +294,21 @@ FUSEGRAD_DEVICE void multiply_tiles(float (&sums)[kCount], const Fragment (&a)[4
   for (int part = 0; part < 4; ++part) wgmma<T>(sums, a[part], describe_tiles<true>(b, part));
 }
 
-// dots = each line of `a` times each line of `b`. A line runs on through `kTiles` tiles.
+// dots = each line of `a` times each line of `b`, over `kTiles` tiles. A float is TF32.
 template <class T, int kTiles>
 FUSEGRAD_DEVICE void dot_lines(float (&dots)[32], const Tile* a, const Tile* b) {
-  const uint64_t first_a = describe_tiles<false>(a, 0);
-  const uint64_t first_b = describe_tiles<false>(b, 0);
-  wgmma_anew<T, false, false>(dots, first_a, first_b);
   FUSEGRAD_UNROLL
-  for (int part = 1; part < 4 * kTiles; ++part) {
-    // A description counts in units of 16 bytes.
-    const int further = part / 4 * int{sizeof(Tile) / 16} + part % 4 * 2;
-    wgmma<T, false, false>(dots, first_a + further, first_b + further);
+  for (int part = 0; part < 4 * kTiles; ++part) {
+    dot_part<T>(dots, describe_tiles<false>(a, part), describe_tiles<false>(b, part), part == 0);
+  }
+}
+
+// The same with `a` in registers, which halves the reads of shared memory.
+template <class T, int kTiles>
+FUSEGRAD_DEVICE void dot_lines(float (&dots)[32], const Fragment (&a)[4 * kTiles], const Tile* b) {
+  FUSEGRAD_UNROLL
+  for (int part = 0; part < 4 * kTiles; ++part) {
+    dot_part<T>(dots, a[part], describe_tiles<false>(b, part), part == 0);
   }
 }
 

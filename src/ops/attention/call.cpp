@@ -5,8 +5,7 @@
 #include "core/cuda/runtime.h"
 #include "core/layout.h"
 #include "fusegrad/norm.h"
-#include "ops/attention/bias_gradients.h"
-#include "ops/attention/cpu/task.h"
+#include "ops/attention/passes.h"
 #include "ops/attention/plan.h"
 
 namespace fusegrad::attention {
@@ -83,10 +82,7 @@ void AttentionCall::read_mask() {
     problem_.mask_strides = PairStrides::of(op_.mask->sizes, op_.mask->strides);
   }
   if (op_.targets) problem_.targets = Integers::read(staging_, "targets", *op_.targets);
-  if (context_.device != Device::kCpu) {
-    if constexpr (kCudaBuilt) gpu::assert_lengths(context_, problem_);
-    return;
-  }
+  if (context_.device != Device::kCpu) return;
   for (int64_t i = 0; op_.targets && i < problem_.sequences.count; ++i) {
     const int items = problem_.sequences.at(i).length;
     kCheck(0 <= problem_.targets[i] && problem_.targets[i] <= items, "targets must be in [0, ",
@@ -150,41 +146,16 @@ void AttentionCall::read_bias() {
   }
 }
 
-void AttentionCall::run(const Sweep& sweep) {
-  if (!sweep.sums_scoring() && !sweep.sums_values()) return;
-  const auto report = [&](const std::string& plan) {
-    staging_.report(text(sweep.owns_keys ? "keys " : "queries ", problem_.dtype, ' ', op_.q.sizes),
-                    plan);
-  };
-  if (context_.device == Device::kCpu) {
-    if (debugging_plans()) report(name_of(chosen_isa()));
-    return cpu::run(context_, problem_, sweep);
-  }
-  if constexpr (kCudaBuilt) {
-    const GpuProfile& profile = cuda::profile(context_);
-    const Choices chosen = choices();
-    if (sweep.sums_scoring() && sweep.sums_values() &&
-        !gpu::takes_both_sums(problem_, sweep, profile, chosen)) {
-      run({sweep.owns_keys, sweep.own, sweep.walked, {.scoring = sweep.sums.scoring}});
-      return run({sweep.owns_keys, sweep.own, sweep.walked, {.values = sweep.sums.values}});
-    }
-    const gpu::Plan plan = gpu::plan_sweep(problem_, sweep, profile, chosen);
-    if (debugging_plans()) report(describe(plan));
-    const bool is_wgmma = plan.arithmetic == gpu::Arithmetic::kWgmma;
-    is_wgmma ? gpu::run_wgmma(context_, problem_, sweep, plan)
-             : gpu::run(context_, problem_, sweep, plan);
-  }
-}
-
 void AttentionCall::forward(const OutputView& out) {
   const OptionalOutput held = out;
-  run({false, {.scoring = q_}, keys_, {.values = write("out", held)}});
+  Passes passes(context_, problem_, staging_, op_.q);
+  passes.forward({false, {.scoring = q_}, keys_, {.values = write("out", held)}});
   staging_.deliver();
 }
 
 void AttentionCall::backward(const TensorView& d_out, const HstuAttention::Gradients& gradients) {
   const Side queries{q_, read("d_out", d_out)};
-  Sweep of_queries{false, queries, keys_, {.scoring = write("d_q", gradients.d_q)}};
+  const Sweep of_queries{false, queries, keys_, {.scoring = write("d_q", gradients.d_q)}};
   const Sweep of_keys{
       true, keys_, queries, {write("d_k", gradients.d_k), write("d_v", gradients.d_v)}};
   const auto destination = [&](const char* name, const OptionalOutput& view) {
@@ -192,13 +163,10 @@ void AttentionCall::backward(const TensorView& d_out, const HstuAttention::Gradi
     return OptionalOutput({staging_.write_contiguous(name, *view), *view});
   };
   const auto d_bias = destination("d_bias", gradients.d_bias);
-  const auto d_position = destination("d_position_bias", gradients.d_position_bias);
-  const auto d_time = destination("d_time_bias", gradients.d_time_bias);
-  BiasGradients biases(context_, problem_, of_queries);
-  if (d_position || d_time) biases.of_tables(d_position, d_time);
-  if (d_bias) biases.of_dense(*d_bias);
-  run(of_queries);
-  run(of_keys);
+  const TableGradients tables{destination("d_position_bias", gradients.d_position_bias),
+                              destination("d_time_bias", gradients.d_time_bias)};
+  Passes passes(context_, problem_, staging_, op_.q);
+  passes.backward(of_queries, of_keys, d_bias, tables);
   staging_.deliver();
 }
 

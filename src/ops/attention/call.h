@@ -1,4 +1,4 @@
-// One call: stages its arguments, and runs its passes on the context's device.
+// One call: stages its arguments, and hands them to its passes.
 #pragma once
 
 #include "core/staging.h"
@@ -29,8 +29,6 @@ class AttentionCall {
   void read_bias();
   TablePreparation::Copy read_table(const char* name, const TensorView& view, int64_t first,
                                     int64_t entries, Table& table);
-
-  void run(const Sweep& sweep);
 
   const Context& context_;
   const HstuAttention& op_;

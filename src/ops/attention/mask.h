@@ -14,6 +14,11 @@ struct Reach {
   struct Run {
     int begin;
     int end;
+
+    // Bit n is for item `first + n`.
+    [[nodiscard]] FUSEGRAD_INLINE uint64_t bits_from(int first) const {
+      return all_from(begin - first) & ~all_from(end - first);
+    }
   };
 
   Run runs[4];
@@ -28,22 +33,44 @@ struct Reach {
     return found;
   }
 
-  [[nodiscard]] FUSEGRAD_INLINE bool has_run_over(int first, int count) const {
+  [[nodiscard]] FUSEGRAD_INLINE bool touches(int first, int count) const {
     bool found = false;
-    for (const Run& run : runs) found |= run.begin <= first && first + count <= run.end;
+    for (const Run& run : runs) found |= greater(run.begin, first) < lesser(run.end, first + count);
     return found;
   }
 
-  // Bit n is for item `first + n`.
+  [[nodiscard]] FUSEGRAD_INLINE bool has_run_over(int first, int count) const {
+    bool found = false;
+    for (const Run& run : runs) found |= greater(run.begin - first, first + count - run.end) <= 0;
+    return found;
+  }
+
   [[nodiscard]] FUSEGRAD_INLINE uint64_t bits_from(int first) const {
     uint64_t bits = 0;
-    for (const Run& run : runs) bits |= lowest(run.end - first) & ~lowest(run.begin - first);
+    for (const Run& run : runs) bits |= run.bits_from(first);
     return bits;
   }
 
+  // The shortest run that holds them all.
+  [[nodiscard]] FUSEGRAD_INLINE Run hull() const {
+    Run hull{kNoTile, 0};
+    for (const Run& run : runs) {
+      hull.begin = lesser(hull.begin, run.begin < run.end ? run.begin : kNoTile);
+      hull.end = greater(hull.end, run.begin < run.end ? run.end : 0);
+    }
+    return hull;
+  }
+
  private:
-  static FUSEGRAD_INLINE uint64_t lowest(int count) {
-    return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << greater(count, 0)) - 1;
+  static FUSEGRAD_INLINE uint64_t all_from(int bit) {
+#ifdef __CUDA_ARCH__
+    // This shift is defined for any count.
+    uint64_t bits = 0;
+    asm("shl.b64 %0, 0xFFFFFFFFFFFFFFFF, %1;" : "=l"(bits) : "r"(greater(bit, 0)));
+    return bits;
+#else
+    return bit >= 64 ? 0 : ~uint64_t{0} << greater(bit, 0);
+#endif
   }
 };
 
@@ -59,19 +86,32 @@ struct MaskRule {
 class Mask {
  public:
   FUSEGRAD_INLINE Mask(const MaskRule& rule, int length, int targets)
-      : rule_(rule),
+      : window_(rule.window),
+        ahead_(rule.causal ? 0 : rule.window),
+        context_(rule.context),
         length_(length),
         shift_(greater(rule.context - 1, 0)),
         last_(greater(length - shift_ - targets, 0)) {}
 
   // The keys that any of these queries see, or the queries that see any of these keys.
   [[nodiscard]] FUSEGRAD_INLINE Reach of_any(bool are_keys, int first, int count) const {
-    return first < length_ ? reach(are_keys, first, last_of(first, count)) : Reach{};
+    return reach(are_keys, first, last_of(first, count), first < length_);
   }
 
   // Likewise, some of those that all of them have in common.
   [[nodiscard]] FUSEGRAD_INLINE Reach of_all(bool are_keys, int first, int count) const {
-    return first < length_ ? reach(are_keys, last_of(first, count), first) : Reach{};
+    return reach(are_keys, last_of(first, count), first, first < length_);
+  }
+
+  // Whether none of these items is context or a target. Among such items, the mask is a band.
+  [[nodiscard]] FUSEGRAD_INLINE bool are_ordinary(int first, int count) const {
+    return greater(context_ - first, lesser(first + count, length_) - last_ - shift_) <= 0;
+  }
+
+  // What an ordinary item has among the ordinary ones of the other side.
+  [[nodiscard]] FUSEGRAD_INLINE Reach::Run band_of(bool is_key, int item) const {
+    const int end = lesser(item + after(is_key) + 1, length_);
+    return {item - before(is_key), item < length_ ? end : 0};
   }
 
  private:
@@ -83,25 +123,37 @@ class Mask {
     return lesser(greater(item - shift_, 0), last_);
   }
 
+  // How many positions an item reaches either way.
+  [[nodiscard]] FUSEGRAD_INLINE int before(bool is_key) const { return is_key ? ahead_ : window_; }
+  [[nodiscard]] FUSEGRAD_INLINE int after(bool is_key) const { return is_key ? window_ : ahead_; }
+
   // The first item at that position or a later one.
   [[nodiscard]] FUSEGRAD_INLINE int first_at(int position) const {
-    return position <= 0 ? 0 : position > last_ ? length_ : position + shift_;
+    const int item = position > last_ ? length_ : position + shift_;
+    return position > 0 ? item : 0;
   }
 
   // Both ends of each run rise with the item. These begin as `from`'s do, and end as `to`'s.
-  [[nodiscard]] FUSEGRAD_INLINE Reach reach(bool are_keys, int from, int to) const {
+  // It is all selects: a branch would take a lone GPU warp longer than the work that it saves.
+  [[nodiscard]] FUSEGRAD_INLINE Reach reach(bool are_keys, int from, int to, bool exists) const {
     const int low = position_of(from);
     const int high = position_of(to);
-    const bool has_earlier = !are_keys || !rule_.causal;
-    const bool has_later = are_keys || !rule_.causal;
-    const bool meets_context = rule_.context > 0 && (are_keys ? low < last_ : low == 0);
-    return {{{first_at(low - rule_.window), has_earlier ? first_at(high) : 0},
-             {from, to + 1},
-             {first_at(low + 1), has_later ? first_at(high + rule_.window + 1) : 0},
-             {0, meets_context ? first_at(are_keys ? 1 : last_) : 0}}};
+    const int context_end = first_at(are_keys ? 1 : last_);
+    const int meets_context_below = context_ > 0 ? (are_keys ? last_ : 1) : 0;
+    Reach found{{{first_at(low - before(are_keys)), first_at(high)},
+                 {from, to + 1},
+                 {first_at(low + 1), first_at(high + after(are_keys) + 1)},
+                 {0, low < meets_context_below ? context_end : 0}}};
+    if (before(are_keys) == 0) found.runs[0].end = 0;
+    if (after(are_keys) == 0) found.runs[2].end = 0;
+    for (Reach::Run& run : found.runs) run.end = exists ? run.end : 0;
+    return found;
   }
 
-  MaskRule rule_;
+  int window_;
+  // The window, or 0 if causal.
+  int ahead_;
+  int context_;
   int length_;
   int shift_;
   int last_;

@@ -1,4 +1,4 @@
-// How a GPU runs a sweep.
+// How any GPU runs a sweep, and the pass for a bias's gradient.
 #pragma once
 
 #include <cstdint>
@@ -11,33 +11,24 @@
 namespace fusegrad::attention::gpu {
 
 enum class Arithmetic : uint8_t {
-  // Hopper's tensor cores, fed by TMA: 16-bit vectors that are aligned to 16 bytes.
-  kWgmma,
-  // Any tensor cores, in 16 bits or TF32.
+  // Tensor cores, in 16 bits or TF32.
   kMma,
   // Plain multiply-adds, in float32 or float64.
   kFma,
 };
 
-// The widths of sums that there are kernels for. wgmma has one for twice the wider too.
+// The widths of sums that there are kernels for.
 inline constexpr int kNarrow = 64;
 inline constexpr int kWide = 128;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kMostWarps = 4;
-inline constexpr int kMostWarpgroups = 2;
-inline constexpr int kMostStages = 4;
-// For wgmma: the tiles' alignment, and the pipeline's state.
-inline constexpr int kSpareBytes = 1024 + 256;
-
-// In elements. 2^30 such strides come back to the same address, and a row's must be shorter.
-inline constexpr int64_t kWrappingStride = int64_t{1} << 34;
 
 // The walked rows of a step. Wider types take fewer, so that any GPU holds the widest heads.
 FUSEGRAD_INLINE constexpr int step_of(Arithmetic arithmetic, int element_bytes) {
   return (arithmetic == Arithmetic::kFma ? 64 : 128) / element_bytes;
 }
 
-// From one row of a tile to the next, without TMA. An odd multiple of 16 meets no bank twice.
+// From one row of a tile to the next. An odd multiple of 16 meets no bank twice.
 FUSEGRAD_INLINE constexpr int pitch_of(int row_bytes) { return round_up(row_bytes, 32) + 16; }
 
 struct Plan {
@@ -51,9 +42,11 @@ struct Plan {
   int shared_bytes;
 };
 
+// Whether the choices leave a sweep to Hopper's own kernel.
+bool allows_wgmma(const Choices& chosen);
+
 // Whether one kernel has the registers for both of the sweep's sums.
-bool takes_both_sums(const Problem& problem, const Sweep& sweep, const GpuProfile& gpu,
-                     const Choices& chosen);
+bool takes_both_sums(const Plan& plan, const Sweep& sweep);
 
 Plan plan_sweep(const Problem& problem, const Sweep& sweep, const GpuProfile& gpu,
                 const Choices& chosen);
@@ -62,10 +55,9 @@ Plan plan_bias_pass(const Problem& problem, const Sweep& sweep, const GpuProfile
 std::string describe(const Plan& plan);
 
 void prepare(const Context& context, DType dtype, const TablePreparation& preparation);
-void assert_lengths(const Context& context, const Problem& problem);
+// With `overlaps` it runs beside the launch before it, which must be one of this call's own.
+void assert_lengths(const Context& context, const Problem& problem, bool overlaps);
 void run(const Context& context, const Problem& problem, const Sweep& sweep, const Plan& plan);
-void run_wgmma(const Context& context, const Problem& problem, const Sweep& sweep,
-               const Plan& plan);
 void run(const Context& context, const Problem& problem, const Sweep& sweep, const BiasPass& pass,
          const Plan& plan);
 

@@ -94,4 +94,12 @@ struct Sweep {
   }
 };
 
+// Contiguous, and not empty.
+struct TableGradients {
+  OptionalOutput position;
+  OptionalOutput time;
+
+  [[nodiscard]] bool is_wanted() const { return position || time; }
+};
+
 }  // namespace fusegrad::attention

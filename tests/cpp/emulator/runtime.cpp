@@ -314,7 +314,7 @@ std::string obstacle() { return ""; }
 
 TileMap map_tiles(const TiledTensor& tensor) {
   auto bytes = reinterpret_cast<int64_t>(tensor.data);
-  for (int i = 1; i < TiledTensor::kRank; ++i) bytes |= 2 * tensor.strides[i];
+  for (int i = 1; i < TiledTensor::kRank; ++i) bytes |= tensor.element_bytes * tensor.strides[i];
   if (bytes % 16 != 0 || bytes < 0 || tensor.strides[0] != 1) {
     throw std::runtime_error("emulator: invalid tile map");
   }

@@ -4,6 +4,7 @@
 // missing barrier changes the result. Shared memory starts as NaN and has its exact size.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -127,7 +128,9 @@ inline uint32_t ballot(bool vote) {
 }
 
 inline int count_bits(uint32_t word) { return std::popcount(word); }
-inline void increment(uint32_t* counter) { ++*counter; }
+inline int least_in_warp(int value) { return std::ranges::min(emulator::exchange(value)); }
+inline uint32_t increment(uint32_t* counter) { return (*counter)++; }
+inline void add_atomically(int64_t* sum, int64_t term) { *sum += term; }
 // The thread goes on, as others would on a GPU, and the launch throws when it has ended.
 void fail_assertion(const char* message);
 

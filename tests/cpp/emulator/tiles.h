@@ -13,6 +13,11 @@ inline unsigned char* aligned_shared_memory() { return shared_memory(); }
 inline void fence_async_proxy() {}
 inline void publish_barriers() {}
 
+inline bool elect_one() {
+  sync_warp();
+  return emulator::lane() == 0;
+}
+
 class MBarrier {
  public:
   void open(int members) {
@@ -21,6 +26,10 @@ class MBarrier {
   }
 
   void arrive() { arrive_expecting(0); }
+
+  void arrive_as_warp() {
+    if (elect_one()) arrive();
+  }
 
   void arrive_expecting(int tiles) {
     --missing_;
@@ -55,13 +64,22 @@ inline uint16_t& element_of(const void* tiles, int line, int column) {
       const_cast<void*>(tiles))[2 * Tile::word_of(line, column) + column % 2];
 }
 
-// Calls `visit(element in the tile, element in the tensor or null)`.
-template <class Visit>
-void for_each_element(const Tile* tile, const TileMap& map, const TileOrigin& at, Visit visit) {
+inline TiledTensor tensor_of(const TileMap& map) {
   TiledTensor tensor;
   std::memcpy(&tensor, map.bytes, sizeof(tensor));
-  for (int i = 0; i < kTileSize * kTileSize; ++i) {
-    const int within[TiledTensor::kRank]{i % kTileSize, i / kTileSize};
+  return tensor;
+}
+
+// Calls `visit(element in the tile, element in the tensor or null)`.
+template <class Element, class Visit>
+void for_each_element(const Tile* tile, const TileMap& map, const TileOrigin& at, Visit visit) {
+  constexpr int kPerWord = 4 / sizeof(Element);
+  constexpr int kColumns = kTileSize / 2 * kPerWord;
+  const TiledTensor tensor = tensor_of(map);
+  auto* elements = reinterpret_cast<Element*>(const_cast<Tile*>(tile));
+  auto* data = static_cast<Element*>(const_cast<void*>(tensor.data));
+  for (int i = 0; i < kTileSize * kColumns; ++i) {
+    const int within[TiledTensor::kRank]{i % kColumns, i / kColumns};
     // Addresses wrap round.
     uint64_t offset = 0;
     bool inside = true;
@@ -69,24 +87,35 @@ void for_each_element(const Tile* tile, const TileMap& map, const TileOrigin& at
       offset += static_cast<uint64_t>(at.along[axis] + within[axis]) * tensor.strides[axis];
       inside &= at.along[axis] + within[axis] < tensor.sizes[axis];
     }
-    auto* data = static_cast<uint16_t*>(const_cast<void*>(tensor.data));
-    visit(element_of(tile, within[1], within[0]),
+    visit(elements[kPerWord * Tile::place_of(within[1], within[0] / kPerWord) + i % kPerWord],
           inside ? data + static_cast<int64_t>(offset) : nullptr);
   }
 }
 
+template <int kLeft>
+void yield_registers() {}
+template <int kTotal>
+void claim_registers() {}
+inline void prefetch_map(const TileMap& /*map*/) {}
+
 inline void tma_load(Tile* tile, const TileMap& map, const TileOrigin& at, MBarrier& barrier) {
   std::memset(tile, 0xFF, sizeof(Tile));
   emulator::loads_for(&barrier).emplace_back([tile, &map, at, &barrier] {
-    for_each_element(tile, map, at,
-                     [](uint16_t& to, const uint16_t* from) { to = from ? *from : 0; });
+    if (tensor_of(map).element_bytes == 2) {
+      for_each_element<uint16_t>(tile, map, at,
+                                 [](uint16_t& to, const uint16_t* from) { to = from ? *from : 0; });
+    } else {
+      for_each_element<float>(tile, map, at, [](float& to, const float* from) {
+        to = from ? bit_cast<float>(to_tf32(*from)) : 0;
+      });
+    }
     barrier.receive(1);
   });
 }
 
 inline void tma_store(const TileMap& map, const TileOrigin& at, const Tile* tile) {
   emulator::pending().stores.emplace_back([=] {
-    for_each_element(tile, map, at, [](uint16_t from, uint16_t* to) {
+    for_each_element<uint16_t>(tile, map, at, [](uint16_t from, uint16_t* to) {
       if (to != nullptr) *to = from;
     });
   });
@@ -117,9 +146,13 @@ template <class T>
 Terms terms_of(const void* tiles, bool across, int index) {
   const auto* tile = static_cast<const Tile*>(tiles) + index / kTileSize;
   Terms terms{};
-  for (int k = 0; k < kTileSize; ++k) {
-    terms[k] = widen(T{across ? element_of(tile, k, index % kTileSize)
-                              : element_of(tile, index % kTileSize, k)});
+  const int own = index % kTileSize;
+  for (int k = 0; k < 2 * kTileSize / int{sizeof(T)}; ++k) {
+    if constexpr (sizeof(T) == 2) {
+      terms[k] = widen(T{across ? element_of(tile, k, own) : element_of(tile, own, k)});
+    } else {
+      terms[k] = bit_cast<float>(tile->words[Tile::place_of(own, k)] & ~0x1FFFU);
+    }
   }
   return terms;
 }
@@ -146,19 +179,24 @@ void multiply_tiles(float (&sums)[kCount], const Tile* a, const void* b) {
   });
 }
 
+// The thread's two rows of four fragments.
+template <class T>
+std::array<Terms, 2> rows_of(const Fragment* a) {
+  const auto& lanes = emulator::exchange(std::array{a[0], a[1], a[2], a[3]});
+  std::array<Terms, 2> rows{};
+  for (int k = 0; k < kTileSize; ++k) {
+    const Fragment& fragment = lanes[emulator::lane() / 4 * 4 + k % 8 / 2][k / 16];
+    for (int half = 0; half < 2; ++half) {
+      rows[half][k] = unpack_half<T>(fragment.words[k % 16 / 8 * 2 + half], k % 2);
+    }
+  }
+  return rows;
+}
+
 template <class T, int kCount>
 void multiply_tiles(float (&sums)[kCount], const Fragment (&a)[4], const Tile* b) {
-  emulator::pending().uncommitted_products.emplace_back([&sums, &a, b] {
-    const auto& lanes = emulator::exchange(std::array{a[0], a[1], a[2], a[3]});
-    std::array<Terms, 2> rows{};
-    for (int k = 0; k < kTileSize; ++k) {
-      const Fragment& fragment = lanes[emulator::lane() / 4 * 4 + k % 8 / 2][k / 16];
-      for (int half = 0; half < 2; ++half) {
-        rows[half][k] = unpack_half<T>(fragment.words[k % 16 / 8 * 2 + half], k % 2);
-      }
-    }
-    add_products<T>(sums, rows, b, true);
-  });
+  emulator::pending().uncommitted_products.emplace_back(
+      [&sums, &a, b] { add_products<T>(sums, rows_of<T>(a), b, true); });
 }
 
 template <class T, int kTiles>
@@ -166,6 +204,14 @@ void dot_lines(float (&dots)[32], const Tile* a, const Tile* b) {
   emulator::pending().uncommitted_products.emplace_back(
       [&dots] { std::memset(dots, 0, sizeof(dots)); });
   for (int i = 0; i < kTiles; ++i) multiply_tiles<T, false, false>(dots, a + i, b + i);
+}
+
+template <class T, int kTiles>
+void dot_lines(float (&dots)[32], const Fragment (&a)[4 * kTiles], const Tile* b) {
+  emulator::pending().uncommitted_products.emplace_back([&dots, &a, b] {
+    std::memset(dots, 0, sizeof(dots));
+    for (int i = 0; i < kTiles; ++i) add_products<T>(dots, rows_of<T>(a + 4 * i), b + i, false);
+  });
 }
 
 }  // namespace fusegrad::cuda

@@ -31,6 +31,10 @@ TEST(AttentionMask, IsTheFormulaForAnyRunOfItems) {
         bits |= uint64_t{is_seen} << other;
       }
       ASSERT_EQ(mask.of_any(are_keys, own, 1).bits_from(0), bits) << round;
+      for (int other = 0; other < length && mask.are_ordinary(own, 1); ++other) {
+        if (!mask.are_ordinary(other, 1)) continue;
+        ASSERT_EQ(mask.band_of(are_keys, own).bits_from(other) & 1, bits >> other & 1) << round;
+      }
       any |= bits;
       all &= bits;
     }
@@ -82,7 +86,6 @@ TEST(AttentionPlan, FitsTheWidestHeadsOnEveryGpu) {
                             .bias = {&anything}};
       const gpu::Plan plan = gpu::plan_sweep(problem, sweep, gpu, {});
       EXPECT_LE(plan.shared_bytes, gpu.shared_bytes_per_block);
-      EXPECT_EQ(plan.arithmetic == gpu::Arithmetic::kWgmma, gpu.has_tiles && size_of(dtype) == 2);
       EXPECT_LE(gpu::plan_bias_pass(problem, sweep, gpu).shared_bytes, gpu.shared_bytes_per_block);
     }
   }

@@ -139,14 +139,15 @@ const Backend kCpu{Device::kCpu, "isa=avx2"};
 const Backend kWgmma{Device::kCuda, "arithmetic=wgmma"};
 const Backend kMma{Device::kCuda, "arithmetic=mma", true};
 
-INSTANTIATE_TEST_SUITE_P(
-    Backends, SweepTest,
-    ::testing::Values(Backend{Device::kCpu, "isa=baseline"}, kCpu,
-                      Backend{Device::kCpu, "isa=avx512"}, kWgmma,
-                      Backend{Device::kCuda, "threads=256 stages=3"},
-                      Backend{Device::kCuda, "threads=256 stages=2", true}, kMma,
-                      Backend{Device::kCuda, "arithmetic=mma threads=64 stages=1"}),
-    name_of_backend);
+INSTANTIATE_TEST_SUITE_P(Backends, SweepTest,
+                         ::testing::Values(Backend{Device::kCpu, "isa=baseline"}, kCpu,
+                                           Backend{Device::kCpu, "isa=avx512"}, kWgmma,
+                                           Backend{Device::kCuda, "route=draws stages=3"},
+                                           Backend{Device::kCuda, "stages=2", true},
+                                           Backend{Device::kCuda, "threads=128 route=draws"}, kMma,
+                                           Backend{Device::kCuda,
+                                                   "arithmetic=mma threads=64 stages=1"}),
+                         name_of_backend);
 
 TEST_P(AttentionTest, TakesEveryHeadSize) {
   for (const auto& [size, value_size] : {std::pair{25, 50}, {96, 128}, {256, 72}, {8, 200}}) {

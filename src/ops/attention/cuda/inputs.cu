@@ -22,9 +22,10 @@ prepare_kernel(FUSEGRAD_CONSTANT TablePreparation preparation) {
 
 // A kernel of its own, because an assert is a call, and ptxas runs the wgmmas of a kernel that has
 // any call one at a time. The passes take a sequence with bad offsets to be empty.
-FUSEGRAD_KERNEL(kThreads)
-check_kernel(FUSEGRAD_CONSTANT Problem problem, int64_t blocks) {
-  cuda::await_earlier_kernels();
+// One warp fits into the registers that Hopper's kernel leaves.
+FUSEGRAD_KERNEL_FOR(2 * kWarpSize, 32)
+check_kernel(FUSEGRAD_CONSTANT Problem problem, int64_t blocks, bool overlaps) {
+  if (!overlaps) cuda::await_earlier_kernels();
   cuda::admit_next_kernel();
   const Sequences& all = problem.sequences;
   cuda::assert_offsets(all, blocks);
@@ -33,6 +34,7 @@ check_kernel(FUSEGRAD_CONSTANT Problem problem, int64_t blocks) {
       cuda::fail_assertion("a sequence has more targets than items, or fewer than none");
     }
   });
+  cuda::await_earlier_kernels();
 }
 
 }  // namespace
@@ -44,10 +46,11 @@ void prepare(const Context& context, DType dtype, const TablePreparation& prepar
   cuda::launch(context, kernel, {blocks, kThreads}, preparation);
 }
 
-void assert_lengths(const Context& context, const Problem& problem) {
+void assert_lengths(const Context& context, const Problem& problem, bool overlaps) {
   if (!problem.sequences.is_jagged() && problem.targets.data == nullptr) return;
-  const auto blocks = ceil_div<int64_t>(problem.sequences.count + 1, kThreads);
-  cuda::launch(context, cuda::handle_of<&check_kernel>(), {blocks, kThreads}, problem, blocks);
+  const auto blocks = ceil_div<int64_t>(problem.sequences.count + 1, kWarpSize);
+  cuda::launch(context, cuda::handle_of<&check_kernel>(), {blocks, kWarpSize}, problem, blocks,
+               overlaps);
 }
 
 }  // namespace fusegrad::attention::gpu

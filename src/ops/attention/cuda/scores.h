@@ -1,11 +1,9 @@
-// What a thread does with its share of a tile of scores: the bias, the mask, SiLU and its slope.
-// Its share is that of core/cuda/mma.h: two own rows, and two of every eight walked ones.
+// A thread's share of a tile of scores, in the kernels whose warps work apart.
 #pragma once
-
-#include <cmath>
 
 #include "core/cuda/mma.h"
 #include "core/cuda/run.h"
+#include "ops/attention/cuda/activation.h"
 #include "ops/attention/plan.h"
 
 namespace fusegrad::attention::gpu {
@@ -18,19 +16,13 @@ FUSEGRAD_DEVICE int own_row(int i) {
   return warp_row() + cuda::thread_x() % kWarpSize / 4 + i / 2 % 2 * 8;
 }
 
-// Or the compiler would keep all that follows from it in registers, for the whole walk.
-FUSEGRAD_DEVICE int unhoisted(int value) {
-  auto word = static_cast<uint32_t>(value);
-  cuda::forget(word);
-  return static_cast<int>(word);
-}
-
 template <class T, int kStep, bool kIsExact>
 class Scores {
  public:
   using Real = Wide<T>;
   static constexpr int kCount = kStep / 2;
   using Values = Real[kCount];
+  using Activation = Silu<T, kIsExact>;
 
   // `first` is the block's first own row. `biases` has room for a number for each of its pairs.
   FUSEGRAD_DEVICE Scores(const Problem& problem, bool owns_keys, const Sequence& sequence,
@@ -40,7 +32,7 @@ class Scores {
         sequence_(sequence),
         mask_(problem.mask_of(sequence)),
         first_(first),
-        alpha_(static_cast<Real>(problem.alpha) * kFactor),
+        alpha_(static_cast<Real>(problem.alpha) * Activation::kFactor),
         biases_(static_cast<Real*>(biases) + cuda::thread_x()) {}
 
   [[nodiscard]] FUSEGRAD_DEVICE Reach reach_of(int row, int count) const {
@@ -53,12 +45,7 @@ class Scores {
     is_masked_ =
         is_strict || problem_.dense_mask != nullptr ||
         !mask_.of_all(owns_keys_, first_ + warp_row(), kWarpRows).has_run_over(walked, kStep);
-    if (!is_masked_) return;
-    FUSEGRAD_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      seen_[half] =
-          reach_of(unhoisted(own_row(2 * half)), 1).bits_from(walked) >> cuda::product_column(0);
-    }
+    if (is_masked_) seen_.find(mask_, owns_keys_, first_ + unhoisted(own_row(0)), walked);
   }
 
   // Reads the tile's bias and dense mask. The loop is rolled, and so keeps its results in memory.
@@ -66,8 +53,9 @@ class Scores {
     if (!problem_.has_pair_inputs()) return;
     for_each_pair([&](int value, int i, int j) {
       const Bias& bias = problem_.bias;
-      slot(value) = kFactor * bias.at<Real>(sequence_, head, i, j, bias.bucket(sequence_, i, j));
-      if (problem_.dense_mask_hides(sequence_, i, j)) hide(value);
+      slot(value) =
+          Activation::kFactor * bias.at<Real>(sequence_, head, i, j, bias.bucket(sequence_, i, j));
+      if (problem_.dense_mask_hides(sequence_, i, j)) seen_.hide(value);
     });
   }
 
@@ -93,9 +81,7 @@ class Scores {
   }
 
   // Only in a tile that is masked.
-  [[nodiscard]] FUSEGRAD_DEVICE bool is_seen(int value) const {
-    return (seen_[value / 2 % 2] >> bit_of(value) & 1) != 0;
-  }
+  [[nodiscard]] FUSEGRAD_DEVICE bool is_seen(int value) const { return seen_.has(value); }
 
   // Turns the dot products into SiLU of the scores, and `gradients` from those of that into those
   // of the scores.
@@ -108,52 +94,13 @@ class Scores {
       FUSEGRAD_UNROLL
       for (int i = 0; i < kCount; ++i) dots[i] *= alpha_;
     }
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const Real sigmoid = apply_silu(dots[i]);
-      if constexpr (kDifferentiates) gradients[i] *= std::fma(dots[i], 1 - sigmoid, sigmoid);
-    }
+    Activation::template apply<kDifferentiates>(dots, gradients);
     if (!is_masked_) return;
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      dots[i] = is_seen(i) ? dots[i] : 0;
-      if constexpr (kDifferentiates) gradients[i] = is_seen(i) ? gradients[i] : 0;
-    }
+    seen_.keep(dots);
+    if constexpr (kDifferentiates) seen_.keep(gradients);
   }
 
  private:
-  // silu(x) = h * tanh(h) + h with h = x / 2 takes one special function and not two. But it cancels
-  // for a negative x, which only bfloat16's own rounding hides.
-  static constexpr bool kUsesTanh = std::is_same_v<T, BFloat16>;
-  static constexpr Real kFactor = kUsesTanh ? 0.5 : 1;
-
-  // Returns the sigmoid.
-  static FUSEGRAD_DEVICE Real apply_silu(Real& x) {
-    if constexpr (kUsesTanh) {
-      const float tanh = cuda::quick_tanh(x);
-      x = std::fma(x, tanh, x);
-      return std::fma(tanh, 0.5F, 0.5F);
-    } else {
-      Real sigmoid = 0;
-      if constexpr (kIsExact) {
-        sigmoid = cuda::reciprocal(1 + std::exp(-x));
-      } else {
-        sigmoid = cuda::reciprocal(1 + cuda::quick_exp(-x));
-      }
-      x *= sigmoid;
-      return sigmoid;
-    }
-  }
-
-  static FUSEGRAD_DEVICE int bit_of(int value) { return value / 4 * 8 + value % 2; }
-
-  // A select, since an index that is not constant would move the words out of registers.
-  FUSEGRAD_DEVICE void hide(int value) {
-    const uint64_t bit = uint64_t{1} << bit_of(value);
-    seen_[0] &= value / 2 % 2 == 0 ? ~bit : ~uint64_t{0};
-    seen_[1] &= value / 2 % 2 == 1 ? ~bit : ~uint64_t{0};
-  }
-
   const Problem& problem_;
   bool owns_keys_;
   Sequence sequence_;
@@ -163,7 +110,7 @@ class Scores {
   Real* biases_;
   int walked_ = 0;
   bool is_masked_ = false;
-  uint64_t seen_[2]{};
+  SeenPairs seen_;
 };
 
 // Rounds a thread's sums into the columns from `first_column` on of the block's rows.

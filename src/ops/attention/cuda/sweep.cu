@@ -21,13 +21,18 @@ sweep_kernel(FUSEGRAD_CONSTANT Arguments arguments) {
   const auto& [problem, sweep, schedule, stages] = arguments;
   cuda::await_earlier_kernels();
   cuda::admit_next_kernel();
-  const Assignment job = start_block<T>(problem, sweep, schedule);
-  if (job.is_idle()) return;
+  const int64_t warps = cuda::threads_x() / kWarpSize;
+  zero_spare_rows<T>(problem, sweep.sums,
+                     cuda::block_index() * warps + cuda::thread_x() / kWarpSize,
+                     schedule.tasks * warps);
+  const Task task = task_at(problem, schedule, cuda::block_index());
+  if (task.is_idle()) return;
+  const int first = task.first_row(sweep, schedule);
 
   const SharedSide<T> own(cuda::shared_memory(), sweep.walked, 1 << schedule.rows_log2);
   unsigned char* ring = own.end(kSumsScoring);
   const auto stage_bytes = static_cast<int>(SharedSide<T>(ring, sweep.walked, kStep).end() - ring);
-  typename Products::Tile tile(problem, sweep.owns_keys, job.sequence, job.first,
+  typename Products::Tile tile(problem, sweep.owns_keys, task.sequence, first,
                                ring + stages * stage_bytes);
   const Side& other = sweep.walked;
   const auto stage_at = [&](int stage) {
@@ -36,7 +41,7 @@ sweep_kernel(FUSEGRAD_CONSTANT Arguments arguments) {
 
   Wide<T> scoring_sums[kWidth / 2]{};
   Wide<T> value_sums[kWidth / 2]{};
-  own.load(sweep.own, job.sequence, job.head, job.first, kSumsScoring);
+  own.load(sweep.own, task.sequence, task.head, first, kSumsScoring);
   int walked = tile.reach_of(0, own.rows).next_tile(0, kStep);
   int loaded = -1;
   for (int stage = 0; walked != Reach::kNoTile; stage = stages - 1 - stage) {
@@ -44,34 +49,34 @@ sweep_kernel(FUSEGRAD_CONSTANT Arguments arguments) {
     const SharedSide<T> rows = stage_at(stage);
     if (loaded != walked) {
       cuda::sync_block();
-      rows.load(other, job.sequence, job.head, walked);
+      rows.load(other, task.sequence, task.head, walked);
     }
     cuda::cp_async_wait();
     cuda::sync_block();
     if (stages > 1 && next != Reach::kNoTile) {
-      stage_at(1 - stage).load(other, job.sequence, job.head, loaded = next);
+      stage_at(1 - stage).load(other, task.sequence, task.head, loaded = next);
     }
     if (tile.reach_of(warp_row(), kWarpRows).next_tile(walked, kStep) == walked) {
       tile.move_to(walked);
-      tile.read_pairs(job.head);
+      tile.read_pairs(task.head);
       Wide<T> dots[kStep / 2]{};
       Wide<T> gradients[kStep / 2]{};
       Products::dot(own.scoring, rows.scoring, dots);
       if constexpr (kSumsScoring) Products::dot(own.values, rows.values, gradients);
       tile.template activate<kSumsScoring>(dots, gradients);
-      if constexpr (kSumsValues) Products::mix(dots, rows.values, job.part * kWidth, value_sums);
+      if constexpr (kSumsValues) Products::mix(dots, rows.values, task.part * kWidth, value_sums);
       if constexpr (kSumsScoring)
-        Products::mix(gradients, rows.scoring, job.part * kWidth, scoring_sums);
+        Products::mix(gradients, rows.scoring, task.part * kWidth, scoring_sums);
     }
     walked = next;
   }
   if constexpr (kSumsValues) {
-    store_sums<T>(value_sums, problem.scale, sweep.sums.values, job.sequence, job.head, job.first,
-                  job.part * kWidth);
+    store_sums<T>(value_sums, problem.scale, sweep.sums.values, task.sequence, task.head, first,
+                  task.part * kWidth);
   }
   if constexpr (kSumsScoring) {
-    store_sums<T>(scoring_sums, problem.scale * problem.alpha, sweep.sums.scoring, job.sequence,
-                  job.head, job.first, job.part * kWidth);
+    store_sums<T>(scoring_sums, problem.scale * problem.alpha, sweep.sums.scoring, task.sequence,
+                  task.head, first, task.part * kWidth);
   }
 }
 
@@ -94,9 +99,10 @@ void run(const Context& context, const Problem& problem, const Sweep& sweep, con
     }
     return kernel_for_one_sum<Products, kNarrow>(sweep);
   });
-  const Schedule schedule = Schedule::of(problem, sweep, plan);
+  const int summed = greater(sweep.sums.scoring.width, sweep.sums.values.width);
+  const Schedule schedule = Schedule::of(problem, plan.rows, ceil_div(summed, plan.width));
   cuda::launch(context, kernel,
-               {schedule.blocks, plan.rows / kWarpRows * kWarpSize, 1, plan.shared_bytes},
+               {schedule.tasks, plan.rows / kWarpRows * kWarpSize, 1, plan.shared_bytes},
                Arguments{problem, sweep, schedule, plan.stages});
 }
 

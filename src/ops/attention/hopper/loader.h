@@ -1,0 +1,148 @@
+// The one warp that finds a block's tasks and keeps TMA filling its rings. It runs ahead across
+// tasks, and decides all that it can, so that the warpgroups only multiply.
+#pragma once
+
+#include "ops/attention/hopper/pipeline.h"
+#include "ops/attention/hopper/queue.h"
+
+namespace fusegrad::attention::hopper {
+
+template <class T, Variant kVariant>
+class Loader {
+ public:
+  FUSEGRAD_DEVICE explicit Loader(const Arguments& arguments)
+      : arguments_(arguments), plan_(arguments.plan), pipeline_(plan_) {}
+
+  FUSEGRAD_DEVICE void run() {
+    Control& control = pipeline_.control();
+    Tasks tasks(arguments_);
+    for (int count = 0;; ++count, owning_.advance(plan_.own_stages)) {
+      const Task task = tasks.next();
+      Briefing& briefing = control.briefings[count % Control::kBriefings];
+      cuda::MBarrier& filled = control.own.claim(owning_);
+      if (task.is_idle()) {
+        if (lane() == 0) briefing.part = Briefing::kNoTask;
+        return filled.arrive_as_warp();
+      }
+      // One half of the rows has the longer walk, so the warpgroups take it in turns.
+      const int turn = count >> (arguments_.schedule.parts - 1);
+      load_task(task, turn & (plan_.groups - 1), briefing, filled);
+    }
+  }
+
+ private:
+  using Memory = Pipeline<T, kVariant>;
+
+  // Half of the lanes speak for each warpgroup, and each judges a tile.
+  static constexpr int kJudges = kWarpSize / kMostGroups;
+  static FUSEGRAD_DEVICE int group() { return lane() / kJudges; }
+
+  FUSEGRAD_DEVICE void load_task(const Task& task, int swaps, Briefing& briefing,
+                                 cuda::MBarrier& filled) {
+    const Sweep& sweep = arguments_.sweeps[task.part];
+    const int length = task.sequence.length;
+    const int first = task.first_row(sweep, arguments_.schedule);
+    const int present = lesser(ceil_div(length - first, kTile), plan_.groups);
+    const cuda::TileOrigin origin = origin_of(task);
+    const int own_first = group() < plan_.groups ? first + (group() ^ swaps) * kTile : length;
+    const Mask mask = arguments_.problem.mask_of(task.sequence);
+    if (lane() % kJudges == 0) briefing.firsts[group()] = own_first;
+    cuda::sync_warp();
+    if (cuda::elect_one()) {
+      briefing.mask = mask;
+      briefing.sequence = task.sequence;
+      briefing.head = task.head;
+      briefing.part = task.part;
+      filled.arrive_expecting(present * Memory::kOwnTiles);
+      const SideMaps& maps = arguments_.sides[task.part];
+      FUSEGRAD_NO_UNROLL
+      for (int half = 0; half < present; ++half) {
+        cuda::Tile* own = pipeline_.own(owning_.stage, half ^ swaps);
+        load(maps.scoring, origin, first + half * kTile, own, filled);
+        if constexpr (kVariant.differentiates) {
+          load(maps.values, origin, first + half * kTile, own + Memory::kTiles, filled);
+        }
+      }
+    }
+    load_steps(task, mask, own_first, origin);
+  }
+
+  FUSEGRAD_DEVICE void load_steps(const Task& task, const Mask& mask, int own,
+                                  const cuda::TileOrigin& origin) {
+    const bool owns_keys = arguments_.sweeps[task.part].owns_keys;
+    const int length = task.sequence.length;
+    const Reach any = mask.of_any(owns_keys, own, kTile);
+    const Reach all = mask.of_all(owns_keys, own, kTile);
+    const Reach::Run hull = any.hull();
+    const int end = -cuda::least_in_warp(-hull.end);
+    for (int first = cuda::least_in_warp(hull.begin) & -kTile; first < end;
+         first += kJudges * kTile) {
+      const int walked = first + lane() % kJudges * kTile;
+      // Rows past the end are zeros. They add nothing, unless a bias makes their scores infinite.
+      const int needed = kVariant.reads_pairs ? kTile : lesser(kTile, length - walked);
+      const bool is_cut = kVariant.reads_pairs && own + kTile > length;
+      const Step step{walked |
+                      flag_if(Step::kSkipped, walked + kTile <= hull.begin, walked >= hull.end) |
+                      (is_cut ? 0 : flag_if(Step::kWhole, all.has_run_over(walked, needed))) |
+                      (flag_if(Step::kBanded, mask.are_ordinary(own, kTile)) &
+                       flag_if(Step::kBanded, mask.are_ordinary(walked, kTile))) |
+                      flag_if(Step::kEndsWalk, walked + kTile >= hull.end) |
+                      flag_if(Step::kEndsTask, walked + kTile >= end)};
+      const uint32_t votes = cuda::ballot(any.touches(walked, kTile));
+      for (uint32_t left = (votes | votes >> kJudges) % (1U << kJudges); left != 0;
+           left &= left - 1) {
+        const int judge = cuda::count_bits(~left & (left - 1));
+        load_step(arguments_.sides[1 - task.part], origin, first + judge * kTile, step);
+      }
+    }
+  }
+
+  static FUSEGRAD_DEVICE int flag_if(int flag, bool first, bool second = false) {
+    return (first ? flag : 0) | (second ? flag : 0);
+  }
+
+  FUSEGRAD_DEVICE void load_step(const SideMaps& maps, const cuda::TileOrigin& origin, int walked,
+                                 Step judged) {
+    Control& control = pipeline_.control();
+    cuda::MBarrier& scoring = control.scoring.claim(filling_);
+    if (judged.first() == walked) control.steps[filling_.stage][group()] = judged;
+    cuda::sync_warp();
+    if (cuda::elect_one()) {
+      scoring.arrive_expecting(Memory::kTiles);
+      load(maps.scoring, origin, walked, pipeline_.scoring(filling_.stage), scoring);
+    }
+    cuda::MBarrier& values = control.values.claim(filling_);
+    if (cuda::elect_one()) {
+      values.arrive_expecting(Memory::kTiles);
+      load(maps.values, origin, walked, pipeline_.values(filling_.stage), values);
+    }
+    filling_.advance(plan_.stages);
+  }
+
+  // Of the sequence's first row.
+  [[nodiscard]] FUSEGRAD_DEVICE cuda::TileOrigin origin_of(const Task& task) const {
+    const Sequence& sequence = task.sequence;
+    if (!arguments_.problem.sequences.is_jagged()) {
+      return {{0, 0, task.head, static_cast<int>(sequence.index), 0}};
+    }
+    const auto end = static_cast<int>(sequence.start + sequence.length);
+    return {{0, kWindow - sequence.length, task.head, end, kWindow}};
+  }
+
+  static FUSEGRAD_DEVICE void load(const cuda::TileMap& map, cuda::TileOrigin origin, int first,
+                                   cuda::Tile* to, cuda::MBarrier& barrier) {
+    origin.along[1] += first;
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < Memory::kTiles; ++i, origin.along[0] += 128 / sizeof(T)) {
+      cuda::tma_load(to + i, map, origin, barrier);
+    }
+  }
+
+  const Arguments& arguments_;
+  const Plan& plan_;
+  Memory pipeline_;
+  Turn owning_;
+  Turn filling_;
+};
+
+}  // namespace fusegrad::attention::hopper

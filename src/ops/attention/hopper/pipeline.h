@@ -1,0 +1,149 @@
+// A block's shared memory, through which its loader feeds the warpgroups that multiply.
+//
+// One ring holds the tasks' own rows. Two more hold the steps' walked rows, `scoring` and `values`
+// apart, since one of them is done with half a step before the other.
+#pragma once
+
+#include "core/cuda/tiles.h"
+#include "ops/attention/cuda/activation.h"
+#include "ops/attention/hopper/arguments.h"
+
+namespace fusegrad::attention::hopper {
+
+using cuda::Turn;
+
+FUSEGRAD_DEVICE int lane() { return cuda::thread_x() % kWarpSize; }
+
+// A thread's place in its warp's 16 rows of a product. The compiler cannot tell that two of these
+// are the same. Or it would keep each address that follows from one in a register, for all tasks.
+struct Lane {
+  int index = gpu::unhoisted(cuda::thread_x()) & (kWarpSize - 1);
+
+  [[nodiscard]] FUSEGRAD_DEVICE int row(int value) const { return index / 4 + value / 2 % 2 * 8; }
+  [[nodiscard]] FUSEGRAD_DEVICE int column(int value) const {
+    return value / 4 * 8 + index % 4 * 2 + value % 2;
+  }
+};
+
+// Tells the compiler that the warp agrees on it, so that what follows stays in uniform registers.
+FUSEGRAD_DEVICE int uniform(int value) { return cuda::shuffle_from(value, 0); }
+
+// What the loader tells the warpgroups of a task.
+struct Briefing {
+  static constexpr int kNoTask = -1;
+
+  alignas(16) Mask mask;
+  Sequence sequence;
+  int head;
+  // Its sweep, or `kNoTask` after the last.
+  int part;
+  // Each warpgroup's first own row.
+  int firsts[kMostGroups];
+};
+
+// What it tells one warpgroup of a step: the first walked row, with flags in its low bits.
+struct Step {
+  // Only the other warpgroup needs this tile.
+  static constexpr int kSkipped = 1;
+  // Every pair is seen.
+  static constexpr int kWhole = 2;
+  // None of its items is context or a target.
+  static constexpr int kBanded = 16;
+  // The last that this warpgroup needs.
+  static constexpr int kEndsWalk = 4;
+  static constexpr int kEndsTask = 8;
+
+  int word;
+
+  [[nodiscard]] FUSEGRAD_DEVICE int first() const { return word & -kTile; }
+  [[nodiscard]] FUSEGRAD_DEVICE bool is(int flag) const { return (word & flag) != 0; }
+};
+
+template <int kStages>
+class Ring {
+ public:
+  FUSEGRAD_DEVICE void open(int stage, int readers) {
+    filled_[stage].open(1);
+    emptied_[stage].open(readers);
+  }
+
+  // The loader's whole warp calls it. In the first round it does not wait.
+  FUSEGRAD_DEVICE cuda::MBarrier& claim(const Turn& turn) {
+    emptied_[turn.stage].wait(turn.round - 1);
+    cuda::sync_warp();
+    return filled_[turn.stage];
+  }
+
+  FUSEGRAD_DEVICE void await(const Turn& turn) { filled_[turn.stage].wait(turn.round); }
+
+  // Every warp that multiplies calls it, after `await`.
+  FUSEGRAD_DEVICE void release(const Turn& turn) { emptied_[turn.stage].arrive_as_warp(); }
+
+ private:
+  cuda::MBarrier filled_[kStages];
+  cuda::MBarrier emptied_[kStages];
+};
+
+struct Control {
+  // A briefing is read until its task ends, which is after its own rows are released.
+  static constexpr int kBriefings = 2 * kMostOwnStages;
+
+  Ring<kMostOwnStages> own;
+  Ring<kMostStages> scoring;
+  Ring<kMostStages> values;
+  // They come with `scoring`.
+  Step steps[kMostStages][kMostGroups];
+  Briefing briefings[kBriefings];
+
+  // One warp calls it, before the block's barrier.
+  FUSEGRAD_DEVICE void open(int readers) {
+    if (lane() < kMostOwnStages) own.open(lane(), readers);
+    if (lane() < kMostStages) {
+      scoring.open(lane(), readers);
+      values.open(lane(), readers);
+    }
+    cuda::publish_barriers();
+  }
+};
+
+static_assert(sizeof(Control) <= kControlBytes);
+
+template <class T, Variant kVariant>
+class Pipeline {
+ public:
+  // Of 64 rows of one tensor.
+  static constexpr int kTiles = kVariant.width * sizeof(T) / 128;
+  static constexpr int kOwnTiles = (kVariant.differentiates ? 2 : 1) * kTiles;
+
+  FUSEGRAD_DEVICE explicit Pipeline(const Plan& plan)
+      : plan_(plan), memory_(cuda::aligned_shared_memory()) {}
+
+  [[nodiscard]] FUSEGRAD_DEVICE Control& control() const {
+    return *reinterpret_cast<Control*>(memory_);
+  }
+
+  [[nodiscard]] FUSEGRAD_DEVICE unsigned char* cells() const { return memory_ + kControlBytes; }
+
+  [[nodiscard]] FUSEGRAD_DEVICE unsigned char* scratch_of(int warp) const {
+    return memory_ + kVariant.fixed_bytes() - (warp + 1) * kVariant.scratch_bytes_per_warp();
+  }
+
+  // The tiles of `scoring`, then those of `values`.
+  [[nodiscard]] FUSEGRAD_DEVICE cuda::Tile* own(int stage, int group) const {
+    return scoring(plan_.stages) + (stage * plan_.groups + group) * kOwnTiles;
+  }
+
+  [[nodiscard]] FUSEGRAD_DEVICE cuda::Tile* scoring(int stage) const {
+    return reinterpret_cast<cuda::Tile*>(memory_ + kVariant.fixed_bytes()) + stage * 2 * kTiles;
+  }
+
+  [[nodiscard]] FUSEGRAD_DEVICE cuda::Tile* values(int stage) const {
+    return scoring(stage) + kTiles;
+  }
+
+ private:
+  const Plan& plan_;
+  unsigned char* memory_;
+};
+
+}  // namespace fusegrad::attention::hopper

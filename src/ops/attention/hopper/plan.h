@@ -1,0 +1,66 @@
+// Which sweeps Hopper's own kernel takes, and how it runs them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/choices.h"
+#include "core/gpu_profile.h"
+#include "ops/attention/sweep.h"
+
+namespace fusegrad::attention::hopper {
+
+// The warpgroups that multiply. One more loads for them.
+inline constexpr int kMostGroups = 2;
+inline constexpr int kMostOwnStages = 2;
+inline constexpr int kMostStages = 8;
+inline constexpr int kControlBytes = 1024;
+inline constexpr int kCellBytes = 4096;
+// In elements. 2^30 such strides come back to the same address, and a row's must be shorter.
+inline constexpr int64_t kWrappingStride = int64_t{1} << 34;
+
+// What a kernel is compiled for.
+struct Variant {
+  // Of the tiles, in elements: 64, 128 or 256.
+  int width;
+  // Whether it reads a bias or a dense mask.
+  bool reads_pairs;
+  // Whether it finds the scores' gradients.
+  bool differentiates;
+
+  // Whether it has the registers to sum d_k and d_v together.
+  [[nodiscard]] FUSEGRAD_INLINE constexpr bool takes_both_sums() const {
+    return differentiates && width <= (reads_pairs ? 64 : 128);
+  }
+
+  [[nodiscard]] FUSEGRAD_INLINE constexpr int scratch_bytes_per_warp() const {
+    return reads_pairs ? 4096 : 2048;
+  }
+
+  // All that lies before the tiles.
+  [[nodiscard]] FUSEGRAD_INLINE constexpr int fixed_bytes() const {
+    return kControlBytes + (reads_pairs ? kCellBytes : 0) +
+           4 * kMostGroups * scratch_bytes_per_warp();
+  }
+};
+
+struct Plan {
+  Variant variant;
+  // Each owns 64 rows of a task.
+  int groups;
+  // Shared memory holds the own rows of this many tasks, and the walked rows of this many steps.
+  int own_stages;
+  int stages;
+  int shared_bytes;
+  // Whether blocks draw their tasks one by one, or take equal shares that are fixed at the start.
+  bool draws_tasks;
+};
+
+// Empty where the kernel cannot read the rows. If it differentiates, it suits both sides' sweeps.
+std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool differentiates,
+                             const GpuProfile& gpu, const Choices& chosen);
+
+std::string describe(const Plan& plan);
+
+}  // namespace fusegrad::attention::hopper

@@ -1,0 +1,144 @@
+// A warpgroup's sums of walked rows, weighted by a tile of scores or of their gradients.
+#pragma once
+
+#include "ops/attention/hopper/pipeline.h"
+
+namespace fusegrad::attention::hopper {
+
+template <class T, int kWidth>
+class Sums {
+ public:
+  FUSEGRAD_DEVICE void weigh_by(const float (&weights)[32]) {
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 4; ++i) factors_[i] = cuda::as_factor<T>(weights + 8 * i);
+    cuda::pin(factors_);
+  }
+
+  // Between a fence and a commit. The weights and the rows are in use until the wait.
+  FUSEGRAD_DEVICE void add(const cuda::Tile* rows) {
+    cuda::multiply_tiles<T>(sums_, factors_, rows);
+  }
+  FUSEGRAD_DEVICE void pin() { cuda::pin(sums_); }
+
+  // Fills 16 lines, laid out as a tile's, with the warp's share of that tile of the result.
+  FUSEGRAD_DEVICE void round_into(uint32_t* lines, int tile, float factor, Lane lane) const {
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 32; i += 2) {
+      const float* pair = sums_ + 32 * tile + i;
+      lines[cuda::Tile::word_of(lane.row(i), lane.column(i))] =
+          cuda::pack_halves<T>(factor * pair[0], factor * pair[1]);
+    }
+  }
+
+ private:
+  float sums_[kWidth / 2]{};
+  cuda::Fragment factors_[4]{};
+};
+
+// In TF32, wgmma can only sum along a line. So each warp uses mma.sync, on the transposed product,
+// whose factors are in the registers that it wants as they are loaded and rounded.
+template <int kWidth>
+class Sums<float, kWidth> {
+ public:
+  FUSEGRAD_DEVICE void weigh_by(const float (&weights)[32]) {
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 32; ++i) factors_[i] = cuda::to_tf32(weights[i]);
+  }
+
+  // The order of terms is free: the thread's are its two walked rows of every eight.
+  FUSEGRAD_DEVICE void add(const cuda::Tile* rows) {
+    const Lane lane;
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 32; i += 4) {
+      FUSEGRAD_UNROLL
+      for (int column = 0; column < kWidth; column += 16) {
+        const Pair even = pair_at(rows, i / 4 * 8, 0, column, lane);
+        const Pair odd = pair_at(rows, i / 4 * 8, 1, column, lane);
+        const cuda::Fragment walked{{even.first, even.second, odd.first, odd.second}};
+        cuda::mma<float>(sums_ + column / 2, walked, factors_[i], factors_[i + 1]);
+        cuda::mma<float>(sums_ + column / 2 + 4, walked, factors_[i + 2], factors_[i + 3]);
+      }
+    }
+  }
+
+  FUSEGRAD_DEVICE void pin() {}
+
+  FUSEGRAD_DEVICE void round_into(uint32_t* lines, int tile, float factor, Lane lane) const {
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 16; i += i % 2 == 0 ? 1 : 3) {
+      const float* sums = sums_ + 16 * tile + i;
+      const int line = i / 4 % 2 * 8 + lane.index % 4 * 2 + i % 2;
+      *reinterpret_cast<Pair*>(lines +
+                               cuda::Tile::place_of(line, i / 8 * 16 + lane.index / 4 * 2)) = {
+          bit_cast<uint32_t>(factor * sums[0]), bit_cast<uint32_t>(factor * sums[2])};
+    }
+  }
+
+ private:
+  struct alignas(8) Pair {
+    uint32_t first;
+    uint32_t second;
+  };
+
+  static FUSEGRAD_DEVICE Pair pair_at(const cuda::Tile* rows, int eight, int odd, int column,
+                                      Lane lane) {
+    const int place =
+        cuda::Tile::place_of(lane.index % 4 * 2 + odd, column % 32 + lane.index / 4 * 2);
+    return *reinterpret_cast<const Pair*>(rows[column / 32].words + eight * 32 + place);
+  }
+
+  float sums_[kWidth / 2]{};
+  uint32_t factors_[32]{};
+};
+
+// Copies the first `bytes` of `count` such lines to rows that are `stride` bytes apart.
+template <class Unit>
+FUSEGRAD_DEVICE void copy_lines(const uint32_t* lines, int count, int bytes, char* to,
+                                int64_t stride, Lane lane) {
+  constexpr int kSharers = lesser<int>(128 / sizeof(Unit), kWarpSize);
+  const auto* from = reinterpret_cast<const char*>(lines);
+  FUSEGRAD_NO_UNROLL
+  for (int start = 0; start < 128; start += kSharers * sizeof(Unit)) {
+    const int byte = start + lane.index % kSharers * sizeof(Unit);
+    FUSEGRAD_UNROLL_BY(4)
+    for (int first = 0; first < 16; first += kWarpSize / kSharers) {
+      const int line = first + lane.index / kSharers;
+      const Unit unit = *reinterpret_cast<const Unit*>(
+          from + 4 * cuda::Tile::place_of(line, byte / 4) + byte % 4);
+      if (greater(line - count, byte - bytes) < 0)
+        *reinterpret_cast<Unit*>(to + line * stride + byte) = unit;
+    }
+  }
+}
+
+// Through the warp's scratch memory, so that its stores are whole sectors. `first` is its first
+// row.
+template <class T, int kWidth>
+FUSEGRAD_DEVICE void store(const Sums<T, kWidth>& sums, float factor, const Rows& rows,
+                           const Briefing& task, int first, void* scratch) {
+  struct alignas(16) Piece {
+    uint32_t words[4];
+  };
+  const int count = uniform(task.sequence.length - first);
+  if (count <= 0 || rows.data == nullptr) return;
+  const Lane lane;
+  auto* lines = static_cast<uint32_t*>(scratch);
+  auto* to = reinterpret_cast<char*>(rows.at<T>(task.sequence, first, task.head));
+  const int64_t stride = rows.row_stride * int64_t{sizeof(T)};
+  FUSEGRAD_UNROLL
+  for (int tile = 0; tile < kWidth * int{sizeof(T)} / 128; ++tile, to += 128) {
+    const int bytes = lesser(rows.width * int{sizeof(T)} - 128 * tile, 128);
+    cuda::sync_warp();
+    sums.round_into(lines, tile, factor, lane);
+    cuda::sync_warp();
+    if (rows.access_bytes == 16) {
+      copy_lines<Piece>(lines, count, bytes, to, stride, lane);
+    } else if (sizeof(T) == 4 || rows.access_bytes >= 4) {
+      copy_lines<uint32_t>(lines, count, bytes, to, stride, lane);
+    } else {
+      copy_lines<uint16_t>(lines, count, bytes, to, stride, lane);
+    }
+  }
+}
+
+}  // namespace fusegrad::attention::hopper

@@ -1,0 +1,114 @@
+// Adds the gradients of a warp's scores to those of the two tables. The warp first sums them by
+// entry, in its scratch memory and in a fixed order. A pair that is not seen must hold zero.
+#pragma once
+
+#include "ops/attention/hopper/pairs.h"
+
+namespace fusegrad::attention::hopper {
+
+// For a patch of queries.
+FUSEGRAD_DEVICE void add_by_distance(const float (&gradients)[32], const Patch& patch, int middle,
+                                     const ExactSums& sums, void* scratch) {
+  // A thread's lower row joins its upper one, eight columns to the left.
+  constexpr int kColumns = 8 + kTile;
+  auto* rows = static_cast<float(*)[kColumns]>(scratch);
+  cuda::sync_warp();
+  FUSEGRAD_UNROLL
+  for (int i = 0; i < 36; i += i % 2 == 0 ? 1 : 3) {
+    const float upper = i >= 4 ? gradients[i - 4] : 0;
+    const float lower = i < 32 ? gradients[i + 2] : 0;
+    rows[patch.lane.row(0)][patch.lane.column(i)] = upper + lower;
+  }
+  cuda::sync_warp();
+  FUSEGRAD_UNROLL
+  for (int first = 0; first < Patch::kDiagonals; first += kWarpSize) {
+    const int diagonal = first + patch.lane.index;
+    float sum = 0;
+    FUSEGRAD_UNROLL
+    for (int row = 0; row < 8; ++row) {
+      const int column = diagonal - 7 + row;
+      if (0 <= column && column < kColumns) sum += rows[row][column];
+    }
+    sums.add(middle + patch.walked - patch.own - 15 + diagonal, patch.task.head, sum);
+  }
+}
+
+// Each lane has a bin of its own for each of a window of buckets, and one for all others.
+class Bins {
+ public:
+  static constexpr int kBuckets = kWarpSize - 1;
+
+  FUSEGRAD_DEVICE explicit Bins(void* scratch) : rows_(static_cast<Row*>(scratch)) {}
+
+  FUSEGRAD_DEVICE void clear() const {
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 8; ++i) rows_[lane_].fours[(lane_ + i) % 8] = {};
+  }
+
+  // Four at a time, so that their loads overlap. Of those in one bin, the last store holds all.
+  FUSEGRAD_DEVICE void add(const float* values, const int* buckets, int first) const {
+    float* bins[4];
+    float sums[4];
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      bins[i] = rows_[lesser<uint32_t>(buckets[i] - first, kBuckets)].fours[0].values + lane_;
+      sums[i] = *bins[i];
+    }
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      FUSEGRAD_UNROLL
+      for (int earlier = 0; earlier < i; ++earlier) {
+        if (buckets[earlier] == buckets[i]) sums[i] = sums[earlier];
+      }
+      *bins[i] = sums[i] += values[i];
+    }
+  }
+
+  // Of the lane's bucket. Each lane starts in another bank.
+  [[nodiscard]] FUSEGRAD_DEVICE float total() const {
+    float sum = 0;
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const Four four = rows_[lane_].fours[(lane_ + i) % 8];
+      sum += (four.values[0] + four.values[1]) + (four.values[2] + four.values[3]);
+    }
+    return lane_ < kBuckets ? sum : 0;
+  }
+
+ private:
+  struct alignas(16) Four {
+    float values[4];
+  };
+
+  struct Row {
+    Four fours[8];
+  };
+
+  Row* rows_;
+  int lane_ = Lane().index;
+};
+
+FUSEGRAD_DEVICE void add_by_bucket(const float (&gradients)[32], const int (&buckets)[32], int head,
+                                   const ExactSums& sums, void* scratch) {
+  const Bins bins(scratch);
+  int least = buckets[0];
+  int most = buckets[0];
+  FUSEGRAD_UNROLL
+  for (int i = 1; i < 32; ++i) {
+    least = lesser(least, buckets[i]);
+    most = greater(most, buckets[i]);
+  }
+  most = -cuda::least_in_warp(-most);
+  FUSEGRAD_NO_UNROLL
+  for (int first = cuda::least_in_warp(least); first <= most; first += Bins::kBuckets) {
+    cuda::sync_warp();
+    bins.clear();
+    cuda::sync_warp();
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 32; i += 4) bins.add(gradients + i, buckets + i, first);
+    cuda::sync_warp();
+    sums.add(first + lane(), head, bins.total());
+  }
+}
+
+}  // namespace fusegrad::attention::hopper
