@@ -75,17 +75,28 @@ def test_matches_the_formula(device, data):
 
 
 @pytest.mark.parametrize("dtype", [*oracle.FLOATS, "tf32"], ids=str)
-def test_all_plans_agree_with_the_formula(device, dtype):
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_all_plans_agree_with_the_formula(device, dtype, has_bias):
     """Reaches every kernel with few launches besides, which suits `tools/sanitize-gpu`."""
     with tf32(dtype == "tf32" and device == "cuda"):
         for sizes in [(25, 50), (64, 64), (96, 128), (256, 256)]:
             call = jagged(
                 [130, 0, 7], device, torch.float32 if dtype == "tf32" else dtype, 2, sizes, 3
             )
-            call = with_tables(call) | {"bias": leaf((130, 130), call["q"].dtype, device)}
+            if has_bias:
+                call = with_tables(call) | {"bias": leaf((130, 130), call["q"].dtype, device)}
             for plan in ["", *PLANS[device]]:
                 with prefer_plan(plan):
                     assert_right(call)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("size", [50, 64, 128, 256])
+@pytest.mark.parametrize("has_tables", [False, True])
+def test_more_tasks_and_steps_than_a_gpu_holds_at_once(gpu, dtype, size, has_tables):
+    call = jagged([1300, *range(1, 400, 7)], gpu, dtype, 3, (size, size))
+    with tf32():
+        assert_right(with_tables(call) if has_tables else call)
 
 
 @each_dtype
@@ -174,31 +185,49 @@ def test_views_of_one_buffer_are_not_copied(device):
 
 
 @paths
-def test_buckets_are_exact_at_each_edge(device, path):
+@pytest.mark.parametrize("size", [1, 8])
+def test_buckets_are_exact_at_each_edge(device, path, size):
     edges = fusegrad.time_edges(logarithmic, 128)
     gaps = torch.cat([torch.tensor([0, 1, 10**12, -5]), edges - 1, edges, edges + 1])
-    zeros = torch.zeros(len(gaps), 1, 1, 1, dtype=torch.bfloat16, device=device)
+    zeros = torch.zeros(len(gaps), 1, 1, size, dtype=torch.bfloat16, device=device)
     # SiLU leaves these values as they are, and bfloat16 holds them.
     table = torch.arange(100.0, 229, device=device)
-    for start in (1_700_000_000, -(10**15)):
+    for start in (1_700_000_000, -(10**15), 2**53 - 10**13):
         times = torch.full((len(gaps), 1), start, device=device)
         tables = {"time_bias": table, "time_edges": edges.to(device), "times": times}
         with on_path(path):
             out = fusegrad.hstu_attention(
                 zeros, zeros, zeros + 1, **tables, query_times=times + gaps[:, None].to(device)
             )
-        assert torch.equal(out.flatten().cpu().long() - 100, logarithmic(gaps.abs()).clamp(max=128))
+        assert torch.equal(out[:, 0, 0, 0].cpu().long() - 100, logarithmic(gaps.abs()).clamp(max=128))
 
 
 @pytest.mark.parametrize("shift", [-8.0, -1e4, 30.0])
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, "tf32"], ids=str)
 def test_no_less_accurate_than_the_plain_formula(device, dtype, shift):
-    call = jagged([900], device, dtype, 1, (64, 64))
-    call["bias"] = torch.full((), shift, dtype=dtype, device=device)
-    ours, plain = results(call), results(call, function=oracle.hstu_attention)
+    call = jagged([900], device, torch.float32 if dtype == "tf32" else dtype, 1, (64, 64))
+    call["bias"] = call["q"].new_full((), shift)
+    with tf32(dtype == "tf32" and device == "cuda"):
+        ours, plain = results(call), results(call, function=oracle.hstu_attention)
     for name, truth in exact_results(call).items():
         error, usual = ((each[name].double() - truth).norm() for each in (ours, plain))
         assert error <= 1.25 * usual, name
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e25, torch.inf, -torch.inf, torch.nan])
+def test_table_gradients_keep_each_entry_at_its_own_scale(device, scale):
+    """The first item sees only itself, so its gradient reaches one entry of each table."""
+    call = with_tables(jagged([70, 20], device, torch.bfloat16, 1, (8, 8)))
+    call["v"].detach().abs_()
+    incoming = torch.zeros(call["v"].shape)
+    incoming[0], incoming[1:] = scale, 0 if scale < 1 else torch.randn(89, 1, 8).bfloat16()
+    actual, expected = results(call, incoming.bfloat16()), exact_results(call, incoming.bfloat16())
+    for name in ("position_bias", "time_bias"):
+        entry = len(actual[name]) // 2 if name == "position_bias" else 0
+        ours, truth = actual[name].double(), expected[name]
+        torch.testing.assert_close(ours[entry], truth[entry], rtol=0.01, atol=0, equal_nan=True)
+        assert ours.isfinite().sum() >= len(ours) - 1
+        assert (ours.abs() > 1e3).sum() <= 1
 
 
 def test_same_bits_beside_a_busy_stream(gpu):

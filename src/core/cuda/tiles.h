@@ -96,6 +96,12 @@ class MBarrier {
                  : "memory");
   }
 
+  // The round also waits for the `cp_async` copies that this thread has started.
+  FUSEGRAD_DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+
   FUSEGRAD_DEVICE void arrive_expecting(int tiles) {
     asm volatile(
         "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
@@ -114,6 +120,14 @@ class MBarrier {
  private:
   uint64_t state_;
 };
+
+// The reverse of `ldmatrix`.
+FUSEGRAD_DEVICE void stmatrix(void* row, const Fragment& fragment) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+      "r"(fragment.words[0]), "r"(fragment.words[1]), "r"(fragment.words[2]), "r"(fragment.words[3])
+      : "memory");
+}
 
 // A warpgroup gives registers up, so that others in its block can claim them.
 template <int kLeft>
@@ -242,10 +256,7 @@ FUSEGRAD_DEVICE void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
 
 // 32 bytes of the terms of `dot_lines`. The first such part replaces the sums.
 #define FUSEGRAD_DOT(as, adds) \
-  if constexpr (std::is_same_v<Factor, Fragment>) { \
-    FUSEGRAD_WGMMA(FRAGMENT, "64", "{" FUSEGRAD_NAMES_0 "}, {%32, %33, %34, %35}, %36, " adds ", 1, 1, 0;", \
-                   FUSEGRAD_16(as, 0), FUSEGRAD_16(as, 16)); \
-  } else if constexpr (sizeof(T) == 2) { \
+  if constexpr (sizeof(T) == 2) { \
     FUSEGRAD_WGMMA(LINES, "64", "{" FUSEGRAD_NAMES_0 "}, %32, %33, " adds ", 1, 1, 0, 0;", \
                    FUSEGRAD_16(as, 0), FUSEGRAD_16(as, 16)); \
   } else { \
@@ -253,8 +264,8 @@ FUSEGRAD_DEVICE void wgmma(float (&sums)[kCount], uint64_t a, uint64_t b) {
                  adds ", 1, 1;" : FUSEGRAD_16(as, 0), FUSEGRAD_16(as, 16) : FUSEGRAD_LINES); \
   }
 
-template <class T, class Factor>
-FUSEGRAD_DEVICE void dot_part(float (&sums)[32], const Factor& a, uint64_t b, bool is_first) {
+template <class T>
+FUSEGRAD_DEVICE void dot_part(float (&sums)[32], uint64_t a, uint64_t b, bool is_first) {
   if (is_first) { FUSEGRAD_DOT("=f", "0") } else { FUSEGRAD_DOT("+f", "1") }
 }
 
@@ -295,20 +306,13 @@ FUSEGRAD_DEVICE void multiply_tiles(float (&sums)[kCount], const Fragment (&a)[4
 }
 
 // dots = each line of `a` times each line of `b`, over `kTiles` tiles. A float is TF32.
+// `a` must not be kept in registers across a loop: ptxas 13.0 can overwrite them after their first
+// use.
 template <class T, int kTiles>
 FUSEGRAD_DEVICE void dot_lines(float (&dots)[32], const Tile* a, const Tile* b) {
   FUSEGRAD_UNROLL
   for (int part = 0; part < 4 * kTiles; ++part) {
     dot_part<T>(dots, describe_tiles<false>(a, part), describe_tiles<false>(b, part), part == 0);
-  }
-}
-
-// The same with `a` in registers, which halves the reads of shared memory.
-template <class T, int kTiles>
-FUSEGRAD_DEVICE void dot_lines(float (&dots)[32], const Fragment (&a)[4 * kTiles], const Tile* b) {
-  FUSEGRAD_UNROLL
-  for (int part = 0; part < 4 * kTiles; ++part) {
-    dot_part<T>(dots, a[part], describe_tiles<false>(b, part), part == 0);
   }
 }
 

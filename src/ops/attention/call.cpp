@@ -2,11 +2,9 @@
 
 #include <algorithm>
 
-#include "core/cuda/runtime.h"
 #include "core/layout.h"
 #include "fusegrad/norm.h"
 #include "ops/attention/passes.h"
-#include "ops/attention/plan.h"
 
 namespace fusegrad::attention {
 namespace {
@@ -113,42 +111,37 @@ void AttentionCall::read_bias() {
     bias.dense_dtype = op_.bias->dtype;
     bias.dense_strides = PairStrides::of(op_.bias->sizes, op_.bias->strides);
   }
-  TablePreparation preparation;
   if (const auto& table = op_.position_bias) {
     bias.middle = std::max(problem_.sequences.max_length - 1, 0);
-    preparation.position = read_table("position_bias", *table, table->sizes[0] / 2 - bias.middle,
-                                      2 * bias.middle + 1, bias.position);
+    tables_.position = read_table("position_bias", *table, table->sizes[0] / 2 - bias.middle,
+                                  2 * bias.middle + 1, bias.position);
   }
   if (op_.time_bias && op_.time_edges && op_.times) {
     const auto integers = [&](const char* name, const TensorView& view) {
       return static_cast<const int64_t*>(staging_.read_contiguous(name, view));
     };
-    preparation.time =
-        read_table("time_bias", *op_.time_bias, 0, op_.time_bias->sizes[0], bias.time);
+    tables_.time = read_table("time_bias", *op_.time_bias, 0, op_.time_bias->sizes[0], bias.time);
     bias.key_times = integers("times", *op_.times);
     bias.query_times = op_.query_times ? integers("query_times", *op_.query_times) : bias.key_times;
     bias.buckets = {integers("time_edges", *op_.time_edges),
                     static_cast<Cell*>(staging_.allocate(Buckets::kCells * sizeof(Cell))),
                     static_cast<int>(op_.time_edges->sizes[0])};
-    preparation.buckets = bias.buckets;
+    tables_.buckets = bias.buckets;
   }
-  if (context_.device != Device::kCpu) {
-    if constexpr (kCudaBuilt) gpu::prepare(context_, problem_.dtype, preparation);
-    return;
-  }
+  if (context_.device != Device::kCpu) return;
   for (int i = 1; i < bias.buckets.edge_count; ++i) {
     const int64_t* edge = bias.buckets.edges + i;
     kCheck(edge[-1] <= edge[0], "time_edges must not fall, but goes from ", edge[-1], " to ",
            edge[0]);
   }
-  for (int64_t i = 0; i < preparation.count(); ++i) {
-    problem_.dtype == DType::kFloat64 ? preparation.run<double>(i) : preparation.run<float>(i);
+  for (int64_t i = 0; i < tables_.count(); ++i) {
+    problem_.dtype == DType::kFloat64 ? tables_.run<double>(i) : tables_.run<float>(i);
   }
 }
 
 void AttentionCall::forward(const OutputView& out) {
   const OptionalOutput held = out;
-  Passes passes(context_, problem_, staging_, op_.q);
+  Passes passes(context_, problem_, tables_, staging_, op_.q);
   passes.forward({false, {.scoring = q_}, keys_, {.values = write("out", held)}});
   staging_.deliver();
 }
@@ -165,7 +158,7 @@ void AttentionCall::backward(const TensorView& d_out, const HstuAttention::Gradi
   const auto d_bias = destination("d_bias", gradients.d_bias);
   const TableGradients tables{destination("d_position_bias", gradients.d_position_bias),
                               destination("d_time_bias", gradients.d_time_bias)};
-  Passes passes(context_, problem_, staging_, op_.q);
+  Passes passes(context_, problem_, tables_, staging_, op_.q);
   passes.backward(of_queries, of_keys, d_bias, tables);
   staging_.deliver();
 }

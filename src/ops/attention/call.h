@@ -34,6 +34,7 @@ class AttentionCall {
   const HstuAttention& op_;
   Staging staging_;
   Problem problem_;
+  TablePreparation tables_;
   Rows q_;
   Side keys_;
 };

@@ -18,22 +18,26 @@ Sweep split_values_from(Sweep& sweep) {
 
 }  // namespace
 
-Passes::Passes(const Context& context, const Problem& problem, const Staging& staging,
-               const TensorSpec& q)
+Passes::Passes(const Context& context, const Problem& problem, const TablePreparation& tables,
+               Staging& staging, const TensorSpec& q)
     : context_(context),
       problem_(problem),
+      tables_(tables),
       staging_(staging),
       q_(q),
       gpu_(cuda::profile_for(context)) {}
 
 void Passes::forward(const Sweep& sweep) {
+  prepare(plan_for_hopper(sweep, false) ? hopper::words_for(problem_, {}) : 0);
   run(sweep);
-  assert_lengths();
 }
 
 void Passes::backward(Sweep of_queries, Sweep of_keys, const OptionalOutput& d_bias,
                       const TableGradients& tables) {
   const auto plan = plan_for_hopper(of_queries, true);
+  // d_v may have a launch of its own.
+  prepare(hopper::words_for(problem_, {}) +
+          hopper::words_for(problem_, plan ? tables : TableGradients{}));
   BiasGradients biases(context_, problem_, of_queries);
   if (tables.is_wanted() && !plan) biases.of_tables(tables.position, tables.time);
   if (d_bias) biases.of_dense(*d_bias);
@@ -48,7 +52,6 @@ void Passes::backward(Sweep of_queries, Sweep of_keys, const OptionalOutput& d_b
     run(of_queries);
     run(of_keys);
   }
-  assert_lengths();
 }
 
 std::optional<hopper::Plan> Passes::plan_for_hopper(const Sweep& sweep, bool differentiates) const {
@@ -62,7 +65,7 @@ void Passes::run(const Sweep& sweep) {
     if (debugging_plans()) report({&sweep, 1}, name_of(chosen_isa()));
     return cpu::run(context_, problem_, sweep);
   }
-  if (const auto plan = plan_for_hopper(sweep, sweep.sums_scoring())) {
+  if (const auto plan = sweep.sums_scoring() ? std::nullopt : plan_for_hopper(sweep, false)) {
     return run_on_hopper({&sweep, 1}, {}, *plan);
   }
   const gpu::Plan plan = gpu::plan_sweep(problem_, sweep, *gpu_, chosen_);
@@ -78,15 +81,15 @@ void Passes::run(const Sweep& sweep) {
 void Passes::run_on_hopper(std::span<const Sweep> sweeps, const TableGradients& tables,
                            const hopper::Plan& plan) {
   if (debugging_plans()) report(sweeps, describe(plan));
-  if constexpr (kCudaBuilt) hopper::run(context_, problem_, sweeps, tables, plan);
-  has_run_on_hopper_ = true;
+  if constexpr (kCudaBuilt) hopper::run(context_, problem_, sweeps, tables, plan, words_);
+  words_ += hopper::words_for(problem_, tables);
 }
 
-// It comes last, where it can run beside a sweep.
-void Passes::assert_lengths() const {
-  if constexpr (kCudaBuilt) {
-    if (gpu_ != nullptr) gpu::assert_lengths(context_, problem_, has_run_on_hopper_);
-  }
+void Passes::prepare(int64_t words) {
+  if (gpu_ == nullptr) return;
+  words_ = static_cast<int64_t*>(staging_.allocate(words * int64_t{sizeof(int64_t)}));
+  if constexpr (kCudaBuilt)
+    gpu::prepare(context_, problem_, tables_, {words_, static_cast<size_t>(words)});
 }
 
 void Passes::report(std::span<const Sweep> sweeps, const std::string& plan) const {

@@ -11,9 +11,9 @@ namespace fusegrad::attention {
 
 class Passes {
  public:
-  // `staging` and `q` are for the report of each plan.
-  Passes(const Context& context, const Problem& problem, const Staging& staging,
-         const TensorSpec& q);
+  // `q` is for the report of each plan.
+  Passes(const Context& context, const Problem& problem, const TablePreparation& tables,
+         Staging& staging, const TensorSpec& q);
 
   void forward(const Sweep& sweep);
   void backward(Sweep of_queries, Sweep of_keys, const OptionalOutput& d_bias,
@@ -25,17 +25,19 @@ class Passes {
   void run(const Sweep& sweep);
   void run_on_hopper(std::span<const Sweep> sweeps, const TableGradients& tables,
                      const hopper::Plan& plan);
-  void assert_lengths() const;
+  void prepare(int64_t words);
   void report(std::span<const Sweep> sweeps, const std::string& plan) const;
 
   const Context& context_;
   const Problem& problem_;
-  const Staging& staging_;
+  const TablePreparation& tables_;
+  Staging& staging_;
   const TensorSpec& q_;
   // Null on the CPU.
   const GpuProfile* gpu_;
   Choices chosen_ = choices();
-  bool has_run_on_hopper_ = false;
+  // Zeroed, and not yet given to a launch.
+  int64_t* words_ = nullptr;
 };
 
 }  // namespace fusegrad::attention

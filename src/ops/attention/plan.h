@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 
 #include "core/choices.h"
@@ -54,9 +55,9 @@ Plan plan_bias_pass(const Problem& problem, const Sweep& sweep, const GpuProfile
 
 std::string describe(const Plan& plan);
 
-void prepare(const Context& context, DType dtype, const TablePreparation& preparation);
-// With `overlaps` it runs beside the launch before it, which must be one of this call's own.
-void assert_lengths(const Context& context, const Problem& problem, bool overlaps);
+// Also zeroes `words`, and asserts that the lengths and the edges are good.
+void prepare(const Context& context, const Problem& problem, const TablePreparation& tables,
+             std::span<int64_t> words);
 void run(const Context& context, const Problem& problem, const Sweep& sweep, const Plan& plan);
 void run(const Context& context, const Problem& problem, const Sweep& sweep, const BiasPass& pass,
          const Plan& plan);

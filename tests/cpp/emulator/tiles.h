@@ -31,6 +31,15 @@ class MBarrier {
     if (elect_one()) arrive();
   }
 
+  void expect_copies() {
+    receive(-1);
+    emulator::loads_for(this).emplace_back(
+        [this, copies = std::exchange(emulator::pending().copies, {})]() mutable {
+          emulator::finish(copies);
+          receive(1);
+        });
+  }
+
   void arrive_expecting(int tiles) {
     --missing_;
     receive(-tiles);
@@ -90,6 +99,13 @@ void for_each_element(const Tile* tile, const TileMap& map, const TileOrigin& at
     visit(elements[kPerWord * Tile::place_of(within[1], within[0] / kPerWord) + i % kPerWord],
           inside ? data + static_cast<int64_t>(offset) : nullptr);
   }
+}
+
+inline void stmatrix(void* row, const Fragment& fragment) {
+  const auto& rows = emulator::exchange(row);
+  const int lane = emulator::lane();
+  for (int m = 0; m < 4; ++m)
+    static_cast<uint32_t*>(rows[8 * m + lane / 4])[lane % 4] = fragment.words[m];
 }
 
 template <int kLeft>
@@ -179,24 +195,19 @@ void multiply_tiles(float (&sums)[kCount], const Tile* a, const void* b) {
   });
 }
 
-// The thread's two rows of four fragments.
-template <class T>
-std::array<Terms, 2> rows_of(const Fragment* a) {
-  const auto& lanes = emulator::exchange(std::array{a[0], a[1], a[2], a[3]});
-  std::array<Terms, 2> rows{};
-  for (int k = 0; k < kTileSize; ++k) {
-    const Fragment& fragment = lanes[emulator::lane() / 4 * 4 + k % 8 / 2][k / 16];
-    for (int half = 0; half < 2; ++half) {
-      rows[half][k] = unpack_half<T>(fragment.words[k % 16 / 8 * 2 + half], k % 2);
-    }
-  }
-  return rows;
-}
-
 template <class T, int kCount>
 void multiply_tiles(float (&sums)[kCount], const Fragment (&a)[4], const Tile* b) {
-  emulator::pending().uncommitted_products.emplace_back(
-      [&sums, &a, b] { add_products<T>(sums, rows_of<T>(a), b, true); });
+  emulator::pending().uncommitted_products.emplace_back([&sums, &a, b] {
+    const auto& lanes = emulator::exchange(std::array{a[0], a[1], a[2], a[3]});
+    std::array<Terms, 2> rows{};
+    for (int k = 0; k < kTileSize; ++k) {
+      const Fragment& fragment = lanes[emulator::lane() / 4 * 4 + k % 8 / 2][k / 16];
+      for (int half = 0; half < 2; ++half) {
+        rows[half][k] = unpack_half<T>(fragment.words[k % 16 / 8 * 2 + half], k % 2);
+      }
+    }
+    add_products<T>(sums, rows, b, true);
+  });
 }
 
 template <class T, int kTiles>
@@ -204,14 +215,6 @@ void dot_lines(float (&dots)[32], const Tile* a, const Tile* b) {
   emulator::pending().uncommitted_products.emplace_back(
       [&dots] { std::memset(dots, 0, sizeof(dots)); });
   for (int i = 0; i < kTiles; ++i) multiply_tiles<T, false, false>(dots, a + i, b + i);
-}
-
-template <class T, int kTiles>
-void dot_lines(float (&dots)[32], const Fragment (&a)[4 * kTiles], const Tile* b) {
-  emulator::pending().uncommitted_products.emplace_back([&dots, &a, b] {
-    std::memset(dots, 0, sizeof(dots));
-    for (int i = 0; i < kTiles; ++i) add_products<T>(dots, rows_of<T>(a + 4 * i), b + i, false);
-  });
 }
 
 }  // namespace fusegrad::cuda

@@ -57,7 +57,7 @@ class AttentionTest : public BackendTest {
     };
     op_.position_bias = random(dtype, position_sizes);
     op_.time_bias = random(dtype, time_sizes);
-    op_.time_edges = integers({1, 3, 3, 17, 18, 30});
+    op_.time_edges = integers({1, 3, 3, 17, has_close_edges_ ? 18 : 21, 30});
     op_.times = times();
     op_.query_times = times();
   }
@@ -103,6 +103,8 @@ class AttentionTest : public BackendTest {
 
   HstuAttention op_;
   TensorView d_out_;
+  // Two edges in one cell of buckets.h.
+  bool has_close_edges_ = false;
 
  private:
   std::deque<Owned> tensors_;
@@ -139,15 +141,14 @@ const Backend kCpu{Device::kCpu, "isa=avx2"};
 const Backend kWgmma{Device::kCuda, "arithmetic=wgmma"};
 const Backend kMma{Device::kCuda, "arithmetic=mma", true};
 
-INSTANTIATE_TEST_SUITE_P(Backends, SweepTest,
-                         ::testing::Values(Backend{Device::kCpu, "isa=baseline"}, kCpu,
-                                           Backend{Device::kCpu, "isa=avx512"}, kWgmma,
-                                           Backend{Device::kCuda, "route=draws stages=3"},
-                                           Backend{Device::kCuda, "stages=2", true},
-                                           Backend{Device::kCuda, "threads=128 route=draws"}, kMma,
-                                           Backend{Device::kCuda,
-                                                   "arithmetic=mma threads=64 stages=1"}),
-                         name_of_backend);
+INSTANTIATE_TEST_SUITE_P(
+    Backends, SweepTest,
+    ::testing::Values(Backend{Device::kCpu, "isa=baseline"}, kCpu,
+                      Backend{Device::kCpu, "isa=avx512"}, kWgmma,
+                      Backend{Device::kCuda, "stages=3"}, Backend{Device::kCuda, "stages=2", true},
+                      Backend{Device::kCuda, "threads=128"}, kMma,
+                      Backend{Device::kCuda, "arithmetic=mma threads=64 stages=1"}),
+    name_of_backend);
 
 TEST_P(AttentionTest, TakesEveryHeadSize) {
   for (const auto& [size, value_size] : {std::pair{25, 50}, {96, 128}, {256, 72}, {8, 200}}) {
@@ -164,6 +165,9 @@ TEST_P(AttentionTest, TakesWideTypes) {
     add_tables(dtype, {69}, {7});
     expect_right();
   }
+  make_jagged(kFloat32, {70, 2}, 1, 36, 60);
+  op_.allows_tf32 = true;
+  expect_right();
 }
 
 TEST_P(AttentionTest, GivesEachGradientAlone) {
@@ -199,6 +203,7 @@ TEST_P(AttentionTest, MatchesTheFormulaOnRandomCalls) {
     const int64_t length = std::ranges::max(lengths) + pick({0, 70});
     op_.max_length = length;
     op_.allows_tf32 = dtype == kFloat32 && pick({0, 1}) == 1;
+    has_close_edges_ = pick({0, 1}) == 1;
     op_.causal = pick({0, 1, 1}) == 1;
     op_.window = pick({0, 0, 1, 40, 64});
     op_.context = pick({0, 0, 1, 5, 70});
@@ -240,7 +245,20 @@ TEST_P(BiasPassTest, SumsTheTablesOverTilesAndHeads) {
     make_jagged(kBFloat16, {3, 70, 0, 9}, 2, 8, 8);
     add_tables(kFloat32, position, time);
     expect_right(48);
+    has_close_edges_ = true;
   }
+}
+
+TEST_P(BiasPassTest, SumsMoreBucketsThanAWarpHasBins) {
+  make_jagged(kBFloat16, {40}, 1, 8, 8);
+  Dims edges;
+  Dims times;
+  for (int i = 0; i < 70; ++i) edges.push_back(static_cast<int64_t>(std::pow(1.5, i + 4)));
+  for (int i = 0; i < 43; ++i) times.push_back(int64_t{1} << i);
+  op_.time_bias = random(kFloat32, {71});
+  op_.time_edges = integers(edges);
+  op_.times = integers(times);
+  expect_right(32);
 }
 
 TEST_P(BiasPassTest, SumsADenseBiasWhereItIsBroadcast) {

@@ -9,7 +9,7 @@ from .jagged import OF_LENGTHS, OFFSETS, offsets_for
 
 PLANS = {
     "cpu": ["isa=baseline", "isa=avx2", "isa=avx512"],
-    "cuda": ["route=draws stages=2", "threads=128 stages=3", "arithmetic=mma", "arithmetic=mma threads=32 stages=1"],
+    "cuda": ["stages=2", "threads=128 stages=3", "arithmetic=mma", "arithmetic=mma threads=32 stages=1"],
 }
 
 

@@ -19,15 +19,21 @@ struct Schedule {
   int places_each;
   // The tasks of one tile and head.
   int parts;
+  // Whether all tasks of one part come before those of the next.
+  bool are_parts_apart;
   int64_t places;
   int64_t tasks;
 
-  static Schedule of(const Problem& problem, int rows, int parts) {
+  static Schedule of(const Problem& problem, int rows, int parts, bool are_parts_apart = false) {
     const Sequences& all = problem.sequences;
     const int each = greater(ceil_div(all.max_length, rows), 1);
     const int64_t packed = all.rows / rows + all.count;
     const auto places = greater<int64_t>(lesser(all.count * each, packed), 1);
-    return {std::countr_zero<unsigned>(rows), all.count * each <= packed ? each : 0, parts, places,
+    return {std::countr_zero<unsigned>(rows),
+            all.count * each <= packed ? each : 0,
+            parts,
+            are_parts_apart,
+            places,
             places * problem.heads * parts};
   }
 
@@ -69,7 +75,10 @@ FUSEGRAD_DEVICE int64_t sequence_at(const Sequences& all, int rows_log2, int64_t
 FUSEGRAD_DEVICE Task task_at(const Problem& problem, const Schedule& schedule, uint32_t number) {
   const Sequences& all = problem.sequences;
   if (all.count == 0) return {};
-  const uint32_t rest = number / schedule.parts;
+  const uint32_t divisor =
+      schedule.are_parts_apart ? schedule.places * problem.heads : schedule.parts;
+  const uint32_t part = schedule.are_parts_apart ? number / divisor : number % divisor;
+  const uint32_t rest = schedule.are_parts_apart ? number % divisor : number / divisor;
   const uint32_t place = rest / problem.heads;
   const bool is_even = schedule.places_each > 0;
   const Sequence sequence =
@@ -77,8 +86,8 @@ FUSEGRAD_DEVICE Task task_at(const Problem& problem, const Schedule& schedule, u
   const int64_t turn = is_even ? place % schedule.places_each
                                : place - (sequence.start >> schedule.rows_log2) - sequence.index;
   if (turn < 0 || turn >= schedule.tiles_of(sequence.length)) return {};
-  return {sequence, static_cast<int>(rest % problem.heads),
-          static_cast<int>(number % schedule.parts), static_cast<int>(turn)};
+  return {sequence, static_cast<int>(rest % problem.heads), static_cast<int>(part),
+          static_cast<int>(turn)};
 }
 
 // Rows of no sequence, which `warps` warps take in turn.

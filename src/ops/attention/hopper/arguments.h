@@ -33,7 +33,7 @@ struct Arguments {
   float scale;
   float scoring_scale;
   int blocks;
-  // Of the tasks that have been drawn, beyond each block's first. Null if there are no more.
+  // Of the tasks that have been drawn, beyond each block's first.
   uint32_t* drawn;
   ExactSums d_position;
   ExactSums d_time;

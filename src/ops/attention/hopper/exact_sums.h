@@ -11,18 +11,18 @@
 
 namespace fusegrad::attention::hopper {
 
-// The zeroed sums for a table's entries. Blocks spread over copies, or they would queue.
+// The zeroed sums for a table's entries.
 struct ExactSums {
-  static constexpr int kDigits = kWarpSize;
+  static constexpr int kDigits = 32;
+  // Blocks add to them in turn, which shortens the queue at a popular entry.
+  static constexpr int kCopies = 2;
 
   int64_t* digits = nullptr;
   int entries = 0;
   int heads = 1;
-  // A power of two.
-  int copies = 1;
 
   [[nodiscard]] FUSEGRAD_INLINE int64_t count() const { return int64_t{entries} * heads; }
-  [[nodiscard]] FUSEGRAD_INLINE int64_t words() const { return count() * kDigits * copies; }
+  [[nodiscard]] FUSEGRAD_INLINE int64_t words() const { return count() * kDigits * kCopies; }
 
   // The entry need not exist if the term is zero.
   FUSEGRAD_DEVICE void add(int entry, int head, float term) const {
@@ -35,21 +35,22 @@ struct ExactSums {
                     << (exponent - digit * kBinades);
     if (field == 0xFF) digit = term > 0 ? kInfinity : term < 0 ? kInfinity + 1 : kInfinity + 2;
     if (term < 0) value = -value;
-    const auto copy = static_cast<int>(cuda::block_index() & (copies - 1));
+    const auto copy = static_cast<int>(cuda::block_index() % kCopies);
     cuda::add_atomically(at(copy, digit, heads > 1 ? head : 0) + entry, value);
   }
 
-  // A whole warp calls it.
   [[nodiscard]] FUSEGRAD_DEVICE double total(int entry, int head) const {
-    const int digit = cuda::thread_x() % kWarpSize;
-    int64_t sum = 0;
-    FUSEGRAD_UNROLL_BY(8)
-    for (int copy = 0; copy < copies; ++copy) sum += at(copy, digit, head)[entry];
-    double value = std::ldexp(static_cast<double>(sum), digit * kBinades - 150);
-    if (digit >= kInfinity && sum != 0) value = digit == kInfinity + 2 ? NAN : value * INFINITY;
+    double total = 0;
     FUSEGRAD_UNROLL
-    for (int lanes = 1; lanes < kWarpSize; lanes *= 2) value += cuda::shuffle_xor(value, lanes);
-    return value;
+    for (int digit = kDigits - 1; digit >= 0; --digit) {
+      int64_t sum = 0;
+      FUSEGRAD_UNROLL
+      for (int copy = 0; copy < kCopies; ++copy) sum += at(copy, digit, head)[entry];
+      auto value = static_cast<double>(sum);
+      if (digit >= kInfinity && sum != 0) value *= digit == kInfinity + 2 ? NAN : INFINITY;
+      total = total * (1 << kBinades) + value;
+    }
+    return total * 0x1p-150;
   }
 
  private:

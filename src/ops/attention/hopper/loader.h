@@ -3,9 +3,10 @@
 #pragma once
 
 #include "ops/attention/hopper/pipeline.h"
-#include "ops/attention/hopper/queue.h"
 
 namespace fusegrad::attention::hopper {
+
+using gpu::Task;
 
 template <class T, Variant kVariant>
 class Loader {
@@ -15,18 +16,19 @@ class Loader {
 
   FUSEGRAD_DEVICE void run() {
     Control& control = pipeline_.control();
-    Tasks tasks(arguments_);
     for (int count = 0;; ++count, owning_.advance(plan_.own_stages)) {
-      const Task task = tasks.next();
-      Briefing& briefing = control.briefings[count % Control::kBriefings];
+      // The later a task is drawn, the more evenly the blocks end. With one stage it is in a hurry.
+      if (plan_.own_stages > 1) control.own.claim(owning_);
+      const Task task = next_task(count == 0);
+      const int slot = count & (Control::kBriefings - 1);
       cuda::MBarrier& filled = control.own.claim(owning_);
       if (task.is_idle()) {
-        if (lane() == 0) briefing.part = Briefing::kNoTask;
+        if (lane() == 0) control.briefings[slot].part = Briefing::kNoTask;
         return filled.arrive_as_warp();
       }
       // One half of the rows has the longer walk, so the warpgroups take it in turns.
-      const int turn = count >> (arguments_.schedule.parts - 1);
-      load_task(task, turn & (plan_.groups - 1), briefing, filled);
+      const int swaps = count + (arguments_.sweeps[task.part].owns_keys ? 1 : 0);
+      load_task(task, swaps & (plan_.groups - 1), slot, filled);
     }
   }
 
@@ -37,8 +39,24 @@ class Loader {
   static constexpr int kJudges = kWarpSize / kMostGroups;
   static FUSEGRAD_DEVICE int group() { return lane() / kJudges; }
 
-  FUSEGRAD_DEVICE void load_task(const Task& task, int swaps, Briefing& briefing,
-                                 cuda::MBarrier& filled) {
+  // An idle one when there are no more. No result depends on which block takes a task.
+  [[nodiscard]] FUSEGRAD_DEVICE Task next_task(bool is_first) const {
+    for (;; is_first = false) {
+      const uint32_t number = is_first ? cuda::block_index() : draw();
+      if (number >= arguments_.schedule.tasks) return {};
+      const Task task = task_at(arguments_.problem, arguments_.schedule, number);
+      if (!task.is_idle()) return task;
+    }
+  }
+
+  [[nodiscard]] FUSEGRAD_DEVICE uint32_t draw() const {
+    cuda::await_earlier_kernels();
+    return arguments_.blocks + uniform(lane() == 0 ? cuda::increment(arguments_.drawn) : 0);
+  }
+
+  [[nodiscard]] FUSEGRAD_DEVICE const Bias& bias() const { return arguments_.problem.bias; }
+
+  FUSEGRAD_DEVICE void load_task(const Task& task, int swaps, int slot, cuda::MBarrier& filled) {
     const Sweep& sweep = arguments_.sweeps[task.part];
     const int length = task.sequence.length;
     const int first = task.first_row(sweep, arguments_.schedule);
@@ -46,6 +64,11 @@ class Loader {
     const cuda::TileOrigin origin = origin_of(task);
     const int own_first = group() < plan_.groups ? first + (group() ^ swaps) * kTile : length;
     const Mask mask = arguments_.problem.mask_of(task.sequence);
+    if constexpr (kVariant.reads_pairs) {
+      pipeline_.tables().of_tasks[slot].load(bias(), task, sweep.owns_keys, first & -kTaskRows);
+      filled.expect_copies();
+    }
+    Briefing& briefing = pipeline_.control().briefings[slot];
     if (lane() % kJudges == 0) briefing.firsts[group()] = own_first;
     cuda::sync_warp();
     if (cuda::elect_one()) {
@@ -64,10 +87,10 @@ class Loader {
         }
       }
     }
-    load_steps(task, mask, own_first, origin);
+    load_steps(task, mask, first & -kTaskRows, own_first, origin);
   }
 
-  FUSEGRAD_DEVICE void load_steps(const Task& task, const Mask& mask, int own,
+  FUSEGRAD_DEVICE void load_steps(const Task& task, const Mask& mask, int span, int own,
                                   const cuda::TileOrigin& origin) {
     const bool owns_keys = arguments_.sweeps[task.part].owns_keys;
     const int length = task.sequence.length;
@@ -92,7 +115,7 @@ class Loader {
       for (uint32_t left = (votes | votes >> kJudges) % (1U << kJudges); left != 0;
            left &= left - 1) {
         const int judge = cuda::count_bits(~left & (left - 1));
-        load_step(arguments_.sides[1 - task.part], origin, first + judge * kTile, step);
+        load_step(task, span, origin, first + judge * kTile, step);
       }
     }
   }
@@ -101,10 +124,16 @@ class Loader {
     return (first ? flag : 0) | (second ? flag : 0);
   }
 
-  FUSEGRAD_DEVICE void load_step(const SideMaps& maps, const cuda::TileOrigin& origin, int walked,
-                                 Step judged) {
+  FUSEGRAD_DEVICE void load_step(const Task& task, int span, const cuda::TileOrigin& origin,
+                                 int walked, Step judged) {
     Control& control = pipeline_.control();
+    const SideMaps& maps = arguments_.sides[1 - task.part];
     cuda::MBarrier& scoring = control.scoring.claim(filling_);
+    if constexpr (kVariant.reads_pairs) {
+      const bool owns_keys = arguments_.sweeps[task.part].owns_keys;
+      pipeline_.tables().of_steps[filling_.stage].load(bias(), task, owns_keys, span, walked);
+      scoring.expect_copies();
+    }
     if (judged.first() == walked) control.steps[filling_.stage][group()] = judged;
     cuda::sync_warp();
     if (cuda::elect_one()) {

@@ -11,107 +11,102 @@ struct Patch {
   bool owns_keys;
   int own;
   int walked;
-  Lane lane{};
-
-  // Its pairs have this many distances. Number n is `walked - own - 15 + n`.
-  static constexpr int kDiagonals = 16 + kTile - 1;
-
-  [[nodiscard]] FUSEGRAD_DEVICE int diagonal_of(int value) const {
-    return lane.column(value) - lane.row(value) + 15;
-  }
 
   // An item past the sequence's end stands as its last one.
   [[nodiscard]] FUSEGRAD_DEVICE int clamped(int item) const {
     return lesser(item, task.sequence.length - 1);
   }
-
-  [[nodiscard]] FUSEGRAD_DEVICE int own_of(int value) const {
-    return clamped(own + lane.row(value));
-  }
-
-  [[nodiscard]] FUSEGRAD_DEVICE int walked_of(int value) const {
-    return clamped(walked + lane.column(value));
-  }
 };
 
-// The cells of buckets.h, for gaps that are doubles. A subtraction then gives a gap's size and its
-// leading bits at once, on units that nothing else here uses. It is exact for times in [0, 2^52).
+// The cells of buckets.h, for gaps that are doubles. One multiply-add then gives a gap's size and
+// its leading bits, on units that nothing else here uses. The bits of a time in [0, 2^53) are those
+// of a tiny double, which is scaled until a gap of 1 has the least normal exponent.
 class QuickBuckets {
  public:
-  // From a cell that has two different edges.
-  static constexpr int kUndecided = -1;
-
-  FUSEGRAD_DEVICE explicit QuickBuckets(void* memory) : cells_(static_cast<QuickCell*>(memory)) {}
-
-  // The whole block calls it, before a barrier.
-  FUSEGRAD_DEVICE void fill(const Buckets& buckets) const {
+  // The whole block calls it, and it is a barrier.
+  FUSEGRAD_DEVICE void fill(const Buckets& buckets) {
     const int index = cuda::thread_x();
-    if (buckets.cells == nullptr || index >= kCellBytes / int{sizeof(QuickCell)}) return;
-    // The gaps 0 to 3 have fewer than three bits.
-    const Cell cell = buckets.cells[index >= 12 ? index - 8 : index / 4 + (index > 8 ? 1 : 0)];
-    const bool is_crowded = cell.highest > cell.lowest &&
-                            static_cast<uint64_t>(buckets.edges[cell.highest - 1]) != cell.edge;
-    cells_[index] = {4 * static_cast<double>(cell.edge), cell.lowest,
-                     is_crowded ? kUndecided : cell.highest};
+    bool is_crowded = false;
+    if (buckets.cells != nullptr && index < kCells) {
+      // The gaps 0 to 3 have fewer than three bits.
+      const Cell cell = buckets.cells[index >= 12 ? index - 8 : index / 4 + (index > 8 ? 1 : 0)];
+      is_crowded = cell.highest > cell.lowest &&
+                   static_cast<uint64_t>(buckets.edges[cell.highest - 1]) != cell.edge;
+      const auto edge = bit_cast<uint64_t>(static_cast<double>(cell.edge) * 0x1p-1022);
+      cells_[index] = {static_cast<uint32_t>(edge), static_cast<uint32_t>(edge >> 32),
+                       4 * cell.lowest, 4 * cell.highest};
+    }
+    is_crowded = cuda::any_in_block(is_crowded);
+    if (index == 0) is_crowded_ = is_crowded;
   }
 
-  static FUSEGRAD_DEVICE bool takes(int64_t time) { return time >> 52 == 0; }
-
-  // 2^54 + 4 * time. The factor keeps the exponents of the gaps 0 and 2 apart in their low bits.
-  static FUSEGRAD_DEVICE double as_double(int64_t time) {
-    return bit_cast<double>(time | int64_t{1023 + 54} << 52);
+  // `bits` are those of all the times together. No cell may hold two different edges.
+  [[nodiscard]] FUSEGRAD_DEVICE bool takes(int64_t bits) const {
+    return (bits >> 53 | static_cast<int>(is_crowded_)) == 0;
   }
 
-  [[nodiscard]] FUSEGRAD_DEVICE int between(double first, double second) const {
-    const double gap = first - second;
+  // Four times the bucket.
+  [[nodiscard]] FUSEGRAD_DEVICE int between(int64_t own, int64_t walked) const {
+    const double gap = std::fma(bit_cast<double>(walked), 0x1p52, bit_cast<double>(own) * -0x1p52);
     // Six bits of the exponent and two after the leading one, as a count of bytes.
     const uint32_t place = static_cast<uint32_t>(bit_cast<uint64_t>(gap) >> 32) >> 14 & 0xFF0;
-    const auto cell = *reinterpret_cast<const QuickCell*>(reinterpret_cast<char*>(cells_) + place);
-    return magnitude(gap) < cell.edge ? cell.below : cell.above;
+    const auto cell =
+        *reinterpret_cast<const QuickCell*>(reinterpret_cast<const char*>(cells_) + place);
+    const auto edge = bit_cast<double>(uint64_t{cell.edge_high} << 32 | cell.edge_low);
+    return magnitude(gap) < edge ? cell.below : cell.above;
   }
 
  private:
+  static constexpr int kCells = 4 * 54;
+
+  // Words, which load as one.
   struct alignas(16) QuickCell {
-    double edge;
+    uint32_t edge_low;
+    uint32_t edge_high;
     int below;
     int above;
   };
 
-  QuickCell* cells_;
+  QuickCell cells_[kCells];
+  bool is_crowded_;
 };
+
+static_assert(sizeof(QuickBuckets) <= kCellBytes);
 
 class Pairs {
  public:
-  FUSEGRAD_DEVICE Pairs(const Problem& problem, const Patch& patch, void* cells, void* scratch)
-      : problem_(problem),
-        patch_(patch),
-        quick_(cells),
-        scratch_(*static_cast<Scratch*>(scratch)) {}
+  FUSEGRAD_DEVICE Pairs(const Problem& problem, const Patch& patch, const TaskTables& of_task,
+                        const StepTables& of_step)
+      : problem_(problem), patch_(patch), of_task_(of_task), of_step_(of_step) {}
 
-  // The buckets are zeros without a time table.
+  // `biases` get `factor` times each bias, and `places` the byte of each time's entry in its table.
   template <class T>
-  FUSEGRAD_DEVICE void find(float (&biases)[32], int (&buckets)[32]) const {
+  FUSEGRAD_DEVICE void find(float factor, float (&biases)[32], int (&places)[32],
+                            const QuickBuckets& quick, void* scratch) const {
     const Bias& bias = problem_.bias;
-    const bool has_positions = bias.position.data != nullptr;
-    const bool has_times = bias.time.data != nullptr;
-    cuda::sync_warp();
-    if (has_positions) stage_positions();
-    if (has_times) {
-      find_buckets(buckets);
+    const float* positions = of_step_.positions + kTaskRows - 1 - own_index();
+    if (bias.time.data != nullptr) {
+      find_places(places, quick, scratch);
+      const auto* table = reinterpret_cast<const char*>(of_task_.time_bias);
+      FUSEGRAD_UNROLL
+      for (int i = 0; i < 32; ++i) {
+        biases[i] = std::fma(*reinterpret_cast<const float*>(table + places[i]), factor,
+                             factor * positions[lane_.column(i) - lane_.row(i)]);
+      }
     } else {
       FUSEGRAD_UNROLL
-      for (int& each : buckets) each = 0;
+      for (int i = 0; i < 32; ++i) {
+        places[i] = 0;
+        biases[i] = factor * positions[lane_.column(i) - lane_.row(i)];
+      }
     }
-    read_dense<T>(biases);
-    if (has_times) {
-      const auto* table = cuda::advance(bias.time.of_head<float>(patch_.task.head), 0);
-      FUSEGRAD_UNROLL
-      for (int i = 0; i < 32; ++i) biases[i] += table[buckets[i]];
-    }
-    if (has_positions) {
-      cuda::sync_warp();
-      FUSEGRAD_UNROLL
-      for (int i = 0; i < 32; ++i) biases[i] += scratch_.positions[patch_.diagonal_of(i)];
+    if (bias.dense == nullptr) return;
+    if (sizeof(T) == 4 || bias.dense_dtype == DType::kFloat32) {
+      for_each_in(static_cast<const float*>(bias.dense), bias.dense_strides,
+                  [&](int i, float value) { biases[i] = std::fma(value, factor, biases[i]); });
+    } else {
+      for_each_in(static_cast<const T*>(bias.dense), bias.dense_strides,
+                  [&](int i, T value) { biases[i] = std::fma(widen(value), factor, biases[i]); });
     }
   }
 
@@ -123,13 +118,7 @@ class Pairs {
   }
 
  private:
-  struct Scratch {
-    alignas(16) double times[kTile];
-    float positions[3 * kWarpSize];
-    int buckets[16][kWarpSize];
-  };
-
-  [[nodiscard]] FUSEGRAD_DEVICE int lane() const { return patch_.lane.index; }
+  [[nodiscard]] FUSEGRAD_DEVICE int own_index() const { return patch_.own & (kTaskRows - 1); }
 
   template <class Element, class Visit>
   FUSEGRAD_DEVICE void for_each_in(const Element* dense, const PairStrides& strides,
@@ -137,77 +126,51 @@ class Pairs {
     dense += strides.at(patch_.task.sequence.index, patch_.task.head, 0, 0);
     const int64_t own = patch_.owns_keys ? strides.key : strides.query;
     const int64_t walked = patch_.owns_keys ? strides.query : strides.key;
-    Patch patch = patch_;
-    patch.lane = {};
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < 32; ++i)
-      visit(i, dense[patch.own_of(i) * own + patch.walked_of(i) * walked]);
-  }
-
-  template <class T>
-  FUSEGRAD_DEVICE void read_dense(float (&biases)[32]) const {
-    const Bias& bias = problem_.bias;
-    if (bias.dense == nullptr) {
-      FUSEGRAD_UNROLL
-      for (float& each : biases) each = 0;
-    } else if (sizeof(T) == 4 || bias.dense_dtype == DType::kFloat32) {
-      for_each_in(static_cast<const float*>(bias.dense), bias.dense_strides,
-                  [&](int i, float value) { biases[i] = value; });
-    } else {
-      for_each_in(static_cast<const T*>(bias.dense), bias.dense_strides,
-                  [&](int i, T value) { biases[i] = widen(value); });
-    }
-  }
-
-  FUSEGRAD_DEVICE void stage_positions() const {
-    const Bias& bias = problem_.bias;
-    const auto* table = bias.position.of_head<float>(patch_.task.head);
-    FUSEGRAD_UNROLL
-    for (int n = 0; n < 3 * kWarpSize; n += kWarpSize) {
-      const int ahead = patch_.walked - patch_.own - 15 + n + lane();
-      const auto entry = static_cast<uint32_t>(bias.middle + (patch_.owns_keys ? -ahead : ahead));
-      scratch_.positions[n + lane()] = table[lesser<uint32_t>(entry, 2 * bias.middle)];
-    }
-  }
-
-  FUSEGRAD_DEVICE void find_buckets(int (&buckets)[32]) const {
-    const Bias& bias = problem_.bias;
-    const int64_t start = patch_.task.sequence.start;
-    const int64_t* own = (patch_.owns_keys ? bias.key_times : bias.query_times) + start;
-    const int64_t* walked = (patch_.owns_keys ? bias.query_times : bias.key_times) + start;
-    const int64_t times[4]{own[patch_.own_of(0)], own[patch_.own_of(2)],
-                           walked[patch_.clamped(patch_.walked + lane())],
-                           walked[patch_.clamped(patch_.walked + lane() + kWarpSize)]};
-    scratch_.times[lane()] = QuickBuckets::as_double(times[2]);
-    scratch_.times[lane() + kWarpSize] = QuickBuckets::as_double(times[3]);
-    cuda::sync_warp();
-    int any = QuickBuckets::takes(times[0] | times[1] | times[2] | times[3]) ? 0 : -1;
+    const Lane lane;
     FUSEGRAD_UNROLL
     for (int i = 0; i < 32; ++i) {
-      buckets[i] = quick_.between(QuickBuckets::as_double(times[i / 2 % 2]),
-                                  scratch_.times[patch_.lane.column(i)]);
-      any |= buckets[i];
-      // Or ptxas starts more loads at once than it has registers for.
-      if (i % 16 == 15) cuda::sync_warp();
+      visit(i, dense[patch_.clamped(patch_.own + lane.row(i)) * own +
+                     patch_.clamped(patch_.walked + lane.column(i)) * walked]);
+      limit_loads(i);
     }
-    if (cuda::ballot(any < 0) == 0) return;
-    // The search is long, so its loop is rolled, and keeps its results in memory.
-    FUSEGRAD_UNROLL
-    for (int first = 0; first < 32; first += 16) {
-      FUSEGRAD_NO_UNROLL
-      for (int i = 0; i < 16; ++i) {
-        scratch_.buckets[i][lane()] =
-            bias.buckets.between(own[patch_.own_of(i)], walked[patch_.walked_of(first + i)]);
-      }
+  }
+
+  // Or ptxas starts more at once than it has registers for.
+  static FUSEGRAD_DEVICE void limit_loads(int value) {
+    if (value == 15) cuda::sync_warp();
+  }
+
+  FUSEGRAD_DEVICE void find_places(int (&places)[32], const QuickBuckets& quick,
+                                   void* scratch) const {
+    const int64_t* own = of_task_.times + own_index();
+    const int64_t* walked = of_step_.times;
+    const int64_t bits = own[lane_.row(0)] | own[lane_.row(2)] | walked[2 * lane_.index] |
+                         walked[2 * lane_.index + 1];
+    if (cuda::ballot(!quick.takes(bits)) == 0) {
+      const int64_t times[2]{own[lane_.row(0)], own[lane_.row(2)]};
       FUSEGRAD_UNROLL
-      for (int i = 0; i < 16; ++i) buckets[first + i] = scratch_.buckets[i][lane()];
+      for (int i = 0; i < 32; ++i) {
+        places[i] = quick.between(times[i / 2 % 2], walked[lane_.column(i)]);
+        limit_loads(i);
+      }
+      return;
     }
+    // The search is long, so its loop is rolled, and keeps its results in memory.
+    int* found = static_cast<int*>(scratch) + lane_.index;
+    FUSEGRAD_NO_UNROLL
+    for (int i = 0; i < 32; ++i) {
+      found[i * kWarpSize] =
+          4 * problem_.bias.buckets.between(own[lane_.row(i)], walked[lane_.column(i)]);
+    }
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 32; ++i) places[i] = found[i * kWarpSize];
   }
 
   const Problem& problem_;
   const Patch& patch_;
-  QuickBuckets quick_;
-  Scratch& scratch_;
+  const TaskTables& of_task_;
+  const StepTables& of_step_;
+  Lane lane_;
 };
 
 }  // namespace fusegrad::attention::hopper

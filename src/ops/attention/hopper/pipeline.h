@@ -6,7 +6,7 @@
 
 #include "core/cuda/tiles.h"
 #include "ops/attention/cuda/activation.h"
-#include "ops/attention/hopper/arguments.h"
+#include "ops/attention/hopper/tables.h"
 
 namespace fusegrad::attention::hopper {
 
@@ -95,18 +95,25 @@ struct Control {
   Step steps[kMostStages][kMostGroups];
   Briefing briefings[kBriefings];
 
-  // One warp calls it, before the block's barrier.
-  FUSEGRAD_DEVICE void open(int readers) {
-    if (lane() < kMostOwnStages) own.open(lane(), readers);
-    if (lane() < kMostStages) {
-      scoring.open(lane(), readers);
-      values.open(lane(), readers);
-    }
+  // Each warp calls it, before the block's barrier.
+  FUSEGRAD_DEVICE void open(int warp, int readers) {
+    if (warp >= kMostStages || !cuda::elect_one()) return;
+    if (warp < kMostOwnStages) own.open(warp, readers);
+    scoring.open(warp, readers);
+    values.open(warp, readers);
     cuda::publish_barriers();
   }
 };
 
-static_assert(sizeof(Control) <= kControlBytes);
+// They come with the briefings, and with `scoring`.
+struct Tables {
+  TaskTables of_tasks[Control::kBriefings];
+  StepTables of_steps[kMostStages];
+};
+
+static_assert(sizeof(Control) <= kControlBytes && sizeof(Tables) <= kTableBytes);
+
+class QuickBuckets;
 
 template <class T, Variant kVariant>
 class Pipeline {
@@ -122,7 +129,14 @@ class Pipeline {
     return *reinterpret_cast<Control*>(memory_);
   }
 
-  [[nodiscard]] FUSEGRAD_DEVICE unsigned char* cells() const { return memory_ + kControlBytes; }
+  // These two only if it reads pairs.
+  [[nodiscard]] FUSEGRAD_DEVICE QuickBuckets& buckets() const {
+    return *reinterpret_cast<QuickBuckets*>(memory_ + kControlBytes);
+  }
+
+  [[nodiscard]] FUSEGRAD_DEVICE Tables& tables() const {
+    return *reinterpret_cast<Tables*>(memory_ + kControlBytes + kCellBytes);
+  }
 
   [[nodiscard]] FUSEGRAD_DEVICE unsigned char* scratch_of(int warp) const {
     return memory_ + kVariant.fixed_bytes() - (warp + 1) * kVariant.scratch_bytes_per_warp();

@@ -1,7 +1,6 @@
 #include "ops/attention/hopper/plan.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 
 #include "core/cuda/runtime.h"
@@ -13,11 +12,6 @@ namespace {
 constexpr int kTile = cuda::kTileSize;
 // For the tiles' alignment.
 constexpr int kSpareBytes = 1024;
-constexpr std::array<std::string_view, 2> kRouteNames{"shares", "draws"};
-// Fixed shares need every block to read all the lengths, and put each block on a sequence of its
-// own. Longer sequences would then push each other out of the L2 cache.
-constexpr int kLongestShared = 512;
-constexpr int kMostShared = 1024;
 
 bool suits_tma(const Rows& rows, const Sequences& sequences) {
   const int64_t outer = sequences.is_jagged() ? rows.start_stride : rows.sequence_stride;
@@ -42,18 +36,13 @@ int widest_for(const Problem& problem) {
   return problem.dtype == DType::kFloat32 && problem.allows_tf32 ? kTile : 0;
 }
 
-bool draws_tasks(const Problem& problem, const Choices& chosen) {
-  const Sequences& all = problem.sequences;
-  return chosen.one_of<bool>("route", kRouteNames).value_or(false) ||
-         all.max_length > kLongestShared || all.count > kMostShared || problem.heads > kMostShared;
-}
-
 }  // namespace
 
 std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool differentiates,
                              const GpuProfile& gpu, const Choices& chosen) {
   const int widest = std::max({sweep.walked.scoring.width, sweep.walked.values.width, kTile});
   if (!gpu.has_tiles || !gpu::allows_wgmma(chosen) || widest > widest_for(problem) ||
+      problem.bias.buckets.edge_count >= kMostBuckets ||
       !can_load(problem, sweep, differentiates)) {
     return std::nullopt;
   }
@@ -62,32 +51,32 @@ std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool di
                         problem.has_pair_inputs() || bytes == 4, differentiates};
   const int rows_bytes = kTile * variant.width * bytes;
   const int fixed = kSpareBytes + variant.fixed_bytes();
+  const int room =
+      std::min(gpu.shared_bytes_per_block,
+               gpu.shared_bytes_per_multiprocessor / variant.blocks_per_multiprocessor() -
+                   kReservedSharedBytes);
   const int most_stages = std::clamp(chosen.number("stages").value_or(kMostStages), 2, kMostStages);
   const int most_groups =
       std::clamp(chosen.number("threads").value_or(1024) / (4 * kWarpSize), 1, kMostGroups);
   for (int groups = most_groups; groups >= 1; --groups) {
     const int own = groups * (differentiates ? 2 : 1) * rows_bytes;
     const auto stages_beside = [&](int own_stages) {
-      return (gpu.shared_bytes_per_block - fixed - own_stages * own) / (2 * rows_bytes);
+      return (room - fixed - own_stages * own) / (2 * rows_bytes);
     };
     const int own_stages =
-        most_stages > 2 && stages_beside(kMostOwnStages) >= 4 ? kMostOwnStages : 1;
+        most_stages > 2 && stages_beside(kMostOwnStages) >= 3 + variant.width / 128 ? kMostOwnStages
+                                                                                    : 1;
     const int stages = std::min(most_stages, stages_beside(own_stages));
     if (stages < 2) continue;
-    return Plan{variant,
-                groups,
-                own_stages,
-                stages,
-                fixed + own_stages * own + stages * 2 * rows_bytes,
-                draws_tasks(problem, chosen)};
+    return Plan{variant, groups, own_stages, stages,
+                fixed + own_stages * own + stages * 2 * rows_bytes};
   }
   return std::nullopt;
 }
 
 std::string describe(const Plan& plan) {
   return text("wgmma, ", plan.groups * kTile, " rows and ", plan.variant.width, " columns a task, ",
-              kRouteNames[plan.draws_tasks ? 1 : 0], ", ", plan.stages, " stages, ",
-              plan.shared_bytes, " bytes of shared memory");
+              plan.stages, " stages, ", plan.shared_bytes, " bytes of shared memory");
 }
 
 }  // namespace fusegrad::attention::hopper

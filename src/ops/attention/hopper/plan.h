@@ -17,6 +17,8 @@ inline constexpr int kMostOwnStages = 2;
 inline constexpr int kMostStages = 8;
 inline constexpr int kControlBytes = 1024;
 inline constexpr int kCellBytes = 4096;
+inline constexpr int kTableBytes = 18 * 1024;
+inline constexpr int kMostBuckets = 256;
 // In elements. 2^30 such strides come back to the same address, and a row's must be shorter.
 inline constexpr int64_t kWrappingStride = int64_t{1} << 34;
 
@@ -29,6 +31,11 @@ struct Variant {
   // Whether it finds the scores' gradients.
   bool differentiates;
 
+  // The narrowest forward waits more than it works, and needs few registers.
+  [[nodiscard]] FUSEGRAD_INLINE constexpr int blocks_per_multiprocessor() const {
+    return width == 64 && !reads_pairs && !differentiates ? 2 : 1;
+  }
+
   // Whether it has the registers to sum d_k and d_v together.
   [[nodiscard]] FUSEGRAD_INLINE constexpr bool takes_both_sums() const {
     return differentiates && width <= (reads_pairs ? 64 : 128);
@@ -40,7 +47,7 @@ struct Variant {
 
   // All that lies before the tiles.
   [[nodiscard]] FUSEGRAD_INLINE constexpr int fixed_bytes() const {
-    return kControlBytes + (reads_pairs ? kCellBytes : 0) +
+    return kControlBytes + (reads_pairs ? kCellBytes + kTableBytes : 0) +
            4 * kMostGroups * scratch_bytes_per_warp();
   }
 };
@@ -53,8 +60,6 @@ struct Plan {
   int own_stages;
   int stages;
   int shared_bytes;
-  // Whether blocks draw their tasks one by one, or take equal shares that are fixed at the start.
-  bool draws_tasks;
 };
 
 // Empty where the kernel cannot read the rows. If it differentiates, it suits both sides' sweeps.

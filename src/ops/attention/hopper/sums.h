@@ -1,6 +1,7 @@
 // A warpgroup's sums of walked rows, weighted by a tile of scores or of their gradients.
 #pragma once
 
+#include "core/cuda/run.h"
 #include "ops/attention/hopper/pipeline.h"
 
 namespace fusegrad::attention::hopper {
@@ -23,10 +24,12 @@ class Sums {
   // Fills 16 lines, laid out as a tile's, with the warp's share of that tile of the result.
   FUSEGRAD_DEVICE void round_into(uint32_t* lines, int tile, float factor, Lane lane) const {
     FUSEGRAD_UNROLL
-    for (int i = 0; i < 32; i += 2) {
-      const float* pair = sums_ + 32 * tile + i;
-      lines[cuda::Tile::word_of(lane.row(i), lane.column(i))] =
-          cuda::pack_halves<T>(factor * pair[0], factor * pair[1]);
+    for (int first = 0; first < 32; first += 8) {
+      float scaled[8];
+      FUSEGRAD_UNROLL
+      for (int i = 0; i < 8; ++i) scaled[i] = factor * sums_[32 * tile + first + i];
+      cuda::stmatrix(lines + cuda::Tile::place_of(lane.index % 16, first + lane.index / 16 * 4),
+                     cuda::as_factor<T>(scaled));
     }
   }
 
@@ -91,22 +94,38 @@ class Sums<float, kWidth> {
   uint32_t factors_[32]{};
 };
 
-// Copies the first `bytes` of `count` such lines to rows that are `stride` bytes apart.
+// These copy the first `bytes` of `count` such lines to rows that are `stride` bytes apart.
+FUSEGRAD_DEVICE void copy_aligned(const uint32_t* lines, int count, int bytes, char* to,
+                                  int64_t stride, Lane lane) {
+  using Piece = cuda::Run<float, 4>;
+  const int byte = lane.index % 8 * 16;
+  Piece pieces[4];
+  FUSEGRAD_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    pieces[i] = *reinterpret_cast<const Piece*>(
+        lines + cuda::Tile::place_of(4 * i + lane.index / 8, byte / 4));
+  }
+  const int left = byte < bytes ? count - lane.index / 8 : 0;
+  to += lane.index / 8 * stride + byte;
+  FUSEGRAD_UNROLL
+  for (int i = 0; i < 4; ++i, to += 4 * stride) {
+    if (4 * i < left) *reinterpret_cast<Piece*>(to) = pieces[i];
+  }
+}
+
 template <class Unit>
-FUSEGRAD_DEVICE void copy_lines(const uint32_t* lines, int count, int bytes, char* to,
-                                int64_t stride, Lane lane) {
-  constexpr int kSharers = lesser<int>(128 / sizeof(Unit), kWarpSize);
-  const auto* from = reinterpret_cast<const char*>(lines);
+FUSEGRAD_DEVICE void copy_by(const uint32_t* lines, int count, int bytes, char* to, int64_t stride,
+                             Lane lane) {
   FUSEGRAD_NO_UNROLL
-  for (int start = 0; start < 128; start += kSharers * sizeof(Unit)) {
-    const int byte = start + lane.index % kSharers * sizeof(Unit);
-    FUSEGRAD_UNROLL_BY(4)
-    for (int first = 0; first < 16; first += kWarpSize / kSharers) {
-      const int line = first + lane.index / kSharers;
-      const Unit unit = *reinterpret_cast<const Unit*>(
-          from + 4 * cuda::Tile::place_of(line, byte / 4) + byte % 4);
-      if (greater(line - count, byte - bytes) < 0)
-        *reinterpret_cast<Unit*>(to + line * stride + byte) = unit;
+  for (int start = 0; start < bytes; start += kWarpSize * sizeof(Unit)) {
+    const int byte = start + lane.index * sizeof(Unit);
+    const int left = byte < bytes ? count : 0;
+    const char* from = reinterpret_cast<const char*>(lines) + byte % 4;
+    FUSEGRAD_UNROLL_BY(8)
+    for (int line = 0; line < 16; ++line) {
+      const Unit unit =
+          *reinterpret_cast<const Unit*>(from + 4 * cuda::Tile::place_of(line, byte / 4));
+      if (line < left) *reinterpret_cast<Unit*>(to + line * stride + byte) = unit;
     }
   }
 }
@@ -116,9 +135,6 @@ FUSEGRAD_DEVICE void copy_lines(const uint32_t* lines, int count, int bytes, cha
 template <class T, int kWidth>
 FUSEGRAD_DEVICE void store(const Sums<T, kWidth>& sums, float factor, const Rows& rows,
                            const Briefing& task, int first, void* scratch) {
-  struct alignas(16) Piece {
-    uint32_t words[4];
-  };
   const int count = uniform(task.sequence.length - first);
   if (count <= 0 || rows.data == nullptr) return;
   const Lane lane;
@@ -132,11 +148,11 @@ FUSEGRAD_DEVICE void store(const Sums<T, kWidth>& sums, float factor, const Rows
     sums.round_into(lines, tile, factor, lane);
     cuda::sync_warp();
     if (rows.access_bytes == 16) {
-      copy_lines<Piece>(lines, count, bytes, to, stride, lane);
+      copy_aligned(lines, count, bytes, to, stride, lane);
     } else if (sizeof(T) == 4 || rows.access_bytes >= 4) {
-      copy_lines<uint32_t>(lines, count, bytes, to, stride, lane);
+      copy_by<uint32_t>(lines, count, bytes, to, stride, lane);
     } else {
-      copy_lines<uint16_t>(lines, count, bytes, to, stride, lane);
+      copy_by<uint16_t>(lines, count, bytes, to, stride, lane);
     }
   }
 }

@@ -11,18 +11,20 @@ FUSEGRAD_DEVICE void add_by_distance(const float (&gradients)[32], const Patch& 
                                      const ExactSums& sums, void* scratch) {
   // A thread's lower row joins its upper one, eight columns to the left.
   constexpr int kColumns = 8 + kTile;
+  constexpr int kDiagonals = 16 + kTile - 1;
+  const Lane lane;
   auto* rows = static_cast<float(*)[kColumns]>(scratch);
   cuda::sync_warp();
   FUSEGRAD_UNROLL
   for (int i = 0; i < 36; i += i % 2 == 0 ? 1 : 3) {
     const float upper = i >= 4 ? gradients[i - 4] : 0;
     const float lower = i < 32 ? gradients[i + 2] : 0;
-    rows[patch.lane.row(0)][patch.lane.column(i)] = upper + lower;
+    rows[lane.row(0)][lane.column(i)] = upper + lower;
   }
   cuda::sync_warp();
   FUSEGRAD_UNROLL
-  for (int first = 0; first < Patch::kDiagonals; first += kWarpSize) {
-    const int diagonal = first + patch.lane.index;
+  for (int first = 0; first < kDiagonals; first += kWarpSize) {
+    const int diagonal = first + lane.index;
     float sum = 0;
     FUSEGRAD_UNROLL
     for (int row = 0; row < 8; ++row) {
@@ -45,23 +47,18 @@ class Bins {
     for (int i = 0; i < 8; ++i) rows_[lane_].fours[(lane_ + i) % 8] = {};
   }
 
-  // Four at a time, so that their loads overlap. Of those in one bin, the last store holds all.
-  FUSEGRAD_DEVICE void add(const float* values, const int* buckets, int first) const {
-    float* bins[4];
-    float sums[4];
+  // Two at a time, so that their loads overlap. If they share a bin, the second store holds both.
+  FUSEGRAD_DEVICE void add(const float* values, const int* places, int first) const {
+    float* bins[2];
     FUSEGRAD_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      bins[i] = rows_[lesser<uint32_t>(buckets[i] - first, kBuckets)].fours[0].values + lane_;
-      sums[i] = *bins[i];
+    for (int i = 0; i < 2; ++i) {
+      const auto place = lesser<uint32_t>(places[i] - 4 * first, 4 * kBuckets);
+      bins[i] = reinterpret_cast<float*>(rows_) + lane_ + place * (kWarpSize / 4);
     }
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      FUSEGRAD_UNROLL
-      for (int earlier = 0; earlier < i; ++earlier) {
-        if (buckets[earlier] == buckets[i]) sums[i] = sums[earlier];
-      }
-      *bins[i] = sums[i] += values[i];
-    }
+    const float sum = *bins[0] + values[0];
+    const float other = *bins[1];
+    *bins[0] = sum;
+    *bins[1] = (places[0] == places[1] ? sum : other) + values[1];
   }
 
   // Of the lane's bucket. Each lane starts in another bank.
@@ -88,24 +85,25 @@ class Bins {
   int lane_ = Lane().index;
 };
 
-FUSEGRAD_DEVICE void add_by_bucket(const float (&gradients)[32], const int (&buckets)[32], int head,
+// `places` are four times the buckets.
+FUSEGRAD_DEVICE void add_by_bucket(const float (&gradients)[32], const int (&places)[32], int head,
                                    const ExactSums& sums, void* scratch) {
   const Bins bins(scratch);
-  int least = buckets[0];
-  int most = buckets[0];
+  int least = places[0];
+  int most = places[0];
   FUSEGRAD_UNROLL
   for (int i = 1; i < 32; ++i) {
-    least = lesser(least, buckets[i]);
-    most = greater(most, buckets[i]);
+    least = lesser(least, places[i]);
+    most = greater(most, places[i]);
   }
-  most = -cuda::least_in_warp(-most);
+  most = -cuda::least_in_warp(-most) >> 2;
   FUSEGRAD_NO_UNROLL
-  for (int first = cuda::least_in_warp(least); first <= most; first += Bins::kBuckets) {
+  for (int first = cuda::least_in_warp(least) >> 2; first <= most; first += Bins::kBuckets) {
     cuda::sync_warp();
     bins.clear();
     cuda::sync_warp();
     FUSEGRAD_UNROLL
-    for (int i = 0; i < 32; i += 4) bins.add(gradients + i, buckets + i, first);
+    for (int i = 0; i < 32; i += 2) bins.add(gradients + i, places + i, first);
     cuda::sync_warp();
     sums.add(first + lane(), head, bins.total());
   }

@@ -44,19 +44,19 @@ struct Reader {
 template <class T, Variant kVariant, bool kSumsValues>
 class Walk {
  public:
-  FUSEGRAD_DEVICE Walk(const Arguments& arguments, Reader<T, kVariant>& reader,
-                       const Briefing& task, const Sweep& sweep, const Turn& owning)
+  FUSEGRAD_DEVICE Walk(const Arguments& arguments, Reader<T, kVariant>& reader, int slot,
+                       const Sweep& sweep, const Turn& owning)
       : arguments_(arguments),
         problem_(arguments.problem),
         sweep_(sweep),
-        task_(task),
+        slot_(slot),
+        task_(reader.pipeline.control().briefings[slot]),
         reader_(reader),
         pipeline_(reader.pipeline),
         control_(pipeline_.control()),
         owning_(owning) {}
 
   FUSEGRAD_DEVICE void run() {
-    if constexpr (kHoldsOwnRows) hold_own_rows();
     for (step_ = reader_.await_step(); step_.is(Step::kSkipped); step_ = reader_.await_step()) {
       reader_.skip();
     }
@@ -79,13 +79,13 @@ class Walk {
   using Activation = gpu::Silu<T, false>;
   static constexpr bool kDifferentiates = kVariant.differentiates;
   static constexpr int kTiles = Pipeline<T, kVariant>::kTiles;
-  static constexpr int kOwnTiles = Pipeline<T, kVariant>::kOwnTiles;
 
   // What the registers have room for, beside the sums, the dots and the weights.
   static constexpr int kSums = (kDifferentiates ? 1 : 0) + (kSumsValues ? 1 : 0);
   static constexpr int kRegisters = kSums * (kVariant.width / 2 + 16) + (kDifferentiates ? 64 : 32);
-  static constexpr bool kOverlaps = !kVariant.reads_pairs && kRegisters <= 192;
-  static constexpr bool kHoldsOwnRows = kOverlaps && kRegisters + 16 * kOwnTiles <= 192;
+  // Narrow products are over too soon for it to pay.
+  static constexpr bool kOverlaps =
+      !kVariant.reads_pairs && kVariant.width > 64 && kRegisters <= 192;
 
   // The tensor cores add one step to the sums while the next step's SiLU is taken.
   FUSEGRAD_DEVICE void walk_overlapped() {
@@ -137,36 +137,15 @@ class Walk {
     return {task_, sweep_.owns_keys, first_row(), step_.first()};
   }
 
-  [[nodiscard]] FUSEGRAD_DEVICE const cuda::Tile* own_tiles() const {
-    return pipeline_.own(owning_.stage, reader_.group());
-  }
-
-  FUSEGRAD_DEVICE void hold_own_rows() {
-    const int lane = Lane().index;
-    const int line = reader_.row() + lane % 16;
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < 4 * kOwnTiles; ++i) {
-      const int place = cuda::Tile::word_of(line, i % 4 * 16 + lane / 16 * 8);
-      own_[i / (4 * kTiles)][i % (4 * kTiles)] = cuda::ldmatrix(own_tiles()[i / 4].words + place);
-    }
-    control_.own.release(owning_);
-  }
-
-  FUSEGRAD_DEVICE void dot(float (&dots)[32], int which, const cuda::Tile* walked) {
-    if constexpr (kHoldsOwnRows) {
-      cuda::dot_lines<T, kTiles>(dots, own_[which], walked);
-    } else {
-      cuda::dot_lines<T, kTiles>(dots, own_tiles() + which * kTiles, walked);
-    }
-  }
-
   FUSEGRAD_DEVICE void start_dots() {
     const Turn& turn = reader_.turn;
+    const cuda::Tile* own = pipeline_.own(owning_.stage, reader_.group());
     if constexpr (kDifferentiates) control_.values.await(turn);
     pin_sums();
     cuda::wgmma_fence();
-    dot(scores_, 0, pipeline_.scoring(turn.stage));
-    if constexpr (kDifferentiates) dot(gradients_, 1, pipeline_.values(turn.stage));
+    cuda::dot_lines<T, kTiles>(scores_, own, pipeline_.scoring(turn.stage));
+    if constexpr (kDifferentiates)
+      cuda::dot_lines<T, kTiles>(gradients_, own + kTiles, pipeline_.values(turn.stage));
     cuda::wgmma_commit();
   }
 
@@ -180,9 +159,11 @@ class Walk {
     }
     if constexpr (kVariant.reads_pairs) {
       const Patch here = patch();
-      const Pairs pairs(problem_, here, pipeline_.cells(), scratch());
+      const Tables& tables = pipeline_.tables();
+      const Pairs pairs(problem_, here, tables.of_tasks[slot_],
+                        tables.of_steps[reader_.turn.stage]);
       pairs.apply_dense_mask(seen_);
-      pairs.find<T>(biases_, buckets_);
+      pairs.find<T>(Activation::kFactor, biases_, places_, pipeline_.buckets(), scratch());
     }
   }
 
@@ -199,14 +180,13 @@ class Walk {
     if constexpr (kDifferentiates) cuda::pin(gradients_);
     if constexpr (!kDifferentiates) control_.scoring.release(reader_.turn);
     if constexpr (!kSumsValues) control_.values.release(reader_.turn);
-    if (!kHoldsOwnRows && step_.is(Step::kEndsWalk)) control_.own.release(owning_);
+    if (step_.is(Step::kEndsWalk)) control_.own.release(owning_);
 
     const float alpha = arguments_.alpha * Activation::kFactor;
     FUSEGRAD_UNROLL
     for (int i = 0; i < 32; ++i) {
-      scores_[i] = kVariant.reads_pairs
-                       ? std::fma(scores_[i], alpha, Activation::kFactor * biases_[i])
-                       : scores_[i] * alpha;
+      scores_[i] =
+          kVariant.reads_pairs ? std::fma(scores_[i], alpha, biases_[i]) : scores_[i] * alpha;
     }
     Activation::template apply<kDifferentiates>(scores_, gradients_);
     if (!is_masked()) return;
@@ -240,9 +220,9 @@ class Walk {
   }
 
   FUSEGRAD_DEVICE void add_to_tables() {
-    if (sweep_.owns_keys) return;
+    if (sweep_.owns_keys || uniform(task_.sequence.length - first_row()) <= 0) return;
     if (arguments_.d_time.digits != nullptr) {
-      add_by_bucket(gradients_, buckets_, task_.head, arguments_.d_time, scratch());
+      add_by_bucket(gradients_, places_, task_.head, arguments_.d_time, scratch());
     }
     if (arguments_.d_position.digits != nullptr) {
       add_by_distance(gradients_, patch(), problem_.bias.middle, arguments_.d_position, scratch());
@@ -252,6 +232,7 @@ class Walk {
   const Arguments& arguments_;
   const Problem& problem_;
   const Sweep& sweep_;
+  int slot_;
   const Briefing& task_;
   Reader<T, kVariant>& reader_;
   const Pipeline<T, kVariant>& pipeline_;
@@ -259,12 +240,10 @@ class Walk {
   const Turn& owning_;
 
   Step step_{};
-  // The own rows of `scoring`, and of `values`.
-  cuda::Fragment own_[2][4 * kTiles]{};
   float scores_[32]{};
   float gradients_[32]{};
   float biases_[32]{};
-  int buckets_[32]{};
+  int places_[32]{};
   gpu::SeenPairs seen_;
   Sums<T, kVariant.width> scoring_sums_;
   Sums<T, kVariant.width> value_sums_;
