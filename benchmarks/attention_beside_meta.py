@@ -4,12 +4,16 @@ It prints a report as `bench --json` does, for `targets.py` to judge.
 """
 
 import argparse
+import importlib
 import itertools
 import json
 import sys
+from collections import defaultdict
 from contextlib import redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -21,37 +25,75 @@ from fusegrad.bench._runner import run_cases
 (ATTENTION,) = BENCHMARKS
 
 
-def with_meta(case: Case) -> Problem:
-    from generative_recommenders.ops.triton.triton_hstu_attention import triton_hstu_mha
+# Of the 49 configurations that Meta's autotuner tries, those with the larger tiles. Each is
+# (BLOCK_M, BLOCK_N, stages, warps).
+LIKELIEST = {
+    "_hstu_attn_fwd": {
+        *[(64, 32, 4, 4), (64, 64, 2, 4), (64, 64, 4, 4), (128, 32, 4, 8)],
+        *[(128, 64, 2, 4), (128, 64, 2, 8), (128, 64, 4, 8), (128, 128, 2, 8)],
+    },
+    "_hstu_attn_bwd": {
+        *[(32, 32, 1, 4), (32, 64, 2, 4), (64, 64, 1, 4)],
+        *[(64, 64, 2, 4), (32, 128, 2, 8), (32, 128, 3, 8)],
+    },
+}
+PEERS = {
+    "meta": {},
+    "meta-tma": {"enable_tma": True},
+    "meta-sorted": {"sort_by_length": True},
+}
 
+
+def meta_kernels() -> ModuleType:
+    return importlib.import_module("generative_recommenders.ops.triton.triton_hstu_attention")
+
+
+def cut_autotuners() -> None:
+    for name, kept in LIKELIEST.items():
+        tuner = getattr(meta_kernels(), name)
+        tuner.configs = [
+            each
+            for each in tuner.configs
+            if (each.kwargs["BLOCK_M"], each.kwargs["BLOCK_N"], each.num_stages, each.num_warps)
+            in kept
+        ]
+
+
+def with_meta(case: Case) -> Problem:
     problem, (_, length, _, size) = ATTENTION.make(case), case.shape
     offsets = torch.tensor([0, *itertools.accumulate(lengths_of(case))])
+    tuned: dict[str, dict[object, object]] = defaultdict(dict)
 
-    def meta(q: Tensor, k: Tensor, v: Tensor, *, enable_tma: bool) -> Tensor:
-        return triton_hstu_mha(
-            length, size**-0.5, q, k, v, offsets, sort_by_length=True, enable_tma=enable_tma
-        )
+    def meta(peer: str, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # The autotuners' keys tell neither the lengths nor the peers apart.
+        for name in LIKELIEST:
+            getattr(meta_kernels(), name).cache = tuned[peer + name]
+        attend = meta_kernels().triton_hstu_mha
+        out: Tensor = attend(length, size**-0.5, q, k, v, offsets, **PEERS[peer])
+        return out
 
-    # It has no tables, and takes only powers of two.
-    if len(problem.inputs) > 3 or size & (size - 1):
+    # It has no tables, and no target asks for it at the narrower sizes.
+    if len(problem.inputs) > 3 or size < 64:
         return problem
-    peers = {
-        "meta": lambda *rows: meta(*rows, enable_tma=False),
-        "meta-tma": lambda *rows: meta(*rows, enable_tma=True),
-    }
-    return replace(problem, peers={**problem.peers, **peers})
+    names = [peer for peer in PEERS if peer != "meta-sorted" or case.variant == "uniform"]
+    return replace(
+        problem, peers={**problem.peers, **{peer: partial(meta, peer) for peer in names}}
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--case", default="", help="only the cases whose name contains this")
+    parser.add_argument("--all-configurations", action="store_true", help="of Meta's autotuner")
     options = parser.parse_args()
     sys.path.insert(0, str(options.checkout))
+    if not options.all_configurations:
+        cut_autotuners()
     operator = replace(ATTENTION, make=with_meta)
     cases = [(operator, case) for case in ATTENTION.gpu_cases if options.case in case.name]
     with redirect_stdout(sys.stderr):
-        report = run_cases(cases, torch.device("cuda"), ("compile", "cudnn", "meta", "meta-tma"))
+        report = run_cases(cases, torch.device("cuda"), ("compile", "cudnn", *PEERS))
     print(json.dumps(report, indent=2))
 
 

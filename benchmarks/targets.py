@@ -22,7 +22,9 @@ def _backward(ratio: float) -> Speedup:
 def _attention(forward: float, backward: float, has_meta: bool = True) -> Speedups:
     """`attention_beside_meta.py` times Meta's kernel. The one with tables is in `META`."""
     return Speedups(
-        forward, backward, ("compile", "meta", "meta-tma") if has_meta else ("compile",)
+        forward,
+        backward,
+        ("compile", "meta", "meta-tma", "meta-sorted") if has_meta else ("compile",),
     )
 
 

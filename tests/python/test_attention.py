@@ -220,12 +220,14 @@ def test_table_gradients_keep_each_entry_at_its_own_scale(device, scale):
     call = with_tables(jagged([70, 20], device, torch.bfloat16, 1, (8, 8)))
     call["v"].detach().abs_()
     incoming = torch.zeros(call["v"].shape)
-    incoming[0], incoming[1:] = scale, 0 if scale < 1 else torch.randn(89, 1, 8).bfloat16()
-    actual, expected = results(call, incoming.bfloat16()), exact_results(call, incoming.bfloat16())
+    incoming[0] = 1
+    unscaled = exact_results(call, incoming)
+    incoming[0], incoming[1:] = scale, 0 if 0 < scale < 1 else torch.randn(89, 1, 8)
+    actual = results(call, incoming)
     for name in ("position_bias", "time_bias"):
         entry = len(actual[name]) // 2 if name == "position_bias" else 0
-        ours, truth = actual[name].double(), expected[name]
-        torch.testing.assert_close(ours[entry], truth[entry], rtol=0.01, atol=0, equal_nan=True)
+        ours, truth = actual[name].double(), scale * unscaled[name][entry]
+        torch.testing.assert_close(ours[entry], truth, rtol=0.01, atol=0, equal_nan=True)
         assert ours.isfinite().sum() >= len(ours) - 1
         assert (ours.abs() > 1e3).sum() <= 1
 

@@ -98,7 +98,6 @@ struct TablePreparation {
 
     template <class Real>
     FUSEGRAD_INLINE void run(int64_t index) const {
-      if (index >= count) return;
       const int64_t place = index % entries * entry_stride + index / entries * head_stride;
       static_cast<Real*>(to)[index] = load_as<Real>(dtype, from, place);
     }
@@ -108,18 +107,10 @@ struct TablePreparation {
   Copy time;
   Buckets buckets;
 
-  [[nodiscard]] FUSEGRAD_INLINE int64_t count() const {
-    const int64_t cells = buckets.cells != nullptr ? Buckets::kCells : 0;
-    return greater(greater(position.count, time.count), cells);
-  }
+  [[nodiscard]] int cell_count() const { return buckets.cells != nullptr ? Buckets::kCells : 0; }
 
-  template <class Real>
-  FUSEGRAD_INLINE void run(int64_t index) const {
-    position.run<Real>(index);
-    time.run<Real>(index);
-    if (buckets.cells != nullptr && index < Buckets::kCells) {
-      const_cast<Cell*>(buckets.cells)[index] = buckets.make_cell(static_cast<int>(index));
-    }
+  FUSEGRAD_INLINE void make_cell(int index) const {
+    const_cast<Cell*>(buckets.cells)[index] = buckets.make_cell(index);
   }
 };
 

@@ -134,8 +134,11 @@ void AttentionCall::read_bias() {
     kCheck(edge[-1] <= edge[0], "time_edges must not fall, but goes from ", edge[-1], " to ",
            edge[0]);
   }
-  for (int64_t i = 0; i < tables_.count(); ++i) {
-    problem_.dtype == DType::kFloat64 ? tables_.run<double>(i) : tables_.run<float>(i);
+  for (int i = 0; i < tables_.cell_count(); ++i) tables_.make_cell(i);
+  for (const TablePreparation::Copy& copy : {tables_.position, tables_.time}) {
+    for (int64_t i = 0; i < copy.count; ++i) {
+      problem_.dtype == DType::kFloat64 ? copy.run<double>(i) : copy.run<float>(i);
+    }
   }
 }
 
@@ -149,8 +152,7 @@ void AttentionCall::forward(const OutputView& out) {
 void AttentionCall::backward(const TensorView& d_out, const HstuAttention::Gradients& gradients) {
   const Side queries{q_, read("d_out", d_out)};
   const Sweep of_queries{false, queries, keys_, {.scoring = write("d_q", gradients.d_q)}};
-  const Sweep of_keys{
-      true, keys_, queries, {write("d_k", gradients.d_k), write("d_v", gradients.d_v)}};
+  const Side keys_sums{write("d_k", gradients.d_k), write("d_v", gradients.d_v)};
   const auto destination = [&](const char* name, const OptionalOutput& view) {
     if (!view || view->numel() == 0) return OptionalOutput();
     return OptionalOutput({staging_.write_contiguous(name, *view), *view});
@@ -159,7 +161,7 @@ void AttentionCall::backward(const TensorView& d_out, const HstuAttention::Gradi
   const TableGradients tables{destination("d_position_bias", gradients.d_position_bias),
                               destination("d_time_bias", gradients.d_time_bias)};
   Passes passes(context_, problem_, tables_, staging_, op_.q);
-  passes.backward(of_queries, of_keys, d_bias, tables);
+  passes.backward(of_queries, keys_sums, d_bias, tables);
   staging_.deliver();
 }
 

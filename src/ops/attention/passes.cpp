@@ -5,6 +5,7 @@
 #include "core/cuda/runtime.h"
 #include "ops/attention/bias_gradients.h"
 #include "ops/attention/cpu/task.h"
+#include "ops/attention/hopper/align.h"
 #include "ops/attention/hopper/launch.h"
 
 namespace fusegrad::attention {
@@ -27,31 +28,38 @@ Passes::Passes(const Context& context, const Problem& problem, const TablePrepar
       q_(q),
       gpu_(cuda::profile_for(context)) {}
 
-void Passes::forward(const Sweep& sweep) {
-  prepare(plan_for_hopper(sweep, false) ? hopper::words_for(problem_, {}) : 0);
+void Passes::forward(Sweep sweep) {
+  if (const auto plan = plan_for_hopper(sweep, false)) {
+    prepare_for_hopper(sweep, hopper::words_for({}));
+    return run_on_hopper({&sweep, 1}, {}, *plan);
+  }
+  prepare(0);
   run(sweep);
 }
 
-void Passes::backward(Sweep of_queries, Sweep of_keys, const OptionalOutput& d_bias,
+void Passes::backward(Sweep of_queries, const Side& keys_sums, const OptionalOutput& d_bias,
                       const TableGradients& tables) {
   const auto plan = plan_for_hopper(of_queries, true);
+  const TableGradients fused = plan && hopper::can_sum(tables) ? tables : TableGradients{};
   // d_v may have a launch of its own.
-  prepare(hopper::words_for(problem_, {}) +
-          hopper::words_for(problem_, plan ? tables : TableGradients{}));
+  plan ? prepare_for_hopper(of_queries, hopper::words_for(fused) + hopper::words_for({}))
+       : prepare(0);
+  Sweep of_keys{true, of_queries.walked, of_queries.own, keys_sums};
   BiasGradients biases(context_, problem_, of_queries);
-  if (tables.is_wanted() && !plan) biases.of_tables(tables.position, tables.time);
+  if (tables.is_wanted() && !fused.is_wanted()) biases.of_tables(tables.position, tables.time);
   if (d_bias) biases.of_dense(*d_bias);
-  if (plan) {
-    if (!of_keys.sums_scoring() || !plan->variant.takes_both_sums())
-      run(split_values_from(of_keys));
-    std::vector<Sweep> sweeps;
-    if (of_queries.sums_scoring() || tables.is_wanted()) sweeps.push_back(of_queries);
-    if (of_keys.sums_scoring()) sweeps.push_back(of_keys);
-    if (!sweeps.empty()) run_on_hopper(sweeps, tables, *plan);
-  } else {
+  if (!plan) {
     run(of_queries);
-    run(of_keys);
+    return run(of_keys);
   }
+  if (of_keys.sums_values() && !(of_keys.sums_scoring() && plan->variant.takes_both_sums())) {
+    const Sweep of_values = split_values_from(of_keys);
+    run_on_hopper({&of_values, 1}, {}, plan_for_hopper(of_values, false).value());
+  }
+  std::vector<Sweep> sweeps;
+  if (of_queries.sums_scoring() || fused.is_wanted()) sweeps.push_back(of_queries);
+  if (of_keys.sums_scoring()) sweeps.push_back(of_keys);
+  if (!sweeps.empty()) run_on_hopper(sweeps, fused, *plan);
 }
 
 std::optional<hopper::Plan> Passes::plan_for_hopper(const Sweep& sweep, bool differentiates) const {
@@ -64,9 +72,6 @@ void Passes::run(const Sweep& sweep) {
   if (gpu_ == nullptr) {
     if (debugging_plans()) report({&sweep, 1}, name_of(chosen_isa()));
     return cpu::run(context_, problem_, sweep);
-  }
-  if (const auto plan = sweep.sums_scoring() ? std::nullopt : plan_for_hopper(sweep, false)) {
-    return run_on_hopper({&sweep, 1}, {}, *plan);
   }
   const gpu::Plan plan = gpu::plan_sweep(problem_, sweep, *gpu_, chosen_);
   if (sweep.sums_scoring() && sweep.sums_values() && !gpu::takes_both_sums(plan, sweep)) {
@@ -82,7 +87,12 @@ void Passes::run_on_hopper(std::span<const Sweep> sweeps, const TableGradients& 
                            const hopper::Plan& plan) {
   if (debugging_plans()) report(sweeps, describe(plan));
   if constexpr (kCudaBuilt) hopper::run(context_, problem_, sweeps, tables, plan, words_);
-  words_ += hopper::words_for(problem_, tables);
+  words_ += hopper::words_for(tables);
+}
+
+void Passes::prepare_for_hopper(Sweep& sweep, int64_t words) {
+  if constexpr (kCudaBuilt) hopper::align_inputs(context_, problem_, staging_, sweep);
+  prepare(words);
 }
 
 void Passes::prepare(int64_t words) {

@@ -100,6 +100,9 @@ struct TableGradients {
   OptionalOutput time;
 
   [[nodiscard]] bool is_wanted() const { return position || time; }
+  [[nodiscard]] int64_t elements() const {
+    return (position ? position->numel() : 0) + (time ? time->numel() : 0);
+  }
 };
 
 }  // namespace fusegrad::attention

@@ -26,15 +26,11 @@ class Silu {
  public:
   static constexpr Real kFactor = kUsesTanh ? 0.5 : 1;
 
-  // Turns `kFactor` times the scores into their SiLU, and `gradients` from those of that into those
-  // of the scores.
-  template <bool kDifferentiates, int kCount>
-  static FUSEGRAD_DEVICE void apply(Real (&scores)[kCount], Real (&gradients)[kCount]) {
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const Real sigmoid = replace(scores[i]);
-      if constexpr (kDifferentiates) gradients[i] *= std::fma(scores[i], 1 - sigmoid, sigmoid);
-    }
+  // Turns `kFactor` times a score into its SiLU, and `gradient` from that's into the score's.
+  template <bool kDifferentiates>
+  static FUSEGRAD_DEVICE void apply(Real& score, Real& gradient) {
+    const Real sigmoid = replace(score);
+    if constexpr (kDifferentiates) gradient *= std::fma(score, 1 - sigmoid, sigmoid);
   }
 
  private:

@@ -94,7 +94,9 @@ class Scores {
       FUSEGRAD_UNROLL
       for (int i = 0; i < kCount; ++i) dots[i] *= alpha_;
     }
-    Activation::template apply<kDifferentiates>(dots, gradients);
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      Activation::template apply<kDifferentiates>(dots[i], gradients[i]);
     if (!is_masked_) return;
     seen_.keep(dots);
     if constexpr (kDifferentiates) seen_.keep(gradients);

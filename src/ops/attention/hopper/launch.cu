@@ -7,7 +7,7 @@
 namespace fusegrad::attention::hopper {
 namespace {
 
-constexpr int kThreads = 64;
+constexpr int kThreads = 128;
 
 cuda::TileMap map_rows(const Rows& rows, const Problem& problem) {
   const Sequences& all = problem.sequences;
@@ -38,39 +38,33 @@ struct Rounding {
   ExactSums sums;
   void* gradient = nullptr;
   DType dtype = DType::kFloat32;
-  int64_t count = 0;
+  int count = 0;
 
   static Rounding of(const ExactSums& sums, const OptionalOutput& gradient) {
     if (!gradient) return {};
-    return {sums, gradient->mutable_data(), gradient->dtype, gradient->numel()};
+    return {sums, gradient->mutable_data(), gradient->dtype, static_cast<int>(gradient->numel())};
   }
 };
 
-// A thread for each element of the two gradients.
+// A warp for each element of the two gradients.
 FUSEGRAD_KERNEL(kThreads)
 round_kernel(FUSEGRAD_CONSTANT Rounding position, FUSEGRAD_CONSTANT Rounding time, double scale) {
   cuda::await_earlier_kernels();
   cuda::admit_next_kernel();
-  int64_t index = int64_t{cuda::block_index()} * kThreads + cuda::thread_x();
+  int index =
+      static_cast<int>(cuda::block_index() * (kThreads / kWarpSize)) + cuda::thread_x() / kWarpSize;
   const Rounding& table = index < position.count ? position : time;
   if (index >= position.count) index -= position.count;
   if (index >= table.count) return;
   const ExactSums& sums = table.sums;
   // The distances that no sequence can have lie at the position table's two ends.
-  const int64_t entry = index / sums.heads - (table.count / sums.heads - sums.entries) / 2;
+  const int entry = index / sums.heads - (table.count / sums.heads - sums.entries) / 2;
   const bool is_used = 0 <= entry && entry < sums.entries;
-  const double total =
-      is_used ? scale * sums.total(static_cast<int>(entry), static_cast<int>(index % sums.heads))
-              : 0;
-  store_as(table.dtype, table.gradient, index, total);
+  const double total = is_used ? scale * sums.total(entry, index % sums.heads) : 0;
+  if (cuda::thread_x() % kWarpSize == 0) store_as(table.dtype, table.gradient, index, total);
 }
 
 }  // namespace
-
-int64_t words_for(const Problem& problem, const TableGradients& tables) {
-  const auto [position, time] = sums_for(problem, tables);
-  return 1 + position.words() + time.words();
-}
 
 void run(const Context& context, const Problem& problem, std::span<const Sweep> sweeps,
          const TableGradients& tables, const Plan& plan, int64_t* words) {
@@ -109,8 +103,8 @@ void run(const Context& context, const Problem& problem, std::span<const Sweep> 
   const auto position = Rounding::of(d_position, tables.position);
   const auto time = Rounding::of(d_time, tables.time);
   cuda::launch(context, cuda::handle_of<&round_kernel>(),
-               {ceil_div<int64_t>(position.count + time.count, kThreads), kThreads}, position, time,
-               problem.scale);
+               {ceil_div<int64_t>(position.count + time.count, kThreads / kWarpSize), kThreads},
+               position, time, problem.scale);
 }
 
 }  // namespace fusegrad::attention::hopper

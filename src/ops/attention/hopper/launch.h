@@ -7,9 +7,6 @@
 
 namespace fusegrad::attention::hopper {
 
-// The words that a launch counts in.
-int64_t words_for(const Problem& problem, const TableGradients& tables);
-
 // Two sweeps are those of the queries and of the keys. The queries' one makes `tables`. It must
 // follow `gpu::prepare`, which zeroes `words`, and that must follow whatever wrote the inputs.
 void run(const Context& context, const Problem& problem, std::span<const Sweep> sweeps,

@@ -109,6 +109,7 @@ class Loader {
                       (is_cut ? 0 : flag_if(Step::kWhole, all.has_run_over(walked, needed))) |
                       (flag_if(Step::kBanded, mask.are_ordinary(own, kTile)) &
                        flag_if(Step::kBanded, mask.are_ordinary(walked, kTile))) |
+                      flag_if(Step::kShort, walked + kTile / 2 >= length) |
                       flag_if(Step::kEndsWalk, walked + kTile >= hull.end) |
                       flag_if(Step::kEndsTask, walked + kTile >= end)};
       const uint32_t votes = cuda::ballot(any.touches(walked, kTile));

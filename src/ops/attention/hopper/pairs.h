@@ -10,7 +10,7 @@ struct Patch {
   const Briefing& task;
   bool owns_keys;
   int own;
-  int walked;
+  Step step;
 
   // An item past the sequence's end stands as its last one.
   [[nodiscard]] FUSEGRAD_DEVICE int clamped(int item) const {
@@ -85,20 +85,23 @@ class Pairs {
                             const QuickBuckets& quick, void* scratch) const {
     const Bias& bias = problem_.bias;
     const float* positions = of_step_.positions + kTaskRows - 1 - own_index();
-    if (bias.time.data != nullptr) {
-      find_places(places, quick, scratch);
+    const auto by_position = [&](int i) {
+      return factor * positions[lane_.column(i) - lane_.row(i)];
+    };
+    const bool has_times = bias.time.data != nullptr;
+    FUSEGRAD_UNROLL
+    for (int& each : places) each = 0;
+    if (has_times) find_places(places, quick, scratch);
+    FUSEGRAD_UNROLL
+    for (float& each : biases) each = 0;
+    if (has_times) {
       const auto* table = reinterpret_cast<const char*>(of_task_.time_bias);
-      FUSEGRAD_UNROLL
-      for (int i = 0; i < 32; ++i) {
-        biases[i] = std::fma(*reinterpret_cast<const float*>(table + places[i]), factor,
-                             factor * positions[lane_.column(i) - lane_.row(i)]);
-      }
+      patch_.step.for_each_value([&](int i) {
+        biases[i] =
+            std::fma(*reinterpret_cast<const float*>(table + places[i]), factor, by_position(i));
+      });
     } else {
-      FUSEGRAD_UNROLL
-      for (int i = 0; i < 32; ++i) {
-        places[i] = 0;
-        biases[i] = factor * positions[lane_.column(i) - lane_.row(i)];
-      }
+      patch_.step.for_each_value([&](int i) { biases[i] = by_position(i); });
     }
     if (bias.dense == nullptr) return;
     if (sizeof(T) == 4 || bias.dense_dtype == DType::kFloat32) {
@@ -127,17 +130,10 @@ class Pairs {
     const int64_t own = patch_.owns_keys ? strides.key : strides.query;
     const int64_t walked = patch_.owns_keys ? strides.query : strides.key;
     const Lane lane;
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < 32; ++i) {
+    patch_.step.for_each_value([&](int i) {
       visit(i, dense[patch_.clamped(patch_.own + lane.row(i)) * own +
-                     patch_.clamped(patch_.walked + lane.column(i)) * walked]);
-      limit_loads(i);
-    }
-  }
-
-  // Or ptxas starts more at once than it has registers for.
-  static FUSEGRAD_DEVICE void limit_loads(int value) {
-    if (value == 15) cuda::sync_warp();
+                     patch_.clamped(patch_.step.first() + lane.column(i)) * walked]);
+    });
   }
 
   FUSEGRAD_DEVICE void find_places(int (&places)[32], const QuickBuckets& quick,
@@ -148,11 +144,8 @@ class Pairs {
                          walked[2 * lane_.index + 1];
     if (cuda::ballot(!quick.takes(bits)) == 0) {
       const int64_t times[2]{own[lane_.row(0)], own[lane_.row(2)]};
-      FUSEGRAD_UNROLL
-      for (int i = 0; i < 32; ++i) {
-        places[i] = quick.between(times[i / 2 % 2], walked[lane_.column(i)]);
-        limit_loads(i);
-      }
+      patch_.step.for_each_value(
+          [&](int i) { places[i] = quick.between(times[i / 2 % 2], walked[lane_.column(i)]); });
       return;
     }
     // The search is long, so its loop is rolled, and keeps its results in memory.

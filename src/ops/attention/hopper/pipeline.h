@@ -48,15 +48,28 @@ struct Step {
   // Every pair is seen.
   static constexpr int kWhole = 2;
   // None of its items is context or a target.
-  static constexpr int kBanded = 16;
+  static constexpr int kBanded = 4;
+  // The sequence ends in its first half, so the other half's dots are zeros.
+  static constexpr int kShort = 8;
   // The last that this warpgroup needs.
-  static constexpr int kEndsWalk = 4;
-  static constexpr int kEndsTask = 8;
+  static constexpr int kEndsWalk = 16;
+  static constexpr int kEndsTask = 32;
 
   int word;
 
   [[nodiscard]] FUSEGRAD_DEVICE int first() const { return word & -kTile; }
   [[nodiscard]] FUSEGRAD_DEVICE bool is(int flag) const { return (word & flag) != 0; }
+
+  // Calls `visit(i)` for every `kStride`th of a thread's 32 values, but not past a short step's
+  // half.
+  template <int kStride = 1, class Visit>
+  FUSEGRAD_DEVICE void for_each_value(Visit visit) const {
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < 16; i += kStride) visit(i);
+    if (is(kShort)) return;
+    FUSEGRAD_UNROLL
+    for (int i = 16; i < 32; i += kStride) visit(i);
+  }
 };
 
 template <int kStages>

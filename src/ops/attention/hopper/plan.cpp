@@ -12,22 +12,13 @@ namespace {
 constexpr int kTile = cuda::kTileSize;
 // For the tiles' alignment.
 constexpr int kSpareBytes = 1024;
+constexpr int64_t kMostTableElements = int64_t{1} << 18;
 
-bool suits_tma(const Rows& rows, const Sequences& sequences) {
-  const int64_t outer = sequences.is_jagged() ? rows.start_stride : rows.sequence_stride;
-  return rows.access_bytes == 16 && rows.width > 0 &&
-         std::min({outer, rows.row_stride, rows.head_stride}) > 0 &&
-         std::max({outer, rows.row_stride, rows.head_stride}) < kWrappingStride;
-}
-
-bool can_load(const Problem& problem, const Sweep& sweep, bool differentiates) {
+// TMA's coordinates and the tasks' numbers have 32 bits.
+bool can_count(const Problem& problem) {
   const Sequences& all = problem.sequences;
-  const auto suits = [&](const Rows& rows) { return suits_tma(rows, all); };
-  // TMA's coordinates and the tasks' numbers have 32 bits.
-  const bool is_small = (all.rows / kTile + all.count) * problem.heads < INT32_MAX / 2;
-  return all.rows > 0 && all.rows < INT32_MAX && is_small && all.max_length > 0 &&
-         suits(sweep.own.scoring) && suits(sweep.walked.scoring) && suits(sweep.walked.values) &&
-         (!differentiates || suits(sweep.own.values));
+  return all.rows < INT32_MAX && problem.heads <= UINT16_MAX &&
+         (all.rows / kTile + all.count) * problem.heads < INT32_MAX / 2;
 }
 
 // 0 if no kernel is compiled for the dtype.
@@ -38,12 +29,20 @@ int widest_for(const Problem& problem) {
 
 }  // namespace
 
+bool suits_tma(const Rows& rows, const Sequences& sequences) {
+  const int64_t outer = sequences.is_jagged() ? rows.start_stride : rows.sequence_stride;
+  return rows.access_bytes == 16 && std::min({outer, rows.row_stride, rows.head_stride}) > 0 &&
+         std::max({outer, rows.row_stride, rows.head_stride}) < kWrappingStride;
+}
+
 std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool differentiates,
                              const GpuProfile& gpu, const Choices& chosen) {
   const int widest = std::max({sweep.walked.scoring.width, sweep.walked.values.width, kTile});
+  const bool is_empty = problem.sequences.rows == 0 || problem.sequences.max_length == 0 ||
+                        problem.heads == 0 || sweep.walked.scoring.width == 0 ||
+                        sweep.walked.values.width == 0;
   if (!gpu.has_tiles || !gpu::allows_wgmma(chosen) || widest > widest_for(problem) ||
-      problem.bias.buckets.edge_count >= kMostBuckets ||
-      !can_load(problem, sweep, differentiates)) {
+      problem.bias.buckets.edge_count >= kMostBuckets || !can_count(problem) || is_empty) {
     return std::nullopt;
   }
   const int bytes = size_of(problem.dtype);
@@ -72,6 +71,12 @@ std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool di
                 fixed + own_stages * own + stages * 2 * rows_bytes};
   }
   return std::nullopt;
+}
+
+bool can_sum(const TableGradients& tables) { return tables.elements() <= kMostTableElements; }
+
+int64_t words_for(const TableGradients& tables) {
+  return tables.elements() * kWordsPerExactSum + 1;
 }
 
 std::string describe(const Plan& plan) {

@@ -18,6 +18,7 @@ inline constexpr int kMostStages = 8;
 inline constexpr int kControlBytes = 1024;
 inline constexpr int kCellBytes = 4096;
 inline constexpr int kTableBytes = 18 * 1024;
+inline constexpr int kWordsPerExactSum = 64;
 inline constexpr int kMostBuckets = 256;
 // In elements. 2^30 such strides come back to the same address, and a row's must be shorter.
 inline constexpr int64_t kWrappingStride = int64_t{1} << 34;
@@ -62,9 +63,18 @@ struct Plan {
   int shared_bytes;
 };
 
-// Empty where the kernel cannot read the rows. If it differentiates, it suits both sides' sweeps.
+// Whether TMA can read them where they lie.
+bool suits_tma(const Rows& rows, const Sequences& sequences);
+
+// Empty where the kernel does not apply. Otherwise it has a plan for every sweep of the call.
 std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool differentiates,
                              const GpuProfile& gpu, const Choices& chosen);
+
+// Whether the kernel may make these gradients. Its sums take 512 bytes for each of their elements.
+bool can_sum(const TableGradients& tables);
+
+// The words that a launch counts in: those sums, then the tasks that have been drawn.
+int64_t words_for(const TableGradients& tables);
 
 std::string describe(const Plan& plan);
 

@@ -16,7 +16,7 @@ class Sums {
   }
 
   // Between a fence and a commit. The weights and the rows are in use until the wait.
-  FUSEGRAD_DEVICE void add(const cuda::Tile* rows) {
+  FUSEGRAD_DEVICE void add(const cuda::Tile* rows, Step /*step*/) {
     cuda::multiply_tiles<T>(sums_, factors_, rows);
   }
   FUSEGRAD_DEVICE void pin() { cuda::pin(sums_); }
@@ -49,10 +49,9 @@ class Sums<float, kWidth> {
   }
 
   // The order of terms is free: the thread's are its two walked rows of every eight.
-  FUSEGRAD_DEVICE void add(const cuda::Tile* rows) {
+  FUSEGRAD_DEVICE void add(const cuda::Tile* rows, Step step) {
     const Lane lane;
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < 32; i += 4) {
+    step.for_each_value<4>([&](int i) {
       FUSEGRAD_UNROLL
       for (int column = 0; column < kWidth; column += 16) {
         const Pair even = pair_at(rows, i / 4 * 8, 0, column, lane);
@@ -61,7 +60,7 @@ class Sums<float, kWidth> {
         cuda::mma<float>(sums_ + column / 2, walked, factors_[i], factors_[i + 1]);
         cuda::mma<float>(sums_ + column / 2 + 4, walked, factors_[i + 2], factors_[i + 3]);
       }
-    }
+    });
   }
 
   FUSEGRAD_DEVICE void pin() {}

@@ -31,7 +31,7 @@ FUSEGRAD_DEVICE void add_by_distance(const float (&gradients)[32], const Patch& 
       const int column = diagonal - 7 + row;
       if (0 <= column && column < kColumns) sum += rows[row][column];
     }
-    sums.add(middle + patch.walked - patch.own - 15 + diagonal, patch.task.head, sum);
+    sums.add(middle + patch.step.first() - patch.own - 15 + diagonal, patch.task.head, sum);
   }
 }
 
@@ -86,26 +86,24 @@ class Bins {
 };
 
 // `places` are four times the buckets.
-FUSEGRAD_DEVICE void add_by_bucket(const float (&gradients)[32], const int (&places)[32], int head,
-                                   const ExactSums& sums, void* scratch) {
+FUSEGRAD_DEVICE void add_by_bucket(const float (&gradients)[32], const int (&places)[32],
+                                   const Patch& patch, const ExactSums& sums, void* scratch) {
   const Bins bins(scratch);
   int least = places[0];
   int most = places[0];
-  FUSEGRAD_UNROLL
-  for (int i = 1; i < 32; ++i) {
+  patch.step.for_each_value([&](int i) {
     least = lesser(least, places[i]);
     most = greater(most, places[i]);
-  }
+  });
   most = -cuda::least_in_warp(-most) >> 2;
   FUSEGRAD_NO_UNROLL
   for (int first = cuda::least_in_warp(least) >> 2; first <= most; first += Bins::kBuckets) {
     cuda::sync_warp();
     bins.clear();
     cuda::sync_warp();
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < 32; i += 2) bins.add(gradients + i, places + i, first);
+    patch.step.for_each_value<2>([&](int i) { bins.add(gradients + i, places + i, first); });
     cuda::sync_warp();
-    sums.add(first + lane(), head, bins.total());
+    sums.add(first + lane(), patch.task.head, bins.total());
   }
 }
 

@@ -95,18 +95,19 @@ class Walk {
     weigh();
     while (!step_.is(Step::kEndsWalk)) {
       const Turn before = reader_.turn;
+      const Step step_before = step_;
       reader_.advance();
       step_ = reader_.await_step();
       if constexpr (!kDifferentiates) control_.values.await(before);
       start_dots();
-      start_sums(before);
+      start_sums(before, step_before);
       find_pairs();
       activate<1>();
       finish_sums(before);
       weigh();
     }
     if constexpr (!kDifferentiates) control_.values.await(reader_.turn);
-    start_sums(reader_.turn);
+    start_sums(reader_.turn, step_);
     finish_sums(reader_.turn);
     reader_.advance();
   }
@@ -118,7 +119,7 @@ class Walk {
       activate<0>();
       weigh();
       if constexpr (!kDifferentiates) control_.values.await(reader_.turn);
-      start_sums(reader_.turn);
+      start_sums(reader_.turn, step_);
       if constexpr (kVariant.reads_pairs && kDifferentiates && !kSumsValues) add_to_tables();
       finish_sums(reader_.turn);
       reader_.advance();
@@ -134,7 +135,7 @@ class Walk {
   [[nodiscard]] FUSEGRAD_DEVICE void* scratch() const { return pipeline_.scratch_of(reader_.warp); }
 
   [[nodiscard]] FUSEGRAD_DEVICE Patch patch() const {
-    return {task_, sweep_.owns_keys, first_row(), step_.first()};
+    return {task_, sweep_.owns_keys, first_row(), step_};
   }
 
   FUSEGRAD_DEVICE void start_dots() {
@@ -154,8 +155,11 @@ class Walk {
     if (is_masked()) {
       const Mask mask = task_.mask;
       const int own = first_row() + lane() / 4;
-      step_.is(Step::kBanded) ? seen_.find_in_band(mask, sweep_.owns_keys, own, step_.first())
-                              : seen_.find(mask, sweep_.owns_keys, own, step_.first());
+      if (step_.is(Step::kBanded)) {
+        seen_.find_in_band(mask, sweep_.owns_keys, own, step_.first());
+      } else {
+        seen_.find(mask, sweep_.owns_keys, own, step_.first());
+      }
     }
     if constexpr (kVariant.reads_pairs) {
       const Patch here = patch();
@@ -183,12 +187,11 @@ class Walk {
     if (step_.is(Step::kEndsWalk)) control_.own.release(owning_);
 
     const float alpha = arguments_.alpha * Activation::kFactor;
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < 32; ++i) {
+    step_.for_each_value([&](int i) {
       scores_[i] =
           kVariant.reads_pairs ? std::fma(scores_[i], alpha, biases_[i]) : scores_[i] * alpha;
-    }
-    Activation::template apply<kDifferentiates>(scores_, gradients_);
+      Activation::template apply<kDifferentiates>(scores_[i], gradients_[i]);
+    });
     if (!is_masked()) return;
     if constexpr (kSumsValues) seen_.keep(scores_);
     if constexpr (kDifferentiates) seen_.keep(gradients_);
@@ -199,11 +202,12 @@ class Walk {
     if constexpr (kDifferentiates) scoring_sums_.weigh_by(gradients_);
   }
 
-  FUSEGRAD_DEVICE void start_sums(const Turn& turn) {
-    cuda::wgmma_fence();
-    if constexpr (kSumsValues) value_sums_.add(pipeline_.values(turn.stage));
-    if constexpr (kDifferentiates) scoring_sums_.add(pipeline_.scoring(turn.stage));
-    cuda::wgmma_commit();
+  FUSEGRAD_DEVICE void start_sums(const Turn& turn, Step step) {
+    constexpr bool kUsesWgmma = sizeof(T) == 2;
+    if constexpr (kUsesWgmma) cuda::wgmma_fence();
+    if constexpr (kSumsValues) value_sums_.add(pipeline_.values(turn.stage), step);
+    if constexpr (kDifferentiates) scoring_sums_.add(pipeline_.scoring(turn.stage), step);
+    if constexpr (kUsesWgmma) cuda::wgmma_commit();
   }
 
   FUSEGRAD_DEVICE void finish_sums(const Turn& turn) {
@@ -222,7 +226,7 @@ class Walk {
   FUSEGRAD_DEVICE void add_to_tables() {
     if (sweep_.owns_keys || uniform(task_.sequence.length - first_row()) <= 0) return;
     if (arguments_.d_time.digits != nullptr) {
-      add_by_bucket(gradients_, places_, task_.head, arguments_.d_time, scratch());
+      add_by_bucket(gradients_, places_, patch(), arguments_.d_time, scratch());
     }
     if (arguments_.d_position.digits != nullptr) {
       add_by_distance(gradients_, patch(), problem_.bias.middle, arguments_.d_position, scratch());
