@@ -88,11 +88,11 @@ def main() -> None:
     parser.add_argument("--all-configurations", action="store_true", help="of Meta's autotuner")
     options = parser.parse_args()
     sys.path.insert(0, str(options.checkout))
-    if not options.all_configurations:
-        cut_autotuners()
     operator = replace(ATTENTION, make=with_meta)
     cases = [(operator, case) for case in ATTENTION.gpu_cases if options.case in case.name]
     with redirect_stdout(sys.stderr):
+        if not options.all_configurations:
+            cut_autotuners()
         report = run_cases(cases, torch.device("cuda"), ("compile", "cudnn", *PEERS))
     print(json.dumps(report, indent=2))
 

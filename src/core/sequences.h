@@ -87,7 +87,7 @@ struct Sequences {
 void check_offsets(const Check& check, const TensorSpec& offsets);
 void check_max_length(const Check& check, const char* name, int64_t length);
 
-// On the CPU it checks the offsets' values. On a GPU, each kernel calls `assert_offsets`.
+// On the CPU it checks the offsets' values. On a GPU, a kernel of the call asserts them.
 Sequences read_sequences(const Check& check, const Context& context, Staging& staging,
                          const TensorView& offsets, int64_t rows, int64_t max_length);
 

@@ -91,7 +91,7 @@ def test_all_plans_agree_with_the_formula(device, dtype, has_bias):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("size", [50, 64, 128, 256])
+@pytest.mark.parametrize("size", [25, 50, 64, 128, 256])
 @pytest.mark.parametrize("has_tables", [False, True])
 def test_more_tasks_and_steps_than_a_gpu_holds_at_once(gpu, dtype, size, has_tables):
     call = jagged([1300, *range(1, 400, 7)], gpu, dtype, 3, (size, size))
@@ -173,9 +173,10 @@ def test_only_the_last_channel_is_not_zero(device, sizes, dtype):
     assert_right(call)
 
 
-def test_views_of_one_buffer_are_not_copied(device):
-    rows = leaf((2000, 4 * 64), torch.bfloat16, device)
-    _, v, q, k = (each.unflatten(1, (2, 32)) for each in rows.chunk(4, 1))
+@pytest.mark.parametrize("heads", [(2, 32), (3, 25), (1, 50)], ids=str)
+def test_views_of_one_buffer_are_not_copied(device, heads):
+    rows = leaf((2000, 4 * heads[0] * heads[1]), torch.bfloat16, device)
+    _, v, q, k = (each.unflatten(1, heads) for each in rows.chunk(4, 1))
     call = {"q": q, "k": k, "v": v, "offsets": offsets_of([100] * 20, device), "max_length": 100}
     assert_right(call | {"alpha": 0.2})
     with torch.profiler.profile(profile_memory=True) as profile:
@@ -199,7 +200,9 @@ def test_buckets_are_exact_at_each_edge(device, path, size):
             out = fusegrad.hstu_attention(
                 zeros, zeros, zeros + 1, **tables, query_times=times + gaps[:, None].to(device)
             )
-        assert torch.equal(out[:, 0, 0, 0].cpu().long() - 100, logarithmic(gaps.abs()).clamp(max=128))
+        assert torch.equal(
+            out[:, 0, 0, 0].cpu().long() - 100, logarithmic(gaps.abs()).clamp(max=128)
+        )
 
 
 @pytest.mark.parametrize("shift", [-8.0, -1e4, 30.0])
@@ -270,6 +273,21 @@ def test_one_cuda_graph_serves_other_lengths(gpu):
             call["offsets"].copy_(offsets_of(lengths, gpu))
             graph.replay()
             assert_same_bits(captured, results(call, incoming))
+
+
+def test_sees_what_the_kernel_before_it_wrote(gpu):
+    """A launch may start before the one ahead of it has ended."""
+    calls = [jagged(n, gpu, torch.bfloat16, 4, (64, 64)) for n in ([90, 400] * 9, [400, 90] * 9)]
+    with torch.no_grad():
+        expected = [fusegrad.hstu_attention(**each) for each in calls]
+        call = {name: t.clone() if torch.is_tensor(t) else t for name, t in calls[0].items()}
+        actual = []
+        torch.cuda._sleep(2**25)
+        for index in range(40):
+            for name in (*"qkv", "offsets")[:: 1 if index % 4 < 2 else -1]:
+                torch.mul(calls[index % 2][name], 1, out=call[name])
+            actual.append(fusegrad.hstu_attention(**call))
+    assert_same_bits(actual, expected * 20)
 
 
 def test_rows_past_two_to_the_32_elements(gpu):

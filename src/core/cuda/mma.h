@@ -84,18 +84,28 @@ FUSEGRAD_DEVICE void mma(float* sums, const Fragment& a, uint32_t b0, uint32_t b
   }
 }
 
+#define FUSEGRAD_CP_ASYNC(level)                                                          \
+  asm volatile(                                                                           \
+      "{ .reg .pred p; setp.eq.b32 p, %3, 0;"                                             \
+      " cp.async." level ".shared.global [%0], [%1], %2, p; }" ::"r"(shared_address(to)), \
+      "l"(from), "n"(kBytes), "r"(reads ? 1 : 0)                                          \
+      : "memory")
+
 // Copies 4, 8 or 16 bytes to shared memory, or zeros unless `reads`, by the thread's next wait.
 template <int kBytes>
-FUSEGRAD_DEVICE void cp_async(void* to, const void* from, bool reads) {
+FUSEGRAD_DEVICE void cp_async(void* to, const void* from, bool reads = true) {
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(reads ? 16 : 0)
-                 : "memory");
+    FUSEGRAD_CP_ASYNC("cg");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(to)),
-                 "l"(from), "n"(kBytes), "r"(reads ? kBytes : 0)
-                 : "memory");
+    FUSEGRAD_CP_ASYNC("ca");
   }
+}
+
+// The same for a word of which it reads only the first half.
+FUSEGRAD_DEVICE void cp_async_half(void* to, const void* from, bool reads) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+               "r"(reads ? 2 : 0)
+               : "memory");
 }
 
 FUSEGRAD_DEVICE void cp_async_wait() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -62,9 +62,18 @@ FUSEGRAD_DEVICE unsigned char* aligned_shared_memory() {
 // Makes this thread's writes to shared memory visible to TMA and wgmma.
 FUSEGRAD_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async;" ::: "memory"); }
 
-// The same for barriers that this thread has opened, without waiting for global memory.
-FUSEGRAD_DEVICE void publish_barriers() {
+// The same without waiting for global memory. It serves for barriers that it has opened too.
+FUSEGRAD_DEVICE void publish_shared_memory() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// After it, loads see all that has reached the L2 cache.
+FUSEGRAD_DEVICE void fence_device() {
+#if CUDART_VERSION >= 12080
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
 }
 
 // True in one lane. ptxas knows that, and gives the lane's TMA instructions no loop over lanes.

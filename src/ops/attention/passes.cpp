@@ -5,7 +5,6 @@
 #include "core/cuda/runtime.h"
 #include "ops/attention/bias_gradients.h"
 #include "ops/attention/cpu/task.h"
-#include "ops/attention/hopper/align.h"
 #include "ops/attention/hopper/launch.h"
 
 namespace fusegrad::attention {
@@ -28,9 +27,9 @@ Passes::Passes(const Context& context, const Problem& problem, const TablePrepar
       q_(q),
       gpu_(cuda::profile_for(context)) {}
 
-void Passes::forward(Sweep sweep) {
+void Passes::forward(const Sweep& sweep) {
   if (const auto plan = plan_for_hopper(sweep, false)) {
-    prepare_for_hopper(sweep, hopper::words_for({}));
+    prepare(hopper::words_for(problem_, {}));
     return run_on_hopper({&sweep, 1}, {}, *plan);
   }
   prepare(0);
@@ -40,10 +39,10 @@ void Passes::forward(Sweep sweep) {
 void Passes::backward(Sweep of_queries, const Side& keys_sums, const OptionalOutput& d_bias,
                       const TableGradients& tables) {
   const auto plan = plan_for_hopper(of_queries, true);
-  const TableGradients fused = plan && hopper::can_sum(tables) ? tables : TableGradients{};
+  const TableGradients fused =
+      plan && hopper::can_sum(problem_, tables) ? tables : TableGradients{};
   // d_v may have a launch of its own.
-  plan ? prepare_for_hopper(of_queries, hopper::words_for(fused) + hopper::words_for({}))
-       : prepare(0);
+  prepare(plan ? hopper::words_for(problem_, fused) + hopper::words_for(problem_, {}) : 0);
   Sweep of_keys{true, of_queries.walked, of_queries.own, keys_sums};
   BiasGradients biases(context_, problem_, of_queries);
   if (tables.is_wanted() && !fused.is_wanted()) biases.of_tables(tables.position, tables.time);
@@ -87,12 +86,7 @@ void Passes::run_on_hopper(std::span<const Sweep> sweeps, const TableGradients& 
                            const hopper::Plan& plan) {
   if (debugging_plans()) report(sweeps, describe(plan));
   if constexpr (kCudaBuilt) hopper::run(context_, problem_, sweeps, tables, plan, words_);
-  words_ += hopper::words_for(tables);
-}
-
-void Passes::prepare_for_hopper(Sweep& sweep, int64_t words) {
-  if constexpr (kCudaBuilt) hopper::align_inputs(context_, problem_, staging_, sweep);
-  prepare(words);
+  words_ += hopper::words_for(problem_, tables);
 }
 
 void Passes::prepare(int64_t words) {

@@ -15,7 +15,7 @@ class Passes {
   Passes(const Context& context, const Problem& problem, const TablePreparation& tables,
          Staging& staging, const TensorSpec& q);
 
-  void forward(Sweep sweep);
+  void forward(const Sweep& sweep);
   void backward(Sweep of_queries, const Side& keys_sums, const OptionalOutput& d_bias,
                 const TableGradients& tables);
 
@@ -25,7 +25,6 @@ class Passes {
   void run(const Sweep& sweep);
   void run_on_hopper(std::span<const Sweep> sweeps, const TableGradients& tables,
                      const hopper::Plan& plan);
-  void prepare_for_hopper(Sweep& sweep, int64_t words);
   void prepare(int64_t words);
   void report(std::span<const Sweep> sweeps, const std::string& plan) const;
 

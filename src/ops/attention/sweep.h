@@ -6,7 +6,7 @@
 //   owning queries:  out = p * v      d_q = s * k
 //   owning keys:     d_v = p * d_out  d_k = s * q
 //
-// No sum crosses tasks, so the bits are the same in every run.
+// None of these sums crosses tasks, so the bits are the same in every run.
 #pragma once
 
 #include <cstdint>
@@ -100,9 +100,6 @@ struct TableGradients {
   OptionalOutput time;
 
   [[nodiscard]] bool is_wanted() const { return position || time; }
-  [[nodiscard]] int64_t elements() const {
-    return (position ? position->numel() : 0) + (time ? time->numel() : 0);
-  }
 };
 
 }  // namespace fusegrad::attention

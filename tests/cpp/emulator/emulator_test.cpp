@@ -36,7 +36,7 @@ void work_in_background(TileMap ones, const float* number, Wait late, float* out
     loaded.arrive_expecting(1);
     tma_load(tile, ones, {}, loaded);
   }
-  cp_async<4>(copy, number, true);
+  cp_async<4>(copy, number);
   sync_block();
   if (late != Wait::kCopy) cp_async_wait();
   if (late != Wait::kLoad) loaded.wait(0);

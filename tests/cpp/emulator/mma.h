@@ -59,12 +59,20 @@ void mma(float* sums, const Fragment& a, uint32_t b0, uint32_t b1) {
   }
 }
 
-template <int kBytes>
-void cp_async(void* to, const void* from, bool reads) {
-  assume((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % kBytes == 0);
-  std::memset(to, 0xFF, kBytes);
+inline void copy_later(void* to, const void* from, size_t bytes, size_t read) {
+  assume((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from)) % bytes == 0);
+  std::memset(to, 0xFF, bytes);
   emulator::pending().copies.emplace_back(
-      [=] { reads ? std::memcpy(to, from, kBytes) : std::memset(to, 0, kBytes); });
+      [=] { std::memcpy(std::memset(to, 0, bytes), from, read); });
+}
+
+template <int kBytes>
+void cp_async(void* to, const void* from, bool reads = true) {
+  copy_later(to, from, kBytes, reads ? kBytes : 0);
+}
+
+inline void cp_async_half(void* to, const void* from, bool reads) {
+  copy_later(to, from, 4, reads ? 2 : 0);
 }
 
 inline void cp_async_wait() { emulator::finish(emulator::pending().copies); }

@@ -11,7 +11,8 @@ namespace fusegrad::cuda {
 
 inline unsigned char* aligned_shared_memory() { return shared_memory(); }
 inline void fence_async_proxy() {}
-inline void publish_barriers() {}
+inline void fence_device() {}
+inline void publish_shared_memory() {}
 
 inline bool elect_one() {
   sync_warp();

@@ -120,6 +120,11 @@ TEST_P(SweepTest, WalksSeveralTilesOfUnequalSequences) {
   expect_right();
 }
 
+TEST_P(SweepTest, WalksHeadsThatTmaCannotRead) {
+  make_jagged(kBFloat16, {0, 200, 3}, 3, 9, 6);
+  expect_right();
+}
+
 TEST_P(SweepTest, SkipsTheTilesThatTheMaskEmpties) {
   make_jagged(kFloat16, {260, 9, 4}, 1, 8, 8);
   op_.targets = integers({70, 0, 4});
@@ -151,7 +156,8 @@ INSTANTIATE_TEST_SUITE_P(
     name_of_backend);
 
 TEST_P(AttentionTest, TakesEveryHeadSize) {
-  for (const auto& [size, value_size] : {std::pair{25, 50}, {96, 128}, {256, 72}, {8, 200}}) {
+  for (const auto& [size, value_size] :
+       {std::pair{25, 50}, {96, 128}, {256, 72}, {8, 200}, {63, 129}}) {
     make_jagged(size == 96 ? kFloat16 : kBFloat16, {18}, 2, size, value_size);
     expect_right();
   }
@@ -165,9 +171,11 @@ TEST_P(AttentionTest, TakesWideTypes) {
     add_tables(dtype, {69}, {7});
     expect_right();
   }
-  make_jagged(kFloat32, {70, 2}, 1, 36, 60);
-  op_.allows_tf32 = true;
-  expect_right();
+  for (const int size : {36, 33}) {
+    make_jagged(kFloat32, {70, 2}, 1, size, 60);
+    op_.allows_tf32 = true;
+    expect_right();
+  }
 }
 
 TEST_P(AttentionTest, GivesEachGradientAlone) {

@@ -47,7 +47,9 @@ def test_same_bits_every_run_and_at_any_thread_count(device, sample, rows, width
 @each_function
 def test_same_bits_at_second_order(device, sample):
     step = Step(sample, device, r=600, n=9, d=16)
-    assert_same_bits(*(list(orders(step.ours, step.tensors, 2))[-1] for _ in range(2)))
+    # Autograd adds gradients in the order of its nodes' numbers, and each thread counts for itself.
+    with torch.autograd.set_multithreading_enabled(False):
+        assert_same_bits(*(list(orders(step.ours, step.tensors, 2))[-1] for _ in range(2)))
 
 
 @each_on_kernels

@@ -5,11 +5,16 @@ from samples import Operand, Sample, bad_calls
 
 import fusegrad
 
-from .jagged import OF_LENGTHS, OFFSETS, offsets_for
+from .jagged import OF_LENGTHS, OFFSETS, integers, offsets_for
 
 PLANS = {
     "cpu": ["isa=baseline", "isa=avx2", "isa=avx512"],
-    "cuda": ["stages=2", "threads=128 stages=3", "arithmetic=mma", "arithmetic=mma threads=32 stages=1"],
+    "cuda": [
+        "stages=2",
+        "threads=128 stages=3",
+        "arithmetic=mma",
+        "arithmetic=mma threads=32 stages=1",
+    ],
 }
 
 
@@ -79,7 +84,7 @@ def _jagged(f, q, k, v, position_bias, time_bias):
     if time_bias is not None:
         times = torch.arange(q.shape[0], device=q.device) ** 2
         options |= {"time_bias": time_bias, "times": times, "query_times": times + 1}
-        options["time_edges"] = torch.tensor([2, 5], device=q.device)
+        options["time_edges"] = integers([2, 5], q.device)
     return f(q, k, v, offsets_for(q), 4, alpha=0.5, **options)
 
 

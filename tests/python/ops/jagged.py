@@ -24,9 +24,14 @@ def unpad(dense, offsets, total):
     return torch.cat([before, *parts, after])
 
 
+def integers(values, device):
+    """Without a copy from the host, which a CUDA graph could not capture."""
+    return torch.stack([torch.full((), each, device=device) for each in values])
+
+
 def offsets_for(rows):
     """Two sequences of up to three and four rows, an empty one, and rows to spare."""
-    return torch.tensor([0, 3, 3, 7], device=rows.device).clamp(max=rows.shape[0])
+    return integers([0, 3, 3, 7], rows.device).clamp(max=rows.shape[0])
 
 
 SAMPLES = [
@@ -34,7 +39,7 @@ SAMPLES = [
     Sample(
         "jagged.unpad",
         [Operand("3 4 d")],
-        lambda f, x: f(x, torch.tensor([1, 4, 4, 8], device=x.device), 9),
+        lambda f, x: f(x, integers([1, 4, 4, 8], x.device), 9),
     ),
 ]
 

@@ -17,6 +17,9 @@ from . import hstu_attention
 from .edges import time_edges
 
 _BUCKETS = 128
+# Tensor cores round each term's weight, as the plain formula does. The tables make some terms this
+# large, and their sum may still be nearly nothing.
+_LARGEST_TERM = 16
 
 
 def _bucket_of(gaps: Tensor) -> Tensor:
@@ -84,6 +87,7 @@ def _build(case: Case) -> Problem:
     rows, plain = inputs["q"].nbytes, partial(_padded, 1 / length)
     # One product over the pairs that are seen.
     flops = sum(each * (each + 1) for each in lengths) * heads * size
+    term_error = torch.finfo(case.dtype).eps / 2 if offsets.is_cuda else 0.0
     problem = Problem(
         inputs=inputs,
         row_inputs=(),
@@ -93,6 +97,7 @@ def _build(case: Case) -> Problem:
         forward=Work(4 * rows, 2 * flops),  # q, k, v; out
         backward=Work(7 * rows, 5 * flops),  # those with d_out for out; three gradients
         peers={"cudnn": _cudnn} if case.variant == "full" and offsets.is_cuda else {},
+        absolute_tolerance=_LARGEST_TERM / length * term_error if options else 0.0,
     )
     dense = {
         name: pad(each.detach(), offsets, length).requires_grad_(each.requires_grad)

@@ -7,7 +7,7 @@
 
 #include <bit>
 
-#include "core/cuda/simt.h"
+#include "core/cuda/run.h"
 #include "ops/attention/plan.h"
 
 namespace fusegrad::attention::gpu {
@@ -90,26 +90,39 @@ FUSEGRAD_DEVICE Task task_at(const Problem& problem, const Schedule& schedule, u
           static_cast<int>(turn)};
 }
 
-// Rows of no sequence, which `warps` warps take in turn.
+// Rows of no sequence, which `warps` warps take in turn. A lane keeps its place in the row.
+template <class T, class Unit>
+FUSEGRAD_DEVICE void zero_spare_rows_by(const Problem& problem, const Rows& rows, int64_t warp,
+                                        int64_t warps) {
+  const Sequences& all = problem.sequences;
+  const int64_t before = all.first_row();
+  const auto used = greater<int64_t>(all.end_row() - before, 0);
+  if (warp >= all.rows - used) return;
+  const auto units = static_cast<uint32_t>(rows.width * sizeof(T) / sizeof(Unit));
+  FUSEGRAD_NO_UNROLL
+  for (int head = 0, unit = cuda::thread_x() % kWarpSize;; unit += kWarpSize) {
+    head += static_cast<int>(unit / units);
+    unit %= units;
+    if (head >= problem.heads) return;
+    T* first = rows.at<T>({}, 0, head) + unit * (sizeof(Unit) / sizeof(T));
+    FUSEGRAD_NO_UNROLL
+    for (int64_t spare = warp; spare < all.rows - used; spare += warps) {
+      *reinterpret_cast<Unit*>(first +
+                               (spare < before ? spare : spare + used) * rows.row_stride) = {};
+    }
+  }
+}
+
 template <class T>
 FUSEGRAD_DEVICE void zero_spare_rows(const Problem& problem, const Side& sums, int64_t warp,
                                      int64_t warps) {
-  const Sequences& all = problem.sequences;
-  if (!all.is_jagged()) return;
-  const int64_t before = all.first_row();
-  const auto used = greater<int64_t>(all.end_row() - before, 0);
   FUSEGRAD_NO_UNROLL
-  for (int64_t spare = warp; spare < all.rows - used; spare += warps) {
-    FUSEGRAD_NO_UNROLL
-    for (int index = 0; index < 2 * problem.heads; ++index) {
-      const Rows& rows = index % 2 == 0 ? sums.scoring : sums.values;
-      if (rows.data == nullptr) continue;
-      T* to = rows.at<T>({0, spare < before ? spare : spare + used, 0}, 0, index / 2);
-      FUSEGRAD_NO_UNROLL
-      for (int column = cuda::thread_x() % kWarpSize; column < rows.width; column += kWarpSize) {
-        to[column] = T{};
-      }
-    }
+  for (int index = 0; index < 2 && problem.sequences.is_jagged(); ++index) {
+    const Rows& rows = index == 0 ? sums.scoring : sums.values;
+    if (rows.data == nullptr) continue;
+    rows.access_bytes == 16
+        ? zero_spare_rows_by<T, cuda::Run<uint32_t, 4>>(problem, rows, warp, warps)
+        : zero_spare_rows_by<T, T>(problem, rows, warp, warps);
   }
 }
 

@@ -2,6 +2,7 @@
 // last warpgroup loads, and each of the others has the tensor cores while its fellow takes SiLU.
 #pragma once
 
+#include "ops/attention/hopper/copier.h"
 #include "ops/attention/hopper/loader.h"
 #include "ops/attention/hopper/walk.h"
 
@@ -31,14 +32,21 @@ FUSEGRAD_DEVICE void walk_tasks(const Arguments& arguments, int warp) {
   }
 }
 
-// The loader's three idle warps do this.
-template <class T>
-FUSEGRAD_DEVICE void zero_spare_rows(const Arguments& arguments, int warp) {
+// `warp` is among the last warpgroup's four.
+template <class T, Variant kVariant>
+FUSEGRAD_DEVICE void serve_walkers(const Arguments& arguments, int warp) {
+  using Memory = Pipeline<T, kVariant>;
+  const bool uses_tma = arguments.plan.uses_tma;
+  if (warp == 0) {
+    return uses_tma ? Loader<T, kVariant, true>(arguments).run()
+                    : Loader<T, kVariant, false>(arguments).run();
+  }
   FUSEGRAD_NO_UNROLL
   for (int part = 0; part < arguments.schedule.parts; ++part) {
     gpu::zero_spare_rows<T>(arguments.problem, arguments.sweeps[part].sums,
-                            3 * cuda::block_index() + warp, 3 * arguments.blocks);
+                            3 * cuda::block_index() + warp - 1, 3 * arguments.blocks);
   }
+  if (!uses_tma) Copier<T, Memory::kTiles>(Memory(arguments.plan).control()).run(warp - 1);
 }
 
 template <class T, int kWidth, bool kReadsPairs, bool kDifferentiates>
@@ -53,16 +61,20 @@ sweep_kernel(FUSEGRAD_CONSTANT Arguments arguments) {
   const Plan& plan = arguments.plan;
   const Pipeline<T, kVariant> pipeline(plan);
   const int warp = uniform(cuda::thread_x() / kWarpSize);
-  pipeline.control().open(warp, 4 * plan.groups);
-  if (warp == 4 * plan.groups + 1 && cuda::elect_one()) {
+  pipeline.control().open(warp, plan);
+  if (warp == 4 * plan.groups + 1 && plan.uses_tma && cuda::elect_one()) {
     cuda::prefetch_map(arguments.sides[0].scoring);
     if (kDifferentiates) cuda::prefetch_map(arguments.sides[0].values);
     cuda::prefetch_map(arguments.sides[1].scoring);
     cuda::prefetch_map(arguments.sides[1].values);
   }
-  // The kernel before this one is the call's own, and admitted it only after all others had ended.
-  // Of its results, the first task needs only the tables.
-  if constexpr (kReadsPairs) cuda::await_earlier_kernels();
+  // `prepare` admitted this launch only after all that came before the call had ended. Of its own
+  // results, the first task needs only the tables. So without them the wait can come later.
+  if constexpr (kReadsPairs) {
+    cuda::await_earlier_kernels();
+  } else if (warp >= 4 * plan.groups) {
+    cuda::fence_device();
+  }
   cuda::admit_next_kernel();
   if constexpr (kReadsPairs) pipeline.buckets().fill(arguments.problem.bias.buckets);
   cuda::sync_block();
@@ -71,8 +83,7 @@ sweep_kernel(FUSEGRAD_CONSTANT Arguments arguments) {
     walk_tasks<T, kVariant>(arguments, warp);
   } else {
     cuda::yield_registers<kLoaderRegisters>();
-    warp % 4 > 0 ? zero_spare_rows<T>(arguments, warp % 4 - 1)
-                 : Loader<T, kVariant>(arguments).run();
+    serve_walkers<T, kVariant>(arguments, warp % 4);
   }
   cuda::await_earlier_kernels();
 }

@@ -75,11 +75,15 @@ void run(const Context& context, const Problem& problem, std::span<const Sweep> 
   // Two sweeps of one tile meet in the L2 cache. With a bias, their code would not fit its own.
   const auto schedule = gpu::Schedule::of(
       problem, plan.groups * kTile, static_cast<int>(sweeps.size()), plan.variant.reads_pairs);
+  const auto map = [&](const Rows& rows) {
+    const bool is_read = &rows != &first.own.values || plan.variant.differentiates;
+    return plan.uses_tma && is_read ? map_rows(rows, problem) : cuda::TileMap{};
+  };
+  // Rows of no sequence need blocks too.
+  const int64_t wanted = std::max(schedule.tasks, problem.sequences.rows / kTile);
   const Arguments arguments{
-      .sides = {{map_rows(first.own.scoring, problem), plan.variant.differentiates
-                                                           ? map_rows(first.own.values, problem)
-                                                           : cuda::TileMap{}},
-                {map_rows(first.walked.scoring, problem), map_rows(first.walked.values, problem)}},
+      .sides = {{map(first.own.scoring), map(first.own.values)},
+                {map(first.walked.scoring), map(first.walked.values)}},
       .problem = problem,
       .sweeps = {first, sweeps.back()},
       .schedule = schedule,
@@ -87,9 +91,9 @@ void run(const Context& context, const Problem& problem, std::span<const Sweep> 
       .alpha = static_cast<float>(problem.alpha),
       .scale = static_cast<float>(problem.scale),
       .scoring_scale = static_cast<float>(problem.alpha * problem.scale),
-      .blocks = static_cast<int>(std::min<int64_t>(
-          schedule.tasks,
-          cuda::profile(context).multiprocessors * plan.variant.blocks_per_multiprocessor())),
+      .blocks =
+          static_cast<int>(std::min<int64_t>(wanted, cuda::profile(context).multiprocessors *
+                                                         plan.variant.blocks_per_multiprocessor())),
       .drawn = reinterpret_cast<uint32_t*>(words + d_position.words() + d_time.words()),
       .d_position = d_position,
       .d_time = d_time};

@@ -8,7 +8,7 @@ namespace fusegrad::attention::hopper {
 
 using gpu::Task;
 
-template <class T, Variant kVariant>
+template <class T, Variant kVariant, bool kUsesTma>
 class Loader {
  public:
   FUSEGRAD_DEVICE explicit Loader(const Arguments& arguments)
@@ -17,14 +17,17 @@ class Loader {
   FUSEGRAD_DEVICE void run() {
     Control& control = pipeline_.control();
     for (int count = 0;; ++count, owning_.advance(plan_.own_stages)) {
-      // The later a task is drawn, the more evenly the blocks end. With one stage it is in a hurry.
-      if (plan_.own_stages > 1) control.own.claim(owning_);
       const Task task = next_task(count == 0);
       const int slot = count & (Control::kBriefings - 1);
       cuda::MBarrier& filled = control.own.claim(owning_);
       if (task.is_idle()) {
         if (lane() == 0) control.briefings[slot].part = Briefing::kNoTask;
-        return filled.arrive_as_warp();
+        filled.arrive_as_warp();
+        if constexpr (!kUsesTma) {
+          filled.arrive_as_warp();
+          post({});
+        }
+        return;
       }
       // One half of the rows has the longer walk, so the warpgroups take it in turns.
       const int swaps = count + (arguments_.sweeps[task.part].owns_keys ? 1 : 0);
@@ -34,6 +37,13 @@ class Loader {
 
  private:
   using Memory = Pipeline<T, kVariant>;
+
+  // The 64 rows from `first` on.
+  struct Source {
+    const Task& task;
+    const cuda::TileOrigin& origin;
+    int first;
+  };
 
   // Half of the lanes speak for each warpgroup, and each judges a tile.
   static constexpr int kJudges = kWarpSize / kMostGroups;
@@ -76,15 +86,18 @@ class Loader {
       briefing.sequence = task.sequence;
       briefing.head = task.head;
       briefing.part = task.part;
-      filled.arrive_expecting(present * Memory::kOwnTiles);
-      const SideMaps& maps = arguments_.sides[task.part];
-      FUSEGRAD_NO_UNROLL
-      for (int half = 0; half < present; ++half) {
-        cuda::Tile* own = pipeline_.own(owning_.stage, half ^ swaps);
-        load(maps.scoring, origin, first + half * kTile, own, filled);
-        if constexpr (kVariant.differentiates) {
-          load(maps.values, origin, first + half * kTile, own + Memory::kTiles, filled);
-        }
+      filled.arrive_expecting(kUsesTma ? present * Memory::kOwnTiles : 0);
+    }
+    const SideMaps& maps = arguments_.sides[task.part];
+    FUSEGRAD_NO_UNROLL
+    for (int half = 0; half < present; ++half) {
+      cuda::Tile* own = pipeline_.own(owning_.stage, half ^ swaps);
+      const Source source{task, origin, first + half * kTile};
+      const bool is_last = half == present - 1;
+      load(maps.scoring, sweep.own.scoring, source, own, filled,
+           is_last && !kVariant.differentiates);
+      if constexpr (kVariant.differentiates) {
+        load(maps.values, sweep.own.values, source, own + Memory::kTiles, filled, is_last);
       }
     }
     load_steps(task, mask, first & -kTaskRows, own_first, origin);
@@ -137,15 +150,13 @@ class Loader {
     }
     if (judged.first() == walked) control.steps[filling_.stage][group()] = judged;
     cuda::sync_warp();
-    if (cuda::elect_one()) {
-      scoring.arrive_expecting(Memory::kTiles);
-      load(maps.scoring, origin, walked, pipeline_.scoring(filling_.stage), scoring);
-    }
+    const Side& rows = arguments_.sweeps[task.part].walked;
+    const Source source{task, origin, walked};
+    if (cuda::elect_one()) scoring.arrive_expecting(kUsesTma ? Memory::kTiles : 0);
+    load(maps.scoring, rows.scoring, source, pipeline_.scoring(filling_.stage), scoring);
     cuda::MBarrier& values = control.values.claim(filling_);
-    if (cuda::elect_one()) {
-      values.arrive_expecting(Memory::kTiles);
-      load(maps.values, origin, walked, pipeline_.values(filling_.stage), values);
-    }
+    if (cuda::elect_one()) values.arrive_expecting(kUsesTma ? Memory::kTiles : 0);
+    load(maps.values, rows.values, source, pipeline_.values(filling_.stage), values);
     filling_.advance(plan_.stages);
   }
 
@@ -159,13 +170,34 @@ class Loader {
     return {{0, kWindow - sequence.length, task.head, end, kWindow}};
   }
 
-  static FUSEGRAD_DEVICE void load(const cuda::TileMap& map, cuda::TileOrigin origin, int first,
-                                   cuda::Tile* to, cuda::MBarrier& barrier) {
-    origin.along[1] += first;
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < Memory::kTiles; ++i, origin.along[0] += 128 / sizeof(T)) {
-      cuda::tma_load(to + i, map, origin, barrier);
+  // `is_last` if no further load of this round ends on `barrier`.
+  FUSEGRAD_DEVICE void load(const cuda::TileMap& map, const Rows& rows, const Source& source,
+                            cuda::Tile* to, cuda::MBarrier& barrier, bool is_last = true) {
+    if constexpr (kUsesTma) {
+      if (!cuda::elect_one()) return;
+      cuda::TileOrigin origin = source.origin;
+      origin.along[1] += source.first;
+      FUSEGRAD_UNROLL
+      for (int i = 0; i < Memory::kTiles; ++i, origin.along[0] += 128 / sizeof(T)) {
+        cuda::tma_load(to + i, map, origin, barrier);
+      }
+    } else {
+      const Sequence& sequence = source.task.sequence;
+      post({reinterpret_cast<const char*>(rows.at<T>(sequence, source.first, source.task.head)),
+            rows.row_stride * int64_t{sizeof(T)}, is_last ? &barrier : nullptr,
+            static_cast<int>(reinterpret_cast<unsigned char*>(to) - cuda::shared_memory()),
+            rows.width * int{sizeof(T)}, lesser(sequence.length - source.first, kTile)});
     }
+  }
+
+  FUSEGRAD_DEVICE void post(const Copy& copy) {
+    CopyQueue& copies = pipeline_.control().copies;
+    cuda::MBarrier& posted = copies.ring.claim(posting_);
+    if (cuda::elect_one()) {
+      copies.posted[posting_.stage] = copy;
+      posted.arrive();
+    }
+    posting_.advance(CopyQueue::kStages);
   }
 
   const Arguments& arguments_;
@@ -173,6 +205,7 @@ class Loader {
   Memory pipeline_;
   Turn owning_;
   Turn filling_;
+  Turn posting_;
 };
 
 }  // namespace fusegrad::attention::hopper

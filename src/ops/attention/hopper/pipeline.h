@@ -75,8 +75,8 @@ struct Step {
 template <int kStages>
 class Ring {
  public:
-  FUSEGRAD_DEVICE void open(int stage, int readers) {
-    filled_[stage].open(1);
+  FUSEGRAD_DEVICE void open(int stage, int writers, int readers) {
+    filled_[stage].open(writers);
     emptied_[stage].open(readers);
   }
 
@@ -97,6 +97,28 @@ class Ring {
   cuda::MBarrier emptied_[kStages];
 };
 
+// Up to 64 rows of one tensor, which the loader wants copied.
+struct Copy {
+  const char* from;
+  int64_t stride;
+  // Null if a further copy follows for the same barrier.
+  cuda::MBarrier* filled;
+  // Of its tiles, in bytes from the start of shared memory.
+  int to;
+  int bytes;
+  // 0 after the last copy.
+  int rows;
+};
+
+struct CopyQueue {
+  static constexpr int kStages = kMostStages;
+  static constexpr int kStarters = 2;
+
+  Ring<kStages> ring;
+  cuda::MBarrier landed[kStages];
+  Copy posted[kStages];
+};
+
 struct Control {
   // A briefing is read until its task ends, which is after its own rows are released.
   static constexpr int kBriefings = 2 * kMostOwnStages;
@@ -107,14 +129,20 @@ struct Control {
   // They come with `scoring`.
   Step steps[kMostStages][kMostGroups];
   Briefing briefings[kBriefings];
+  CopyQueue copies;
 
   // Each warp calls it, before the block's barrier.
-  FUSEGRAD_DEVICE void open(int warp, int readers) {
+  FUSEGRAD_DEVICE void open(int warp, const Plan& plan) {
     if (warp >= kMostStages || !cuda::elect_one()) return;
-    if (warp < kMostOwnStages) own.open(warp, readers);
-    scoring.open(warp, readers);
-    values.open(warp, readers);
-    cuda::publish_barriers();
+    const int writers = plan.uses_tma ? 1 : 2;
+    if (warp < kMostOwnStages) own.open(warp, writers, 4 * plan.groups);
+    scoring.open(warp, writers, 4 * plan.groups);
+    values.open(warp, writers, 4 * plan.groups);
+    if (!plan.uses_tma) {
+      copies.ring.open(warp, 1, 1);
+      copies.landed[warp].open(CopyQueue::kStarters);
+    }
+    cuda::publish_shared_memory();
   }
 };
 

@@ -12,13 +12,18 @@ namespace {
 constexpr int kTile = cuda::kTileSize;
 // For the tiles' alignment.
 constexpr int kSpareBytes = 1024;
-constexpr int64_t kMostTableElements = int64_t{1} << 18;
+constexpr int64_t kMostTableElements = int64_t{1} << 17;
 
 // TMA's coordinates and the tasks' numbers have 32 bits.
 bool can_count(const Problem& problem) {
   const Sequences& all = problem.sequences;
-  return all.rows < INT32_MAX && problem.heads <= UINT16_MAX &&
-         (all.rows / kTile + all.count) * problem.heads < INT32_MAX / 2;
+  return all.rows < INT32_MAX && (all.rows / kTile + all.count) * problem.heads < INT32_MAX / 2;
+}
+
+bool suits_tma(const Rows& rows, const Sequences& sequences) {
+  const int64_t outer = sequences.is_jagged() ? rows.start_stride : rows.sequence_stride;
+  return rows.access_bytes == 16 && std::min({outer, rows.row_stride, rows.head_stride}) > 0 &&
+         std::max({outer, rows.row_stride, rows.head_stride}) < kWrappingStride;
 }
 
 // 0 if no kernel is compiled for the dtype.
@@ -27,13 +32,14 @@ int widest_for(const Problem& problem) {
   return problem.dtype == DType::kFloat32 && problem.allows_tf32 ? kTile : 0;
 }
 
-}  // namespace
-
-bool suits_tma(const Rows& rows, const Sequences& sequences) {
-  const int64_t outer = sequences.is_jagged() ? rows.start_stride : rows.sequence_stride;
-  return rows.access_bytes == 16 && std::min({outer, rows.row_stride, rows.head_stride}) > 0 &&
-         std::max({outer, rows.row_stride, rows.head_stride}) < kWrappingStride;
+// No sequence reaches the two ends of a position table that is longer than it need be.
+int64_t used_elements(const Problem& problem, const TableGradients& tables) {
+  const int64_t distances = 2 * int64_t{problem.bias.middle} + 1;
+  return (tables.position ? distances * heads_of(*tables.position) : 0) +
+         (tables.time ? tables.time->numel() : 0);
 }
+
+}  // namespace
 
 std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool differentiates,
                              const GpuProfile& gpu, const Choices& chosen) {
@@ -48,6 +54,13 @@ std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool di
   const int bytes = size_of(problem.dtype);
   const Variant variant{static_cast<int>(std::bit_ceil<unsigned>(widest)),
                         problem.has_pair_inputs() || bytes == 4, differentiates};
+  bool uses_tma = true;
+  for (const Rows& rows : {sweep.own.scoring, sweep.walked.scoring, sweep.walked.values,
+                           differentiates ? sweep.own.values : sweep.own.scoring}) {
+    uses_tma &= suits_tma(rows, problem.sequences);
+    // The copier needs room for the half word before such a row.
+    if (rows.access_bytes < 4 && rows.width == variant.width) return std::nullopt;
+  }
   const int rows_bytes = kTile * variant.width * bytes;
   const int fixed = kSpareBytes + variant.fixed_bytes();
   const int room =
@@ -62,26 +75,30 @@ std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool di
     const auto stages_beside = [&](int own_stages) {
       return (room - fixed - own_stages * own) / (2 * rows_bytes);
     };
-    const int own_stages =
-        most_stages > 2 && stages_beside(kMostOwnStages) >= 3 + variant.width / 128 ? kMostOwnStages
-                                                                                    : 1;
+    const bool has_room =
+        most_stages > 2 && stages_beside(kMostOwnStages) >= 3 + variant.width / 128;
+    const int own_stages = has_room ? kMostOwnStages : 1;
     const int stages = std::min(most_stages, stages_beside(own_stages));
     if (stages < 2) continue;
-    return Plan{variant, groups, own_stages, stages,
-                fixed + own_stages * own + stages * 2 * rows_bytes};
+    return Plan{
+        variant, groups, own_stages, stages, fixed + own_stages * own + stages * 2 * rows_bytes,
+        uses_tma};
   }
   return std::nullopt;
 }
 
-bool can_sum(const TableGradients& tables) { return tables.elements() <= kMostTableElements; }
+bool can_sum(const Problem& problem, const TableGradients& tables) {
+  return used_elements(problem, tables) <= kMostTableElements;
+}
 
-int64_t words_for(const TableGradients& tables) {
-  return tables.elements() * kWordsPerExactSum + 1;
+int64_t words_for(const Problem& problem, const TableGradients& tables) {
+  return used_elements(problem, tables) * kWordsPerExactSum + 1;
 }
 
 std::string describe(const Plan& plan) {
-  return text("wgmma, ", plan.groups * kTile, " rows and ", plan.variant.width, " columns a task, ",
-              plan.stages, " stages, ", plan.shared_bytes, " bytes of shared memory");
+  return text(plan.uses_tma ? "wgmma and TMA, " : "wgmma, ", plan.groups * kTile, " rows and ",
+              plan.variant.width, " columns a task, ", plan.stages, " stages, ", plan.shared_bytes,
+              " bytes of shared memory");
 }
 
 }  // namespace fusegrad::attention::hopper

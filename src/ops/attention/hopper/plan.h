@@ -15,7 +15,7 @@ namespace fusegrad::attention::hopper {
 inline constexpr int kMostGroups = 2;
 inline constexpr int kMostOwnStages = 2;
 inline constexpr int kMostStages = 8;
-inline constexpr int kControlBytes = 1024;
+inline constexpr int kControlBytes = 2048;
 inline constexpr int kCellBytes = 4096;
 inline constexpr int kTableBytes = 18 * 1024;
 inline constexpr int kWordsPerExactSum = 64;
@@ -61,20 +61,19 @@ struct Plan {
   int own_stages;
   int stages;
   int shared_bytes;
+  // Or its own copies.
+  bool uses_tma;
 };
 
-// Whether TMA can read them where they lie.
-bool suits_tma(const Rows& rows, const Sequences& sequences);
-
-// Empty where the kernel does not apply. Otherwise it has a plan for every sweep of the call.
+// Empty where the kernel does not apply. One that differentiates suits both sides' sweeps.
 std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool differentiates,
                              const GpuProfile& gpu, const Choices& chosen);
 
 // Whether the kernel may make these gradients. Its sums take 512 bytes for each of their elements.
-bool can_sum(const TableGradients& tables);
+bool can_sum(const Problem& problem, const TableGradients& tables);
 
 // The words that a launch counts in: those sums, then the tasks that have been drawn.
-int64_t words_for(const TableGradients& tables);
+int64_t words_for(const Problem& problem, const TableGradients& tables);
 
 std::string describe(const Plan& plan);
 

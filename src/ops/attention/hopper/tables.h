@@ -21,7 +21,7 @@ FUSEGRAD_DEVICE void gather(Element (&to)[kCount], const Element* from, Index in
     if (from == nullptr) {
       to[n] = 0;
     } else {
-      cuda::cp_async<sizeof(Element)>(to + n, from + index(n), true);
+      cuda::cp_async<sizeof(Element)>(to + n, from + index(n));
     }
   }
 }
