@@ -97,17 +97,9 @@ class MBarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  // A whole warp, as one member. With a branch, ptxas would take the loop around it to diverge.
-  FUSEGRAD_DEVICE void arrive_as_warp() {
-    sync_warp();
-    asm volatile("{ .reg .pred p; elect.sync _|p, 0xFFFFFFFF;"
-                 " @p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(shared_address(this))
-                 : "memory");
-  }
-
-  // The round also waits for the `cp_async` copies that this thread has started.
-  FUSEGRAD_DEVICE void expect_copies() {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+  // Arrives when the `cp_async` copies that this thread has started are done.
+  FUSEGRAD_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(this))
                  : "memory");
   }
 

@@ -28,16 +28,11 @@ class MBarrier {
 
   void arrive() { arrive_expecting(0); }
 
-  void arrive_as_warp() {
-    if (elect_one()) arrive();
-  }
-
-  void expect_copies() {
-    receive(-1);
+  void arrive_after_copies() {
     emulator::loads_for(this).emplace_back(
         [this, copies = std::exchange(emulator::pending().copies, {})]() mutable {
           emulator::finish(copies);
-          receive(1);
+          arrive();
         });
   }
 

@@ -21,14 +21,14 @@ class Copier {
       cuda::MBarrier& landed = copies_.landed[turn.stage];
       if (warp < CopyQueue::kStarters) {
         start(copy, warp);
-        landed.expect_copies();
-        landed.arrive_as_warp();
-        continue;
+        landed.arrive_after_copies();
+        landed.arrive();
+      } else {
+        landed.wait(turn.round);
+        finish(copy);
+        cuda::publish_shared_memory();
+        if (uniform(copy.filled != nullptr ? 1 : 0) != 0) copy.filled->arrive();
       }
-      landed.wait(turn.round);
-      finish(copy);
-      cuda::publish_shared_memory();
-      if (uniform(copy.filled != nullptr ? 1 : 0) != 0) copy.filled->arrive_as_warp();
       copies_.ring.release(turn);
     }
   }

@@ -22,9 +22,10 @@ class Loader {
       cuda::MBarrier& filled = control.own.claim(owning_);
       if (task.is_idle()) {
         if (lane() == 0) control.briefings[slot].part = Briefing::kNoTask;
-        filled.arrive_as_warp();
+        if constexpr (kVariant.reads_pairs) filled.arrive();
+        filled.arrive();
         if constexpr (!kUsesTma) {
-          filled.arrive_as_warp();
+          filled.arrive();
           post({});
         }
         return;
@@ -76,18 +77,17 @@ class Loader {
     const Mask mask = arguments_.problem.mask_of(task.sequence);
     if constexpr (kVariant.reads_pairs) {
       pipeline_.tables().of_tasks[slot].load(bias(), task, sweep.owns_keys, first & -kTaskRows);
-      filled.expect_copies();
+      filled.arrive_after_copies();
     }
     Briefing& briefing = pipeline_.control().briefings[slot];
     if (lane() % kJudges == 0) briefing.firsts[group()] = own_first;
-    cuda::sync_warp();
-    if (cuda::elect_one()) {
+    if (lane() == 0) {
       briefing.mask = mask;
       briefing.sequence = task.sequence;
       briefing.head = task.head;
       briefing.part = task.part;
-      filled.arrive_expecting(kUsesTma ? present * Memory::kOwnTiles : 0);
     }
+    announce(filled, present * Memory::kOwnTiles);
     const SideMaps& maps = arguments_.sides[task.part];
     FUSEGRAD_NO_UNROLL
     for (int half = 0; half < present; ++half) {
@@ -146,16 +146,15 @@ class Loader {
     if constexpr (kVariant.reads_pairs) {
       const bool owns_keys = arguments_.sweeps[task.part].owns_keys;
       pipeline_.tables().of_steps[filling_.stage].load(bias(), task, owns_keys, span, walked);
-      scoring.expect_copies();
+      scoring.arrive_after_copies();
     }
     if (judged.first() == walked) control.steps[filling_.stage][group()] = judged;
-    cuda::sync_warp();
     const Side& rows = arguments_.sweeps[task.part].walked;
     const Source source{task, origin, walked};
-    if (cuda::elect_one()) scoring.arrive_expecting(kUsesTma ? Memory::kTiles : 0);
+    announce(scoring, Memory::kTiles);
     load(maps.scoring, rows.scoring, source, pipeline_.scoring(filling_.stage), scoring);
     cuda::MBarrier& values = control.values.claim(filling_);
-    if (cuda::elect_one()) values.arrive_expecting(kUsesTma ? Memory::kTiles : 0);
+    announce(values, Memory::kTiles);
     load(maps.values, rows.values, source, pipeline_.values(filling_.stage), values);
     filling_.advance(plan_.stages);
   }
@@ -168,6 +167,10 @@ class Loader {
     }
     const auto end = static_cast<int>(sequence.start + sequence.length);
     return {{0, kWindow - sequence.length, task.head, end, kWindow}};
+  }
+
+  static FUSEGRAD_DEVICE void announce(cuda::MBarrier& filled, int tiles) {
+    filled.arrive_expecting(kUsesTma && lane() == 0 ? tiles : 0);
   }
 
   // `is_last` if no further load of this round ends on `barrier`.
@@ -193,10 +196,8 @@ class Loader {
   FUSEGRAD_DEVICE void post(const Copy& copy) {
     CopyQueue& copies = pipeline_.control().copies;
     cuda::MBarrier& posted = copies.ring.claim(posting_);
-    if (cuda::elect_one()) {
-      copies.posted[posting_.stage] = copy;
-      posted.arrive();
-    }
+    if (lane() == 0) copies.posted[posting_.stage] = copy;
+    posted.arrive();
     posting_.advance(CopyQueue::kStages);
   }
 

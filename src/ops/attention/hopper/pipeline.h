@@ -72,6 +72,8 @@ struct Step {
   }
 };
 
+// Every thread that has used a stage arrives for itself. compute-sanitizer cannot follow one lane
+// that arrives for its warp.
 template <int kStages>
 class Ring {
  public:
@@ -83,14 +85,12 @@ class Ring {
   // The loader's whole warp calls it. In the first round it does not wait.
   FUSEGRAD_DEVICE cuda::MBarrier& claim(const Turn& turn) {
     emptied_[turn.stage].wait(turn.round - 1);
-    cuda::sync_warp();
     return filled_[turn.stage];
   }
 
   FUSEGRAD_DEVICE void await(const Turn& turn) { filled_[turn.stage].wait(turn.round); }
 
-  // Every warp that multiplies calls it, after `await`.
-  FUSEGRAD_DEVICE void release(const Turn& turn) { emptied_[turn.stage].arrive_as_warp(); }
+  FUSEGRAD_DEVICE void release(const Turn& turn) { emptied_[turn.stage].arrive(); }
 
  private:
   cuda::MBarrier filled_[kStages];
@@ -134,13 +134,16 @@ struct Control {
   // Each warp calls it, before the block's barrier.
   FUSEGRAD_DEVICE void open(int warp, const Plan& plan) {
     if (warp >= kMostStages || !cuda::elect_one()) return;
-    const int writers = plan.uses_tma ? 1 : 2;
-    if (warp < kMostOwnStages) own.open(warp, writers, 4 * plan.groups);
-    scoring.open(warp, writers, 4 * plan.groups);
-    values.open(warp, writers, 4 * plan.groups);
+    // The loader, the copier if there is one, and the loader's copies of tables.
+    const int writers = plan.uses_tma ? kWarpSize : 2 * kWarpSize;
+    const int with_tables = writers + (plan.variant.reads_pairs ? kWarpSize : 0);
+    const int readers = plan.groups * cuda::kWarpgroupThreads;
+    if (warp < kMostOwnStages) own.open(warp, with_tables, readers);
+    scoring.open(warp, with_tables, readers);
+    values.open(warp, writers, readers);
     if (!plan.uses_tma) {
-      copies.ring.open(warp, 1, 1);
-      copies.landed[warp].open(CopyQueue::kStarters);
+      copies.ring.open(warp, kWarpSize, (CopyQueue::kStarters + 1) * kWarpSize);
+      copies.landed[warp].open(2 * CopyQueue::kStarters * kWarpSize);
     }
     cuda::publish_shared_memory();
   }
