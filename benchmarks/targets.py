@@ -12,6 +12,8 @@ from fusegrad.bench._report import Report, Result
 from fusegrad.bench._table import table
 
 _NEAR_EAGER = Speedup(1 / 1.05, ("eager",))
+_META_FULL = ("meta", "meta-tma")
+_META_JAGGED = (*_META_FULL, "meta-sorted")
 _LOSS = "131263x256x25600x128 float32"
 
 
@@ -19,13 +21,9 @@ def _backward(ratio: float) -> Speedup:
     return Speedup(ratio, phase="backward")
 
 
-def _attention(forward: float, backward: float, has_meta: bool = True) -> Speedups:
+def _attention(forward: float, backward: float, *of_meta: str) -> Speedups:
     """`attention_beside_meta.py` times Meta's kernel. The one with tables is in `META`."""
-    return Speedups(
-        forward,
-        backward,
-        ("compile", "meta", "meta-tma", "meta-sorted") if has_meta else ("compile",),
-    )
+    return Speedups(forward, backward, ("compile", *of_meta))
 
 
 def _norms(name: str, *backward: float) -> dict[str, Target]:
@@ -70,14 +68,14 @@ DEVICE_TIME: dict[str, Target] = {
     "linear 1048576x64 linear 256x64 *": _backward(1.7),
     "linear 262144x512 linear 2048x512 *": _backward(1.05),
     "product_sweep *": _NEAR_EAGER,
-    "hstu_attention 128x200x4x64 bfloat16 full": _attention(1.2, 1.25),
-    "hstu_attention 128x200x4x64 bfloat16 uniform": _attention(1.1, 1.2),
-    "hstu_attention 512x1024x4x64 bfloat16 uniform": _attention(1.3, 1.6),
-    "hstu_attention 64x4096x4x128 bfloat16 uniform": _attention(1.25, 1.9),
-    "hstu_attention 32x4096x4x128 bfloat16 full": _attention(1.3, 1.6),
-    "hstu_attention 8x8192x4x256 bfloat16 full": _attention(1.1, 1.3),
-    "hstu_attention 128x200x4x64 bfloat16 full, tables": _attention(3, 2.2, has_meta=False),
-    "hstu_attention 128x200x4x64 float32 full, tables": _attention(2.5, 2, has_meta=False),
+    "hstu_attention 128x200x4x64 bfloat16 full": _attention(1.2, 1.25, *_META_FULL),
+    "hstu_attention 128x200x4x64 bfloat16 uniform": _attention(1.1, 1.2, *_META_JAGGED),
+    "hstu_attention 512x1024x4x64 bfloat16 uniform": _attention(1.3, 1.6, *_META_JAGGED),
+    "hstu_attention 64x4096x4x128 bfloat16 uniform": _attention(1.25, 1.9, *_META_JAGGED),
+    "hstu_attention 32x4096x4x128 bfloat16 full": _attention(1.3, 1.6, *_META_FULL),
+    "hstu_attention 8x8192x4x256 bfloat16 full": _attention(1.1, 1.3, *_META_FULL),
+    "hstu_attention 128x200x4x64 bfloat16 full, tables": _attention(3, 2.2),
+    "hstu_attention 128x200x4x64 float32 full, tables": _attention(2.5, 2),
     "hstu_attention 128x200x4x25 bfloat16 full": Growth("128x200x4x32 bfloat16 full", 1.3),
     "hstu_attention 128x200x4x50 bfloat16 full": Growth("128x200x4x64 bfloat16 full", 1.3),
 }

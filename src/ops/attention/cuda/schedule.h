@@ -104,7 +104,7 @@ FUSEGRAD_DEVICE void zero_spare_rows_by(const Problem& problem, const Rows& rows
     head += static_cast<int>(unit / units);
     unit %= units;
     if (head >= problem.heads) return;
-    T* first = rows.at<T>({}, 0, head) + unit * (sizeof(Unit) / sizeof(T));
+    auto* first = reinterpret_cast<T*>(reinterpret_cast<Unit*>(rows.at<T>({}, 0, head)) + unit);
     FUSEGRAD_NO_UNROLL
     for (int64_t spare = warp; spare < all.rows - used; spare += warps) {
       *reinterpret_cast<Unit*>(first +

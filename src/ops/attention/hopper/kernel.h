@@ -24,11 +24,15 @@ FUSEGRAD_DEVICE void walk_tasks(const Arguments& arguments, int warp) {
     if (uniform(task.sequence.length - task.firsts[reader.group()]) <= 0) {
       control.own.release(owning);
       reader.skip_rest_of_task();
-    } else if (kVariant.takes_both_sums() && sweep.sums_values()) {
-      Walk<T, kVariant, kVariant.takes_both_sums()>(arguments, reader, slot, sweep, owning).run();
-    } else {
-      Walk<T, kVariant, !kVariant.differentiates>(arguments, reader, slot, sweep, owning).run();
+      continue;
     }
+    if constexpr (kVariant.takes_both_sums()) {
+      if (sweep.sums_values()) {
+        Walk<T, kVariant, true>(arguments, reader, slot, sweep, owning).run();
+        continue;
+      }
+    }
+    Walk<T, kVariant, !kVariant.differentiates>(arguments, reader, slot, sweep, owning).run();
   }
 }
 
