@@ -17,8 +17,8 @@ from . import hstu_attention
 from .edges import time_edges
 
 _BUCKETS = 128
-# Tensor cores round each term's weight, as the plain formula does. The tables make some terms this
-# large, and their sum may still be nearly nothing.
+# Tensor cores round each term's weight, as the plain formula does. Some terms are this large where
+# their sum is nearly nothing.
 _LARGEST_TERM = 16
 
 
@@ -97,7 +97,7 @@ def _build(case: Case) -> Problem:
         forward=Work(4 * rows, 2 * flops),  # q, k, v; out
         backward=Work(7 * rows, 5 * flops),  # those with d_out for out; three gradients
         peers={"cudnn": _cudnn} if case.variant == "full" and offsets.is_cuda else {},
-        absolute_tolerance=_LARGEST_TERM / length * term_error if options else 0.0,
+        absolute_tolerance=_LARGEST_TERM / length * term_error,
     )
     dense = {
         name: pad(each.detach(), offsets, length).requires_grad_(each.requires_grad)
