@@ -111,16 +111,17 @@ def _repeatable_backward() -> Iterator[None]:
         yield
 
 
-def _call(phase: str, function: Function, problem: Problem, d_outputs: list[Tensor]) -> Call:
-    own = [problem.fusegrad, *problem.peers.values()]
-    if problem.of_peers and (function not in own or function in problem.of_peers.peers.values()):
+def _call(
+    phase: str, name: str, function: Function, problem: Problem, d_outputs: list[Tensor]
+) -> Call:
+    if problem.of_peers and name in ("eager", "compile", *problem.of_peers.peers):
         problem = problem.of_peers
         d_outputs = [torch.randn_like(t) for t in as_list(function(*problem.inputs.values()))]
     forward = partial(function, *problem.inputs.values())
     leaves = list(problem.leaves.values())
     if phase == "forward":
         return forward
-    if function is problem.peers.get("einsum"):
+    if name == "einsum":
         # Its output may be permuted, and the layers after it would return a gradient to match.
         pairs = zip(as_list(forward()), d_outputs, strict=True)
         d_outputs = [torch.empty_like(output).copy_(gradient) for output, gradient in pairs]
@@ -146,7 +147,7 @@ def _time_on_the_device(
     names: Sequence[str], case: Case, problem: Problem, d_outputs: list[Tensor], result: Result
 ) -> None:
     def time(name: str, function: Function) -> None:
-        calls = {phase: _call(phase, function, problem, d_outputs) for phase in problem.work}
+        calls = {phase: _call(phase, name, function, problem, d_outputs) for phase in problem.work}
         result["time_us"][name] = {
             phase: device_time_us(call, case.repeats) for phase, call in calls.items()
         }
@@ -168,7 +169,7 @@ def _time_on_the_host(
     calls: dict[str, Call] = {}
 
     def warm_up(name: str, function: Function) -> None:
-        call = _call(phase, function, problem, d_outputs)
+        call = _call(phase, name, function, problem, d_outputs)
         call()
         if on_gpu and case.with_memory:
             inputs = sum(tensor.nbytes for tensor in problem.inputs.values())

@@ -51,7 +51,7 @@ FUSEGRAD_DEVICE unsigned char* shared_memory() {
 }
 
 // From sm_90 on, a kernel starts while the one before it in the stream is finishing. Every thread
-// must call this before it touches global memory or returns.
+// must call this before it returns, or touches global memory that that kernel may use.
 FUSEGRAD_DEVICE void await_earlier_kernels() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
