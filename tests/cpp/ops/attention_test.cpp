@@ -121,7 +121,7 @@ TEST_P(SweepTest, WalksSeveralTilesOfUnequalSequences) {
 }
 
 TEST_P(SweepTest, WalksHeadsThatTmaCannotRead) {
-  make_jagged(kBFloat16, {0, 200, 3}, 3, 9, 6);
+  make_jagged(kBFloat16, {0, 200, 3}, 1, 9, 6);
   expect_right();
 }
 
