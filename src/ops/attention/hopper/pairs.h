@@ -129,7 +129,7 @@ class Pairs {
     dense += strides.at(patch_.task.sequence.index, patch_.task.head, 0, 0);
     const int64_t own = patch_.owns_keys ? strides.key : strides.query;
     const int64_t walked = patch_.owns_keys ? strides.query : strides.key;
-    const Lane lane;
+    const Lane lane{};
     patch_.step.for_each_value([&](int i) {
       visit(i, dense[patch_.clamped(patch_.own + lane.row(i)) * own +
                      patch_.clamped(patch_.step.first() + lane.column(i)) * walked]);

@@ -50,7 +50,7 @@ class Sums<float, kWidth> {
 
   // The order of terms is free: the thread's are its two walked rows of every eight.
   FUSEGRAD_DEVICE void add(const cuda::Tile* rows, Step step) {
-    const Lane lane;
+    const Lane lane{};
     step.for_each_value<4>([&](int i) {
       FUSEGRAD_UNROLL
       for (int column = 0; column < kWidth; column += 16) {
@@ -136,7 +136,7 @@ FUSEGRAD_DEVICE void store(const Sums<T, kWidth>& sums, float factor, const Rows
                            const Briefing& task, int first, void* scratch) {
   const int count = uniform(task.sequence.length - first);
   if (count <= 0 || rows.data == nullptr) return;
-  const Lane lane;
+  const Lane lane{};
   auto* lines = static_cast<uint32_t*>(scratch);
   auto* to = reinterpret_cast<char*>(rows.at<T>(task.sequence, first, task.head));
   const int64_t stride = rows.row_stride * int64_t{sizeof(T)};

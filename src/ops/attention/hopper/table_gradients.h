@@ -12,7 +12,7 @@ FUSEGRAD_DEVICE void add_by_distance(const float (&gradients)[32], const Patch& 
   // A thread's lower row joins its upper one, eight columns to the left.
   constexpr int kColumns = 8 + kTile;
   constexpr int kDiagonals = 16 + kTile - 1;
-  const Lane lane;
+  const Lane lane{};
   auto* rows = static_cast<float(*)[kColumns]>(scratch);
   cuda::sync_warp();
   FUSEGRAD_UNROLL
