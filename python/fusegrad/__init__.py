@@ -9,6 +9,7 @@ from ._ops.attention import hstu_attention
 from ._ops.attention.edges import time_edges
 from ._ops.embedding import embedding, embedding_dense_backward
 from ._ops.embedding_dot import embedding_dot
+from ._ops.hstu_layer import hstu_layer
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.matmul import dot, matmul, matmul_backward
 from ._ops.matmul.linear import linear
@@ -28,6 +29,7 @@ __all__ = [
     "explain",
     "explain_patch",
     "hstu_attention",
+    "hstu_layer",
     "jagged",
     "layer_norm",
     "linear",
