@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from .._graph.effects import Effects
+from .._graph.effects import Effects, is_pure
 from .._graph.memo import remembering
 from .._graph.precision import is_needless_widening
 from .._graph.rewrite import Builder, Rewrite
@@ -27,6 +27,7 @@ class _Insertion:
         # The node that stands for each replaced one.
         self.successors: dict[Node, Node] = {}
         self._early_copies: dict[Node, Node] = {}
+        self.calls: dict[Rewrite, Node | None] = {}
 
     def _current(self, node: Node) -> Node:
         return self._early_copies.get(node, self.successors.get(node, node))
@@ -71,6 +72,7 @@ class _Insertion:
                 if trains(old) and not trains(new):
                     example(new).requires_grad_()
                 self.successors[old] = new
+        self.calls[rewrite] = builder.last_run
 
 
 def _skip_needless_widenings(graph: Graph, results: Sequence[Node]) -> None:
@@ -83,7 +85,19 @@ def _skip_needless_widenings(graph: Graph, results: Sequence[Node]) -> None:
         graph.erase_node(node)
 
 
-def apply(graph: Graph, rewrites: Sequence[Rewrite], effects: Effects) -> None:
+def _erase_unused(graph: Graph, covered: set[Node], effects: Effects) -> None:
+    """Those that the rewrites cover, and then the pure steps that only those needed."""
+    orphans: set[Node] = set()
+    for node in reversed(effects.nodes):
+        if not node.users and (node in covered or (node in orphans and is_pure(node))):
+            orphans.update(node.all_input_nodes)
+            graph.erase_node(node)
+
+
+def apply(
+    graph: Graph, rewrites: Sequence[Rewrite], effects: Effects
+) -> dict[Rewrite, Node | None]:
+    """Returns each one's last call of an operator of ours."""
     insertion = _Insertion(graph, effects)
     # One that waits for an input follows the rewrite that makes that input.
     for rewrite in sorted(
@@ -98,8 +112,6 @@ def apply(graph: Graph, rewrites: Sequence[Rewrite], effects: Effects) -> None:
             return insertion.successors[node] if is_replaced else node
 
         redirect(user, source)
-    covered = {node for rewrite in rewrites for node in rewrite.covered}
-    for node in reversed(effects.nodes):
-        if node in covered and not node.users:
-            graph.erase_node(node)
+    _erase_unused(graph, {node for rewrite in rewrites for node in rewrite.covered}, effects)
     _skip_needless_widenings(graph, list(insertion.successors.values()))
+    return insertion.calls

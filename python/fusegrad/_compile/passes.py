@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from .._core.report import Finding
 from .._core.routing import needs_formula, portable_requested
 from .._graph.effects import Effects, subgraphs
 from .._graph.memo import remembering
-from .._graph.rewrite import Pattern, Rewrite, Stage
+from .._graph.rewrite import ROUNDS, Pattern, Rewrite, Stage
 from .._graph.source import source_line
 from .._graph.spellings import called, unchanged_source
 from .._graph.values import example, tensors_in
@@ -45,13 +46,19 @@ def _drop_identities(module: GraphModule) -> None:
         module.graph.erase_node(node)
 
 
+class _Note(NamedTuple):
+    node: Node
+    finding: Finding
+    rewrite: Rewrite | None = None
+
+
 class _Selection:
     """The rewrites of one graph, of which no two share a node."""
 
     def __init__(self, module: GraphModule, policy: Policy) -> None:
         self.policy, self.effects = policy, Effects(module)
         self.chosen: list[Rewrite] = []
-        self.findings: list[tuple[int, Finding]] = []
+        self.notes: list[_Note] = []
         self._taken: set[Node] = set()
         self._removed: set[Node] = set()
         self._proposed: dict[str, set[Node]] = defaultdict(set)
@@ -80,7 +87,7 @@ class _Selection:
             self._take(rewrite)
             break
         for name, reason in reasons.items():
-            self._note(node, name, reason)
+            self._note(node, name, reason, None if reason else self.chosen[-1])
 
     def _clashes(self, rewrite: Rewrite) -> bool:
         """With one that is chosen: they share a step, or one reads what the other makes later."""
@@ -103,16 +110,17 @@ class _Selection:
         for node in rewrite.inputs:
             self._read_at[node] = min(self._read_at.get(node, where), where)
 
-    def note_near_misses(self) -> None:
-        for pattern in _PATTERNS:
+    def note_near_misses(self, patterns: Iterable[Pattern]) -> None:
+        for pattern in patterns:
             name, near_miss = pattern.operators[0], pattern.near_miss
             for node in self.effects.nodes:
                 if near_miss and node not in self._proposed[name] and (reason := near_miss(node)):
                     self._note(node, name, reason)
 
-    def _note(self, node: Node, operator: str, reason: str | None) -> None:
-        finding = Finding(operator, source_line(node), reason)
-        self.findings.append((self.effects.place[node], finding))
+    def _note(
+        self, node: Node, operator: str, reason: str | None, taken: Rewrite | None = None
+    ) -> None:
+        self.notes.append(_Note(node, Finding(operator, source_line(node), reason), taken))
 
     def _refusal(self, rewrite: Rewrite) -> str | None:
         if rewrite.operator in self.policy.skip:
@@ -125,28 +133,51 @@ class _Selection:
         return "this build has no kernels for the GPU" if needs_formula(tensor) else None
 
 
+def _select(module: GraphModule, policy: Policy, stages: Sequence[Stage]) -> _Selection:
+    with remembering(module.graph):
+        selection = _Selection(module, policy)
+        for stage in stages:
+            patterns = [each for each in _PATTERNS if each.stage == stage]
+            for node in selection.effects.nodes:
+                selection.choose(node, (found for each in patterns for found in each.find(node)))
+        selection.note_near_misses(each for each in _PATTERNS if each.stage in stages)
+    return selection
+
+
+def _number(graph: Graph, places: dict[Node, int]) -> None:
+    """A node that a rewrite added takes the place in the model's code of the one before it."""
+    place = 0
+    for node in graph.nodes:
+        place = places.setdefault(node, place)
+
+
 def _rewrite_once(
     module: GraphModule, policy: Policy, done: dict[GraphModule, list[Finding]]
 ) -> list[Finding]:
     if module in done:
         return done[module]
     _drop_identities(module)
-    with remembering(module.graph):
-        selection = _Selection(module, policy)
-        nodes, findings = selection.effects.nodes, selection.findings
-        for stage in Stage:
-            patterns = [each for each in _PATTERNS if each.stage == stage]
-            for node in nodes:
-                selection.choose(node, (found for each in patterns for found in each.find(node)))
-        selection.note_near_misses()
-    apply(module.graph, selection.chosen, selection.effects)
-    for place, node in enumerate(nodes):
+    graph = module.graph
+    places = {node: place for place, node in enumerate(graph.nodes)}
+    # Each with the call that it reports, which a later round may swallow.
+    findings: list[tuple[int, Finding, Node | None]] = []
+    for stages in ROUNDS:
+        selection = _select(module, policy, stages)
+        before = set(graph.nodes)
+        calls = apply(graph, selection.chosen, selection.effects)
+        gone = before.difference(graph.nodes)
+        findings = [each for each in findings if each[2] not in gone]
+        for node, finding, taken in selection.notes:
+            findings.append((places[node], finding, calls[taken] if taken else None))
+        _number(graph, places)
+    for node in graph.nodes:
         if any(name in called(node) for name in _REGIONS):
             for inner in subgraphs(module, node):
-                findings += [(place, each) for each in _rewrite_once(inner, policy, done)]
-    module.graph.lint()
+                inside = _rewrite_once(inner, policy, done)
+                findings += [(places[node], each, None) for each in inside]
+    graph.lint()
     module.recompile()
-    done[module] = [finding for _, finding in sorted(findings, key=lambda pair: pair[0])]
+    done[module] = [each[1] for each in sorted(findings, key=lambda each: each[0])]
     return done[module]
 
 

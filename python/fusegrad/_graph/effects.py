@@ -9,15 +9,16 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from .memo import remembering
-from .spellings import called, is_in_place, overwrites_temporary, read, spelled_name
-from .torch_private import is_plain_fake, output_keywords, writes_arguments
-from .values import example, is_tensor, tensors_in
+from .spellings import called, is_in_place, is_measure, overwrites_temporary, read, spelled_name
+from .torch_private import is_plain_fake, is_random, output_keywords, writes_arguments
+from .values import example, holds_tensors, is_tensor, tensors_in
 
 # These update an argument, though their names do not say so.
 _WRITERS = ("batch_norm", "native_batch_norm", "instance_norm", "embedding_bag")
 _RESHAPERS = "t transpose swapaxes swapdims squeeze unsqueeze resize resize_as as_strided set"
 # Calls without a value that no operator here depends on; casts are explicit in every rewrite.
 _HARMLESS = ("autocast", "assert", "_check", "log_api_usage", "setitem")
+_CALLS_BACK = ("grad", "backward", "register_hook", "retain_grad")
 # Stands for the memory of a tensor whose storage is unknown.
 _EVERYTHING = "everything"
 # Stands for that of all arguments, which may share it in a later call.
@@ -57,6 +58,17 @@ def _written(module: GraphModule, node: Node, known: dict[GraphModule, bool]) ->
         has_out = bool(node.kwargs.keys() & {"out", *output_keywords(node.target)})
         writes = by_schema or name in _WRITERS or has_out or renormalises
     return node.all_input_nodes if writes else []
+
+
+def is_pure(node: Node) -> bool:
+    """Whether it only makes a value: it writes, draws and asserts nothing, and names no size."""
+    name = spelled_name(node)
+    if name is None or example(node) is None or node.meta.get("unbacked_bindings"):
+        return False
+    # Of the sizes' arithmetic, Dynamo's assertions may still need any.
+    is_step = holds_tensors(node) or is_measure(node)
+    has_effect = is_random(name) or name in _CALLS_BACK
+    return is_step and not has_effect and not _written(node.graph.owning_module, node, {})
 
 
 def _changes_mode(node: Node) -> bool:

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from .._core.operator import Operator
 from .spellings import operands, read, unwidened
-from .values import dtype_of, example, holds_tensors, is_float, is_tensor, tensors_in
+from .values import KNOWN_VALUE, dtype_of, example, holds_tensors, is_float, is_tensor, tensors_in
 
 
 class Builder:
@@ -24,6 +24,7 @@ class Builder:
     ) -> None:
         self._graph, self._origin, self._resolve, self._trains = graph, origin, resolve, trains
         self._fake_mode = next(tensors_in(example(origin))).fake_mode  # type: ignore[attr-defined]
+        self.last_run: Node | None = None
 
     def call(self, target: Callable[..., Any] | str, *arguments: Any, **keywords: Any) -> Node:
         """A string names a method of the first argument."""
@@ -35,12 +36,14 @@ class Builder:
         with self._fake_mode, torch.set_grad_enabled(self._trains):
             value = function(*fakes, **named_fakes)
         node.meta = {**self._origin.meta, "example_value": value}
-        node.meta.pop("unbacked_bindings", None)
+        for key in ("unbacked_bindings", KNOWN_VALUE):
+            node.meta.pop(key, None)
         return node
 
     def run(self, kind: type[Operator], **arguments: Any) -> Node:
         """Calls one of our operators."""
-        return self.call(kind.kernel.overload, *kind(**arguments).arguments().values())
+        self.last_run = self.call(kind.kernel.overload, *kind(**arguments).arguments().values())
+        return self.last_run
 
     def parts(self, count: int, call: Node) -> list[Node]:
         """The first `count` of a call's outputs."""
@@ -103,10 +106,16 @@ class Rewrite:
 class Stage(IntEnum):
     """Each goes over the whole graph in turn, so an earlier one has the first claim on a node."""
 
+    ATTENTION = auto()
+    LAYERS = auto()
     NORMS = auto()
     LOSSES = auto()
     DOTS = auto()
     SINGLE_STEPS = auto()
+
+
+# The rewrites of a round are in the graph before the next round's patterns look at it.
+ROUNDS = ([Stage.ATTENTION], [Stage.LAYERS], [each for each in Stage if each > Stage.LAYERS])
 
 
 class Pattern(NamedTuple):

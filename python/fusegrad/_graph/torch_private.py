@@ -37,3 +37,13 @@ def output_keywords(target: object) -> set[str]:
         return set()
     schemas = [getattr(target, name)._schema for name in target.overloads()]
     return {argument.name for schema in schemas for argument in schema.arguments if argument.is_out}
+
+
+def is_random(name: str) -> bool:
+    """Whether PyTorch's function or method of this name may draw from a generator."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    is_tagged = any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
+    return is_tagged or any(
+        word in name for word in ("dropout", "gumbel", "fractional", "attention")
+    )

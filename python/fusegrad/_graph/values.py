@@ -17,6 +17,8 @@ from .torch_private import size_seen
 
 # Marks a node whose symbolic value a rule has taken for a constant.
 _READ = "fusegrad_read_as_constant"
+# In `node.meta`: the real tensor that the node gives in every call that the graph serves.
+KNOWN_VALUE = "fusegrad_known_value"
 
 
 def example(argument: Any) -> Any:
