@@ -10,8 +10,12 @@ namespace {
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> sampled_softmax_forward(
     const Tensor& queries, const Tensor& weight, const Tensor& positives, const Tensor& negatives,
     const OptionalTensor& weights, double temperature, bool normalize, int64_t padding_idx,
-    bool differentiates_queries, double eps) {
+    bool differentiates_queries, double eps, const OptionalTensor& positive_rows,
+    const OptionalTensor& log_q, bool remove_hits, std::optional<double> hit_logit,
+    int64_t reduction) {
   const TorchCall call("sampled_softmax_loss", queries);
+  call.check()(!positive_rows && !log_q && remove_hits && !hit_logit && reduction == 1,
+               "these options have no kernel");
   const SampledSoftmax op{call.view("queries", queries),
                           call.view("weight", weight),
                           call.view("positives", positives),
@@ -38,8 +42,10 @@ std::tuple<Tensor, Tensor> sampled_softmax_backward(const Tensor& d_loss, const 
                                                     const Tensor& slopes, const Tensor& scales,
                                                     const Tensor& query_slopes, bool normalize,
                                                     int64_t padding_idx, int64_t wanted,
-                                                    double eps) {
+                                                    double eps, const OptionalTensor& positive_rows,
+                                                    int64_t reduction) {
   const TorchCall call("sampled_softmax_loss", queries);
+  call.check()(!positive_rows && reduction == 1, "these options have no kernel");
   const SampledSoftmax op{.queries = call.view("queries", queries),
                           .weight = call.view("weight", weight),
                           .normalize = normalize,

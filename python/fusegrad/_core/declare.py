@@ -121,19 +121,21 @@ def _tagging(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _derive_backward(kind: type[Gradients], forward: type[Operator], fields: Sequence[Any]) -> None:
     """Gives it the fields that it `takes`, and a result for each argument that has a gradient."""
-    inputs = [name for name, spec in forward.tensors.items() if spec.grad]
+    inputs = kind.gives or [name for name, spec in forward.tensors.items() if spec.grad]
     known = {each.name: (each.type, each.default) for each in fields}
     known |= {"wanted": (int, 2 ** len(inputs) - 1), "parameter_dtypes": (bool, False)}
     kind.Forward, kind.incoming, kind.__annotations__ = forward, {}, {}
     for word in kind.takes.split():
         name = word.removesuffix("?")
-        annotation, default = known.get(name, (Tensor if word == name else Tensor | None, None))
+        plain = Tensor if word == name else Tensor | None
+        annotation, default = known.get(name, (plain, dataclasses.MISSING))
         if name not in known:
             assert name == "d_out" or name.removeprefix("d_") in forward.results, f"no {name}"
             kind.incoming[name] = next(iter(forward.results)) if name == "d_out" else name[2:]
         kind.__annotations__[name] = annotation
         if "Tensor" in _SCHEMA_TYPES[annotation]:
-            setattr(kind, name, tensor(grad=name in kind.differentiable))
+            default = default if name in forward.tensors else dataclasses.MISSING
+            setattr(kind, name, tensor(grad=name in kind.differentiable, default=default))
         elif default is not dataclasses.MISSING:
             setattr(kind, name, default)
     saved = [name for name in kind.__annotations__ if name in forward.tensors | forward.results]

@@ -64,10 +64,11 @@ def tensor(
     *,
     grad: bool = False,
     written: bool = False,
+    default: Any = dataclasses.MISSING,
 ) -> Any:
     """An argument. It has a gradient if `grad`, and is changed in place if `written`."""
     labels = None if shape is None else tuple(shape.split())
-    return dataclasses.field(metadata={"spec": Spec(labels, dtype, grad, written)})
+    return dataclasses.field(default=default, metadata={"spec": Spec(labels, dtype, grad, written)})
 
 
 def result(

@@ -29,6 +29,8 @@ class Gradients(Operator):
     """
 
     takes: ClassVar[str]
+    # The arguments whose gradients it returns, if another operator returns the later ones.
+    gives: ClassVar[tuple[str, ...]] = ()
     widens: ClassVar[tuple[str, ...]] = ()
     # The arguments that have gradients, if the subclass gives a `backward` of its own.
     differentiable: ClassVar[tuple[str, ...]] = ()

@@ -152,11 +152,15 @@ class Shards:
         local, joined = dict(zip(self.shapes, as_list(outputs), strict=True)), {}
         # Saved results come first, so that the others can watch them.
         for name in sorted(local, key=lambda name: name not in self._saved):
-            layout = self._layout(self.shapes[name], self.labels.get(name, ())).of_gradient()
-            joined[name] = from_local(local[name], layout, watched=self._watched)
+            joined[name] = self.joined(name, local[name])
             if name in self._saved and self._results[name].grad:
                 self._watched.append(joined[name])
         return as_returned([joined[name] for name in local])
+
+    def joined(self, name: str, local: Tensor) -> DTensor:
+        """One of those results."""
+        layout = self._layout(self.shapes[name], self.labels.get(name, ())).of_gradient()
+        return from_local(local, layout, watched=self._watched)
 
     def replicated(self, local: Tensor) -> DTensor:
         return from_local(local, self._whole(local.shape))

@@ -1,3 +1,5 @@
+import math
+
 import oracle
 import tables
 import torch
@@ -12,14 +14,37 @@ PLANS = tables.PLANS
 
 
 def sampled_softmax_loss(
-    queries, weight, positives, negatives, *, temperature=1.0, weights=None, **options
+    queries,
+    weight,
+    positives,
+    negatives,
+    *,
+    temperature=1.0,
+    weights=None,
+    log_q=None,
+    remove_hits=True,
+    hit_logit=-math.inf,
+    reduction="mean",
+    positive_rows=None,
+    **options,
 ):
-    positive = embedding_dot(queries, weight, positives[:, None], **options)
+    if positive_rows is None:
+        positive = embedding_dot(queries, weight, positives[:, None], **options)
+    else:
+        own = torch.arange(len(queries), device=queries.device)[:, None]
+        positive = embedding_dot(queries, positive_rows, own, **options | {"padding_idx": None})
+    negatives = negatives.expand(len(queries), -1)
     # In parts, since a repeated negative's equal terms would drift in one long sum.
     dots = [embedding_dot(queries, weight, part, **options) for part in negatives.split(16, 1)]
-    margins = (torch.cat(dots, 1) - positive) / temperature
-    losses = (margins.exp() * (negatives != positives[:, None])).sum(1).log1p()
-    return losses.mean() if weights is None else (losses * weights).sum() / weights.sum()
+    positive, logits = positive / temperature, torch.cat(dots, 1) / temperature
+    if log_q is not None:
+        positive, logits = positive - log_q[positives, None], logits - log_q[negatives]
+    if remove_hits:
+        logits = logits.masked_fill(negatives == positives[:, None], hit_logit)
+    losses = (logits - positive).exp().sum(1).log1p()
+    weights = torch.ones_like(losses) if weights is None else weights
+    losses = losses * weights
+    return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / weights.sum()}[reduction]
 
 
 def _loss(variant, *weights, weigh=lambda weights: weights, unread=(), **options):
@@ -54,7 +79,7 @@ BAD_CALLS = bad_calls(
         ({"positives": ZEROS[:2, 0]}, "positives must have shape [3], but has [2]"),
         ({"positives": ZEROS[:, :1]}, "positives must have shape [3], but has [3, 1]"),
         ({"positives": QUERIES[:, 0]}, "positives must be int32 or int64, but is float32"),
-        ({"negatives": ZEROS[0]}, "negatives must have 2 dimensions, but has shape [2]"),
+        ({"negatives": ZEROS[0, 0]}, "negatives must have 1 or 2 dimensions, but has shape []"),
         ({"negatives": ZEROS[:2]}, "negatives must have shape [3, 2], but has [2, 2]"),
         ({"negatives": QUERIES}, "negatives must be int32 or int64, but is float32"),
         ({"weights": torch.ones(2)}, "weights must have shape [3], but has [2]"),

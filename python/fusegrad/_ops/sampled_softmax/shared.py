@@ -1,0 +1,59 @@
+"""The loss against negatives that all queries share, whose logits are a matrix product."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._core.declare import SymInt, declare
+from ..._core.dtypes import in_own_dtype, widen
+from ..._core.fields import FLOAT, IDS, like, result, tensor, wide
+from ..._core.gradients import Gradients
+from ..embedding import Embedding
+from ..embedding_dot.backward import inverse_lengths
+from .loss import MEAN, Loss, zeroed
+
+
+@declare("shared_softmax_forward")
+class SharedSoftmax(Loss):
+    queries: Tensor = tensor("t d", FLOAT, grad=True)
+    weight: Tensor = tensor("vocabulary d", like("queries"), grad=True)
+    positives: Tensor = tensor("t", IDS)
+    negatives: Tensor = tensor("n", like("positives"))
+    weights: Tensor | None = tensor("t", wide("queries"))
+    temperature: float = 1.0
+    normalize: bool = False
+    padding_idx: SymInt = -1
+    eps: float = 1e-6
+    positive_rows: Tensor | None = tensor("t d", like("queries"), grad=True, default=None)
+    log_q: Tensor | None = tensor("vocabulary", wide("queries"), default=None)
+    remove_hits: bool = True
+    hit_logit: float | None = None
+    reduction: int = MEAN
+
+    loss: Tensor = result("*losses", wide("queries"))
+
+    class Backward(Gradients):
+        takes = """d_loss queries weight positives negatives weights temperature normalize
+                   padding_idx eps positive_rows log_q remove_hits hit_logit reduction wanted"""
+
+    def formula(self) -> Any:
+        # Widened once, so that the terms of each gradient are added before it is rounded.
+        call = self.but(queries=widen(self.queries), weight=widen(self.weight))
+        return call.reduced(call.softmax().losses)
+
+    def dots(self, ignored: Tensor | None) -> tuple[Tensor, Tensor]:
+        if self.positive_rows is None:
+            first, _ = self.dots_with_table(self.positives[:, None], ignored)
+        else:
+            first, _ = self.dots_with_rows(self.positive_rows, ignored)
+        rows = Embedding(self.weight, self.negatives, self.padding_idx).run()
+        if self.normalize:
+            rows = rows * inverse_lengths(rows, self.eps)[0]
+        with in_own_dtype(rows):
+            rest = zeroed(self.queries, ignored) @ rows.mT
+        return torch.cat([first, rest], 1), rest.new_empty(0)
+
+    def route(self) -> Any:
+        self.check_tensors()
+        return self.evaluate()
