@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <array>
 
 #include "ops/attention/hopper/arguments.h"
 #include "ops/attention/hopper/launch.h"
@@ -23,15 +22,6 @@ cuda::TileMap map_rows(const Rows& rows, const Problem& problem) {
                           {rows.width, kWindow, problem.heads, all.rows + 1, kWindow + 1},
                           {1, stride, rows.head_stride, stride, kWrappingStride - stride},
                           bytes});
-}
-
-// Of the position table, then of the time table.
-std::array<ExactSums, 2> sums_for(const Problem& problem, const TableGradients& tables) {
-  const auto of = [](const OptionalOutput& gradient, int entries) {
-    return gradient ? ExactSums{nullptr, entries, heads_of(*gradient)} : ExactSums{};
-  };
-  return {of(tables.position, 2 * problem.bias.middle + 1),
-          of(tables.time, problem.bias.buckets.edge_count + 1)};
 }
 
 struct Rounding {
@@ -69,20 +59,23 @@ round_kernel(FUSEGRAD_CONSTANT Rounding position, FUSEGRAD_CONSTANT Rounding tim
 void run(const Context& context, const Problem& problem, std::span<const Sweep> sweeps,
          const TableGradients& tables, const Plan& plan, int64_t* words) {
   const Sweep& first = sweeps.front();
-  auto [d_position, d_time] = sums_for(problem, tables);
-  if (tables.position) d_position.digits = words;
-  if (tables.time) d_time.digits = words + d_position.words();
+  const auto sums_at = [](int64_t* digits, SummedEntries summed) {
+    if (summed.entries == 0) return ExactSums{};
+    return ExactSums{digits, static_cast<int>(summed.entries), summed.heads};
+  };
+  const auto [of_position, of_time] = summed_entries(problem, tables);
+  const ExactSums d_position = sums_at(words, of_position);
+  const ExactSums d_time = sums_at(words + d_position.words(), of_time);
   // Two sweeps of one tile meet in the L2 cache. With a bias, their code would not fit its own.
   const auto schedule = gpu::Schedule::of(
       problem, plan.groups * kTile, static_cast<int>(sweeps.size()), plan.variant.reads_pairs);
-  const auto map = [&](const Rows& rows) {
-    const bool is_read = &rows != &first.own.values || plan.variant.differentiates;
+  const auto map = [&](const Rows& rows, bool is_read = true) {
     return plan.uses_tma && is_read ? map_rows(rows, problem) : cuda::TileMap{};
   };
   // Rows of no sequence need blocks too.
   const int64_t wanted = std::max(schedule.tasks, problem.sequences.rows / kTile);
   const Arguments arguments{
-      .sides = {{map(first.own.scoring), map(first.own.values)},
+      .sides = {{map(first.own.scoring), map(first.own.values, plan.variant.differentiates)},
                 {map(first.walked.scoring), map(first.walked.values)}},
       .problem = problem,
       .sweeps = {first, sweeps.back()},

@@ -32,11 +32,9 @@ int widest_for(const Problem& problem) {
   return problem.dtype == DType::kFloat32 && problem.allows_tf32 ? kTile : 0;
 }
 
-// No sequence reaches the two ends of a position table that is longer than it need be.
 int64_t used_elements(const Problem& problem, const TableGradients& tables) {
-  const int64_t distances = 2 * int64_t{problem.bias.middle} + 1;
-  return (tables.position ? distances * heads_of(*tables.position) : 0) +
-         (tables.time ? tables.time->numel() : 0);
+  const auto [position, time] = summed_entries(problem, tables);
+  return position.entries * position.heads + time.entries * time.heads;
 }
 
 }  // namespace
@@ -87,8 +85,18 @@ std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool di
   return std::nullopt;
 }
 
+std::array<SummedEntries, 2> summed_entries(const Problem& problem, const TableGradients& tables) {
+  const auto of = [](const OptionalOutput& gradient, int64_t entries) {
+    return gradient ? SummedEntries{entries, heads_of(*gradient)} : SummedEntries{};
+  };
+  return {of(tables.position, 2 * int64_t{problem.bias.middle} + 1),
+          of(tables.time, int64_t{problem.bias.buckets.edge_count} + 1)};
+}
+
 bool can_sum(const Problem& problem, const TableGradients& tables) {
-  return used_elements(problem, tables) <= kMostTableElements;
+  // The kernel that rounds the sums numbers all of both tables' elements in 32 bits.
+  const bool can_number = !tables.position || tables.position->numel() < INT32_MAX / 2;
+  return can_number && used_elements(problem, tables) <= kMostTableElements;
 }
 
 int64_t words_for(const Problem& problem, const TableGradients& tables) {

@@ -1,6 +1,7 @@
 // Which sweeps Hopper's own kernel takes, and how it runs them.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -68,6 +69,15 @@ struct Plan {
 // Empty where the kernel does not apply. One that differentiates suits both sides' sweeps.
 std::optional<Plan> plan_for(const Problem& problem, const Sweep& sweep, bool differentiates,
                              const GpuProfile& gpu, const Choices& chosen);
+
+struct SummedEntries {
+  int64_t entries = 0;
+  int heads = 1;
+};
+
+// Of the position table, then of the time table. No sequence reaches the two ends of a position
+// table that is longer than it need be.
+std::array<SummedEntries, 2> summed_entries(const Problem& problem, const TableGradients& tables);
 
 // Whether the kernel may make these gradients. Its sums take 512 bytes for each of their elements.
 bool can_sum(const Problem& problem, const TableGradients& tables);
