@@ -51,7 +51,7 @@ class _Factor(NamedTuple):
         return builder.call(operator.getitem, parts, self.part.args[1])
 
 
-def _activations(node: Node) -> list[_Factor]:
+def activations(node: Node) -> list[_Factor]:
     found = [
         _Factor(unwidened(call.input), name)
         for name in ("silu", "sigmoid")
@@ -66,13 +66,13 @@ def _activations(node: Node) -> list[_Factor]:
 def _factors(node: Node) -> list[_Factor]:
     """The ways to see `node` as an activation of something; the last is as itself."""
     node = unwidened(node)
-    found = _activations(node)
+    found = activations(node)
     # HSTU activates one projection and then splits it. The gate can read u from before that.
     if (call := read(node, "getitem")) and name_of(call.input) in _SPLITS and call.input.args:
         whole = call.input.args[0]
         is_activated = name_of(whole) in ("silu", "sigmoid") and not is_in_place(whole)
         if is_activated and len(example(call.input)) <= _MOST_PARTS:
-            found = [each._replace(part=node) for each in _activations(whole)]
+            found = [each._replace(part=node) for each in activations(whole)]
     return [*found, _Factor(node)]
 
 
