@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from ._core.checks import Check
 from ._core.symbolic import shapes_differ
+from ._layers.hstu import HSTULayer
 from ._layers.suitability import (
     as_rms_norm_saves,
     suit_layer_norm,
@@ -20,7 +21,7 @@ from ._ops.matmul.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
 
 # Saved models name these classes, so they must stay importable from here.
-__all__ = ["Embedding", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
+__all__ = ["Embedding", "HSTULayer", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
 
 _GATE_OPTIONS = ("u_activation", "concat_u", "concat_u_activation", "concat_x")
 

@@ -8,6 +8,7 @@ from torch.fx import Node
 
 from ..._graph.effects import Effects
 from ..._graph.spellings import VIEWS, cast_source, name_of, read, subject
+from ..._graph.torch_private import size_seen
 from ..._graph.values import equal_sizes, example, is_float, is_literal, shape_of
 from ..norm_multiply_dropout.patterns import activations
 
@@ -24,8 +25,14 @@ def chain(node: Any, step: Callable[[Any], Any]) -> list[Any]:
     return found
 
 
+def fixed(size: Any) -> Any:
+    """As an int, if it is the same in every call that the graph serves; or else None."""
+    seen = size_seen(size)
+    return seen if seen is not None and equal_sizes([size], [seen]) else None
+
+
 def width_of(node: Node) -> Any:
-    return math.prod(shape_of(node)[1:])
+    return fixed(math.prod(shape_of(node)[1:]))
 
 
 def _has_rows_of(node: Any, other: Any) -> bool:
@@ -66,8 +73,8 @@ def _first_column(part: Node, whole: Node) -> int | None:
     steps = ([example(each).stride(0)] for each in (part, whole))
     if not (is_literal(shape_of(part)[0], 1) or equal_sizes(*steps)):
         return None
-    start = example(part).storage_offset() - example(whole).storage_offset()
-    is_fixed = all(isinstance(each, int) for each in (start, width_of(part), width_of(whole)))
+    start = fixed(example(part).storage_offset() - example(whole).storage_offset())
+    is_fixed = None not in (start, width_of(part), width_of(whole))
     return start if is_fixed and 0 <= start <= width_of(whole) - width_of(part) else None
 
 

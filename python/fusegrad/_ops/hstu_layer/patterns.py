@@ -14,7 +14,7 @@ from ..._graph.source import mention
 from ..._graph.spellings import cast_source, name_of, read, subject
 from ..._graph.values import dtype_of, example, is_float, shape_of
 from . import Layer
-from .columns import Product, chain
+from .columns import Product, chain, fixed, width_of
 from .recognition import Found, NoLayer, Part, layer_around
 
 _SHARED_TENSORS = ("offsets", "targets", "mask", "time_edges", "times", "query_times")
@@ -35,7 +35,7 @@ class _Call:
         self.found, self.inner = found, dtype_of(found.attention.q)
         self.rows = torch.promote_types(dtype_of(found.x), dtype_of(found.result))
         self.dtypes = {self.inner, self.rows, torch.float32}
-        self.heads, self.value_size = shape_of(found.attention.v)[1:]
+        self.heads, self.head_size = map(fixed, shape_of(found.attention.q)[1:])
 
     def _steps(self, parameter: Any) -> list[Any]:
         """From what the model's step reads back to the parameter."""
@@ -111,7 +111,7 @@ class _Call:
             time_bias=self._parameter(builder, attention.time_bias),
             **{name: getattr(attention, name) for name in (*_SHARED_TENSORS, *_SHARED_OPTIONS)},
             heads=self.heads,
-            head_size=shape_of(attention.q)[-1],
+            head_size=self.head_size,
             production=found.production,
             concat=found.concat,
             per_head_norm=found.per_head_norm,
@@ -153,7 +153,7 @@ def _are_one_run(parts: Sequence[Part]) -> bool:
     starts = [part.columns.start for part in parts]
     ends = list(itertools.accumulate(part.columns.width for part in parts))
     is_one = all(part.columns.whole is whole for part in parts)
-    return is_one and [*starts, shape_of(whole)[-1]] == [0, *ends]
+    return is_one and [*starts, width_of(whole)] == [0, *ends]
 
 
 @once

@@ -29,7 +29,7 @@ from ..._graph.values import (
 )
 from ..attention import Attention
 from ..layer_norm.recognition import Norm, norm_at
-from .columns import Columns, Product, chain, columns_of, plain, product_at, same_rows, width_of
+from .columns import Columns, Product, chain, columns_of, fixed, plain, product_at, same_rows
 
 # No layer has more steps from its attention to its output product, or from a norm to its end.
 _MOST_STEPS_TO_PRODUCT, _MOST_STEPS_IN_NORM = 48, 6
@@ -155,7 +155,7 @@ def _ending(output: Product, norm: Norm) -> tuple[Node, Node | None, Node]:
 
 def _is_per_head(norm: Norm, heads: int, value_size: int) -> bool:
     shape = shape_of(norm.x)
-    size = math.prod(shape[-norm.rank :]) // (norm.groups or 1)
+    size = fixed(math.prod(shape[-norm.rank :]) // (norm.groups or 1))
     if norm.rank < len(shape) and size in (value_size, heads * value_size):
         if norm.groups is not None and norm.groups != heads:
             raise NoLayer(f"{mention(norm.result)} has not one group for each head")
@@ -211,8 +211,8 @@ def layer_around(node: Node) -> Found | None:
         return None
     if attention.bias is not None:
         raise NoLayer("its attention has a dense bias")
-    heads, value_size = shape_of(node)[1:]
-    if not all(isinstance(each, int) for each in (heads, value_size, width_of(attention.q))):
+    heads, value_size, head_size = map(fixed, (*shape_of(node)[1:], shape_of(attention.q)[-1]))
+    if None in (heads, value_size, head_size):
         raise NoLayer("the number or the size of its heads may vary")
 
     gated, ratio = dropout_at(plain(output.rows)) or (output.rows, 0.0)
