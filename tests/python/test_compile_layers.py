@@ -2,7 +2,6 @@
 
 import types
 
-import hstu_models
 import pytest
 import torch
 import torch.nn.functional as F
@@ -40,7 +39,9 @@ PRODUCTION = {
     "first": lambda x, p: norm(x, p.gain, p.shift),
     "project": lambda y, p: only_u(*torch.addmm(p.b, y, p.w).chunk(4, -1)),
     "options": lambda p: {"alpha": 0.5, "window": 2, "context": 2},
-    "gate": lambda u, a, p: torch.cat([u, a.flatten(1), u * norm(a.flatten(1), *p.b[:16].chunk(2))], 1),
+    "gate": lambda u, a, p: torch.cat(
+        [u, a.flatten(1), u * norm(a.flatten(1), *p.b[:16].chunk(2))], 1
+    ),
     "end": lambda y, x, p: torch.addmm(x, y, p.out),
 }
 SHAPES = {
@@ -90,7 +91,9 @@ def with_normed(u, a, p):
 
 def grouped(u, a, p, groups=HEADS):
     rows = a.view(-1, INNER)
-    normed = F.group_norm(rows.view(-1, groups, INNER // groups), groups, *p.b[: 2 * groups].chunk(2), 1e-6)
+    normed = F.group_norm(
+        rows.view(-1, groups, INNER // groups), groups, *p.b[: 2 * groups].chunk(2), 1e-6
+    )
     return torch.cat([u, rows, u * normed.view(-1, INNER)], 1)
 
 
@@ -169,7 +172,9 @@ NEAR_MISSES = {
         program(PRODUCTION, end=lambda y, x, p: y @ p.out),
         program(PRODUCTION, end=lambda y, x, p: y @ p.out + x.flip(0)),
     ],
-    "is in float16": [program(RESEARCH, gate=lambda u, a, p: u.half().double() * norm(a.flatten(1)))],
+    "is in float16": [
+        program(RESEARCH, gate=lambda u, a, p: u.half().double() * norm(a.flatten(1)))
+    ],
     "also returned": [program(PRODUCTION, end=lambda y, x, p: (torch.addmm(x, y, p.out), y))],
 }
 
@@ -182,7 +187,9 @@ def test_a_near_miss_is_left_with_its_reason(reason, layer):
     with torch.no_grad():
         given = arguments("cpu")
         torch.testing.assert_close(rewritten(*given), layer(*given))
-    (found,) = [each.reason for each in rewritten.report.left_alone if each.operator == "hstu_layer"]
+    (found,) = [
+        each.reason for each in rewritten.report.left_alone if each.operator == "hstu_layer"
+    ]
     assert reason in found
     assert "hstu_layer" not in rewritten.report.replaced
 
@@ -206,8 +213,8 @@ def rewritten_graph(function, *given, **policy):
 def test_dropout_joins_the_layer_unless_its_stream_must_stay(device):
     layer = program(PRODUCTION, end=lambda y, x, p: torch.addmm(x, F.dropout(y, 1.0), p.out))
     given = arguments(device)
-    out, _, (call,) = rewritten_graph(layer, *given, recompute=True)
-    assert (call.dropout_ratio, call.recompute) == (1, True)
+    out, _, (call,) = rewritten_graph(layer, *given)
+    assert (call.dropout_ratio, call.recompute) == (1, False)
     assert torch.equal(out, given[0])
     assert rewritten_graph(layer, *given, draws=False)[2] == []
 
