@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 # Where the compiler's own objects come from, which are no part of a model's state.
-COMPILER_MODULES = ("torch._", "torch.fx.", "torch.utils._config_module")
+COMPILER_MODULES = ("torch._", "torch.fx.", "torch.utils._config_module", "fusegrad._patch.tracing")
 without_subclass_hooks = torch._C.DisableTorchFunction
 
 

@@ -82,7 +82,12 @@ def _has_function_mode() -> bool:
     )
 
 
-def _is_recomputing() -> bool:
+def default_device() -> torch.device | None:
+    """For a call that is not watched, whose only mode can be this one."""
+    return torch._C._get_function_stack_at(0).device if function_modes() else None
+
+
+def is_recomputing() -> bool:
     in_backward = torch._C._current_graph_task_id() != -1
     return in_backward and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
@@ -96,7 +101,7 @@ def is_watched(module: Module) -> bool:
         return False
     # A checkpoint must save the same tensors both times, though a mode may cover only one.
     key = id(module)
-    if _is_recomputing():
+    if is_recomputing():
         return key in _last_watched
     if watched:
         _last_watched[key] = weakref.ref(module, lambda _: _last_watched.pop(key, None))

@@ -8,12 +8,12 @@ from torch.nn import Module
 
 from .._core.checks import Check
 from .._core.report import Finding, Report
-from .classes import Changer, blank_module, is_patched
+from .classes import Changer, blank_module, blank_traced_module, is_patched
 from .quantisers import unpatch_before_quantising
-from .verdicts import verdicts
+from .verdicts import verdicts, worth_tracing
 
-# Saved models import `blank_module` from here.
-__all__ = ["blank_module", "explain_patch", "patch", "unpatch"]
+# Saved models import the first two from here.
+__all__ = ["blank_module", "blank_traced_module", "explain_patch", "patch", "unpatch"]
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -49,6 +49,10 @@ def patch(model: _Model) -> _Model:
     for _, module, verdict in verdicts(model):
         if verdict.reason is None and not is_patched(module):
             changer.patch(module, verdict.weight_name)
+            _align_parameters(module)
+    for module in worth_tracing(model):
+        if not is_patched(module):
+            changer.trace(module)
             _align_parameters(module)
     if not any(map(is_patched, model.modules())):
         warnings.warn(

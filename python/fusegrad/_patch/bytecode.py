@@ -7,6 +7,7 @@ supplies everything that they can reach. None stores outside the function or cat
 import dis
 import functools
 import sys
+from collections.abc import Callable
 from types import CodeType
 
 _NEWEST_PYTHON = (3, 14)
@@ -33,6 +34,19 @@ _HARMLESS = frozenset(
     SETUP_WITH BEFORE_WITH LOAD_SPECIAL WITH_EXCEPT_START POP_BLOCK POP_EXCEPT RERAISE
     """.split()  # noqa: SIM905
 )
+# For a sandbox whose stand-ins are one for each object, and answer for loops and stores themselves.
+_HARMLESS_IN_A_MODEL = frozenset(
+    """
+    GET_ITER FOR_ITER END_FOR POP_ITER LOAD_FAST_AND_CLEAR IS_OP STORE_ATTR STORE_SUBSCR STORE_SLICE
+    DELETE_SUBSCR MAP_ADD SET_ADD SET_UPDATE DICT_UPDATE ROT_N UNARY_INVERT UNARY_POSITIVE
+    POP_JUMP_BACKWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE
+    POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE
+    MAKE_CELL LOAD_CLOSURE MAKE_FUNCTION SET_FUNCTION_ATTRIBUTE
+    GEN_START RETURN_GENERATOR YIELD_VALUE
+    BINARY_MATRIX_MULTIPLY BINARY_AND BINARY_OR BINARY_XOR BINARY_LSHIFT BINARY_RSHIFT
+    INPLACE_AND INPLACE_OR INPLACE_FLOOR_DIVIDE INPLACE_MODULO INPLACE_POWER
+    """.split()  # noqa: SIM905
+)
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _IN_WORDS = {
     "STORE_ATTR": "sets the attribute {}",
@@ -49,6 +63,14 @@ _IN_WORDS = {
 }
 
 
+def _is_harmless_in_a_model(step: dis.Instruction, enclosed: tuple[str, ...]) -> bool:
+    if step.opname == "STORE_DEREF":
+        return step.argval not in enclosed
+    if step.opname == "CALL_INTRINSIC_1":
+        return step.argrepr in ("INTRINSIC_STOPITERATION_ERROR", "INTRINSIC_UNARY_POSITIVE")
+    return step.opname in _HARMLESS_IN_A_MODEL
+
+
 def _is_harmless(before: str, step: dis.Instruction, after: str) -> bool:
     if step.opname == "PUSH_EXC_INFO":
         return after == "WITH_EXCEPT_START"
@@ -60,18 +82,40 @@ def _is_harmless(before: str, step: dis.Instruction, after: str) -> bool:
     return step.opname in _HARMLESS
 
 
+def nested_code(code: CodeType) -> list[CodeType]:
+    """It, and that of the functions and comprehensions inside it."""
+    inner = (each for each in code.co_consts if type(each) is CodeType)
+    return [code, *(each for one in inner for each in nested_code(one))]
+
+
 @functools.lru_cache(maxsize=256)
 def objection(code: CodeType) -> str | None:
     """What the code does that the sandbox cannot follow, as the predicate of a sentence."""
+    return _objection(code, lambda _: False, is_internal)
+
+
+@functools.lru_cache(maxsize=1024)
+def objection_in_a_model(code: CodeType) -> str | None:
+    """The class of a local value is a real one, and would not be its stand-in."""
+    allows = functools.partial(_is_harmless_in_a_model, enclosed=code.co_freevars)
+    found = (
+        _objection(each, allows, lambda name: name.startswith("__")) for each in nested_code(code)
+    )
+    return next(filter(None, found), None)
+
+
+def _objection(
+    code: CodeType, allows: Callable[[dis.Instruction], bool], is_hidden: Callable[[str], bool]
+) -> str | None:
     if sys.implementation.name != "cpython" or sys.version_info[:2] > _NEWEST_PYTHON:
         return "is compiled for a Python that fusegrad cannot read"
     steps = list(dis.get_instructions(code))
     names = ["", *(step.opname for step in steps), ""]
     for before, step, after in zip(names, steps, names[2:], strict=False):
-        if not _is_harmless(before, step, after):
+        if not (_is_harmless(before, step, after) or allows(step)):
             words = _IN_WORDS.get(step.opname, f"uses Python's instruction {step.opname}")
             return words.format(step.argval)
-        if step.opname in _ATTRIBUTE_READS and is_internal(step.argval):
+        if step.opname in _ATTRIBUTE_READS and is_hidden(step.argval):
             return f"reads {step.argval}"
     return None
 

@@ -14,6 +14,7 @@ from .. import nn
 from .._layers.scripting import scriptable_forward
 from .._layers.yielding import PATCHED
 from .rms_norms import fused_run
+from .tracing.running import PLANS, traced_run
 
 _HOME = "fusegrad._patch"
 _REPLACEMENTS: dict[type, type] = {
@@ -64,7 +65,29 @@ def blank_module(original: type, weight_name: str | None) -> Any:
     return object.__new__(_patched_class(original, weight_name))
 
 
-blank_module.__module__ = _HOME
+def blank_traced_module(original: type) -> Any:
+    """Saved models name this one too."""
+    return object.__new__(_traced_class(original))
+
+
+blank_module.__module__ = blank_traced_module.__module__ = _HOME
+
+
+def _own_members(original: type, blank: Callable[..., Any], *arguments: object) -> dict[str, Any]:
+    def reduce(module: Any, protocol: int) -> Any:
+        # This class cannot be imported, so a pickle says how to make it.
+        return blank, (original, *arguments), module.__getstate__()
+
+    return {"__module__": _HOME, "__doc__": original.__doc__, "__reduce_ex__": reduce}
+
+
+@functools.cache
+def _traced_class(original: Any) -> type:
+    members = _own_members(original, blank_traced_module)
+    members |= scriptable_forward(original, traced_run(original))
+    kind = type(original.__name__, (original,), members)
+    _originals[kind] = original
+    return kind
 
 
 @functools.cache
@@ -72,12 +95,7 @@ def _patched_class(original: Any, weight_name: str | None) -> type:
     """`weight_name` is given for a model's own RMS norm."""
     if original in _REPLACEMENTS:
         return _REPLACEMENTS[original]
-
-    def reduce(module: Any, protocol: int) -> Any:
-        # This class cannot be imported, so a pickle says how to make it.
-        return blank_module, (original, weight_name), module.__getstate__()
-
-    members = {"__module__": _HOME, "__doc__": original.__doc__, "__reduce_ex__": reduce}
+    members = _own_members(original, blank_module, weight_name)
     if weight_name is not None:
         members |= scriptable_forward(original, fused_run(original, weight_name))
         bases: tuple[type, ...] = (original,)
@@ -130,8 +148,12 @@ class Changer:
             # `torch.fx` keeps a layer whole, hooks included, if this says that it is PyTorch's.
             vars(module)["__module__"] = original.__module__
 
+    def trace(self, module: Module) -> None:
+        self._set_class(module, _traced_class(original_class(module)))
+
     def unpatch(self, module: Module) -> None:
         state = vars(module)
+        state.pop(PLANS, None)
         if is_patched(module):
             ours = type(module).forward
             self._set_class(module, original_class(module))

@@ -6,7 +6,7 @@ import torch
 from torch.nn import Module
 
 from .assumptions import Assumptions
-from .refusal import NotANorm, require
+from .refusal import Refusal, require
 from .sandbox import Sandbox
 from .symbols import Symbol, SymbolicTorch, term_of
 from .terms import INPUT, MEAN_SQUARE, WEIGHT, Call, Factor, Progress, Term
@@ -36,7 +36,7 @@ class Reading(NamedTuple):
 def _as_norm(result: Term | None, progress: Progress, weight_reads: int) -> Norm:
     require(progress.took_a_mean, NO_MEAN)
     if result is None:
-        raise NotANorm("it returns something other than one tensor")
+        raise Refusal("it returns something other than one tensor")
     powers = {factor.name: power for factor, power in result.powers.items()}
     require(
         len(result.powers) == 3
@@ -79,7 +79,7 @@ def read(kind: type, module: Module, weight_name: str, call: Call) -> Reading:
     try:
         result = sandbox.run_forward(kind, given(INPUT, call.input_dtype, call.input_requires_grad))
         return Reading(_as_norm(term_of(result), progress, weight_reads), None, assumptions)
-    except NotANorm as refusal:
+    except Refusal as refusal:
         return Reading(None, str(refusal), assumptions)
     except Exception as error:  # Foreign code may fail on a symbol in any way.
         return Reading(None, f"it takes a step that patch does not know ({error})", assumptions)

@@ -1,10 +1,10 @@
 """How the reading of a module's code stops."""
 
 
-class NotANorm(Exception):
+class Refusal(Exception):
     """Its message tells the user which step stopped the reading."""
 
 
 def require(condition: object, reason: str) -> None:
     if not condition:
-        raise NotANorm(reason)
+        raise Refusal(reason)

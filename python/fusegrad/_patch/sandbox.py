@@ -13,16 +13,17 @@ from torch.nn import Module
 
 from .assumptions import ABSENT, Assumptions, Source, is_constant
 from .bytecode import is_internal, objection
-from .refusal import NotANorm, require
+from .refusal import Refusal, require
 
 MODULE_GETATTR = Module.__getattr__
+REGISTRIES = ("_parameters", "_buffers", "_modules")
 # The ways of finding an attribute that `Sandbox.attribute` imitates.
 _PLAIN_LOOKUPS = [
     kind.__getattribute__ for kind in (object, type, FunctionType, ModuleType, SimpleNamespace)
 ]
 
 
-class _Object(NamedTuple):
+class Real(NamedTuple):
     """A real object, the way to it from the module, and what the code calls it."""
 
     sandbox: "Sandbox"
@@ -33,27 +34,32 @@ class _Object(NamedTuple):
     bound: tuple[object, ...] = ()
 
 
-def _behind(stand_in: object) -> _Object:
+def behind(stand_in: object) -> Real:
     return object.__getattribute__(stand_in, "real")
 
 
+def is_stand_in(value: object) -> bool:
+    """`isinstance` would ask for its `__class__`."""
+    return issubclass(type(value), StandIn)
+
+
 def refuse_use(stand_in: object, *_: object) -> NoReturn:
-    real = _behind(stand_in)
-    raise NotANorm(f"it uses {real.label}, a {type(real.value).__name__}, which can change unseen")
+    real = behind(stand_in)
+    raise Refusal(f"it uses {real.label}, a {type(real.value).__name__}, which can change unseen")
 
 
 class StandIn:
-    def __init__(self, real: _Object) -> None:
-        self.real = real
+    def __init__(self, real: Real) -> None:
+        object.__setattr__(self, "real", real)
 
     def __getattribute__(self, name: str) -> Any:
-        real = _behind(self)
+        real = behind(self)
         value = real.sandbox.attribute(real, name)
         require(value is not ABSENT, f"it reads {real.label}.{name}, which does not exist")
         return value
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        real = _behind(self)
+        real = behind(self)
         return real.sandbox.call(real, *real.bound, *args, **kwargs)
 
     # `object` would answer the first six itself. The rest are here for the message.
@@ -61,7 +67,7 @@ class StandIn:
     __getitem__ = __contains__ = __len__ = __float__ = __add__ = __radd__ = refuse_use
 
 
-class _Globals(dict[str, Any]):
+class Globals(dict[str, Any]):
     """Looks a name up when the code reaches it, so that a branch not taken costs no check."""
 
     def __init__(self, look_up: Callable[[str], object]) -> None:
@@ -70,6 +76,16 @@ class _Globals(dict[str, Any]):
 
     def __missing__(self, name: str) -> object:
         return self.look_up(name)
+
+
+def home_of(function: FunctionType) -> str:
+    """`functools.wraps` copies a function's `__module__`, but not its globals."""
+    return function.__globals__.get("__name__", "")
+
+
+def is_library(home: str) -> bool:
+    package = home.partition(".")[0]
+    return package in ("torch", "triton", "fusegrad") or package in sys.stdlib_module_names
 
 
 def _itself(module: Module) -> Module:
@@ -89,7 +105,7 @@ def _in_class_of(source: Source, name: str) -> Source:
 
 def _registered(module: Any, name: str) -> Any:
     """What `Module.__getattr__` finds."""
-    for group in ("_parameters", "_buffers", "_modules"):
+    for group in REGISTRIES:
         if name in module.__dict__[group]:
             return module.__dict__[group][name]
     return ABSENT
@@ -100,6 +116,8 @@ class Sandbox:
 
     `own_attribute` does the same for an attribute of the module.
     """
+
+    objection = staticmethod(objection)
 
     def __init__(
         self,
@@ -123,17 +141,15 @@ class Sandbox:
         module = self._admit(self._module, "self", _itself)
         return self._admit(forward, "forward")(module, input)
 
-    def call(self, real: _Object, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, real: Real, /, *args: Any, **kwargs: Any) -> Any:
         function = real.value
         if known := self._builtins.get(id(function)) or self._substitute(function):
             return known(*args, **kwargs)
-        refusal = f"it calls {real.label}, which patch cannot follow"
-        require(type(function) is FunctionType, refusal)
-        package = function.__globals__.get("__name__", "").partition(".")[0]
-        require(package != "torch" and package not in sys.stdlib_module_names, refusal)
+        is_followed = type(function) is FunctionType and self._follows(home_of(function))
+        require(is_followed, f"it calls {real.label}, which patch cannot follow")
         return self._copy(function, real.label, args)(*args, **kwargs)
 
-    def attribute(self, owner: _Object, name: str) -> Any:
+    def attribute(self, owner: Real, name: str) -> Any:
         """Follows Python's rules, but runs a property in the sandbox. May return `ABSENT`."""
         value, source, label = owner.value, owner.source, f"{owner.label}.{name}"
         kind, hook = type(value), f"it reads {label} through code that patch cannot follow"
@@ -148,48 +164,68 @@ class Sandbox:
         if source is _itself and (own := self._own_attribute(name)) is not None:
             return own
 
-        inherited = _in_class_of(source, name)
-        member = self._assumptions.found(inherited, self._module)
+        inherited, member = self._in_class(owner, name)
         if hasattr(type(member), "__set__"):
             return self._member(inherited, member, owner, label)
         if issubclass(kind, type):
             found = self._class_member(lambda module: source(module).__mro__, name, owner, label)
         elif kind.__dictoffset__:
-            found = self._find(lambda module: source(module).__dict__.get(name, ABSENT), label)
+            found = self._in_instance(owner, name, label)
         else:
             found = ABSENT
         if found is not ABSENT:
             return found
         if member is not ABSENT:
             return self._member(inherited, member, owner, label)
-        fallback = self._assumptions.found(_in_class_of(source, "__getattr__"), self._module)
+        _, fallback = self._in_class(owner, "__getattr__")
         if fallback is MODULE_GETATTR:
-            return self._find(lambda module: _registered(source(module), name), label)
+            return self._in_registry(owner, name, label)
         require(fallback is ABSENT, hook)
         return ABSENT
+
+    def _follows(self, home: str) -> bool:
+        return not is_library(home)
+
+    def _in_class(self, owner: Real, name: str) -> tuple[Source, Any]:
+        inherited = _in_class_of(owner.source, name)
+        return inherited, self._assumptions.found(inherited, self._module)
+
+    def _in_classes(self, classes: Source, name: str) -> tuple[Source, Any]:
+        def source(module: Module) -> Any:
+            return _defined(classes(module), name)
+
+        return source, self._assumptions.found(source, self._module)
+
+    def _in_instance(self, owner: Real, name: str, label: str) -> Any:
+        source = owner.source
+        return self._find(lambda module: source(module).__dict__.get(name, ABSENT), label)
+
+    def _in_registry(self, owner: Real, name: str, label: str) -> Any:
+        source = owner.source
+        return self._find(lambda module: _registered(source(module), name), label)
+
+    def _stand_in(self, real: Real) -> Any:
+        return StandIn(real)
 
     def _admit(
         self, value: object, label: str, source: Source | None = None, *bound: object
     ) -> Any:
         if value is ABSENT or is_constant(value):
             return value
-        return StandIn(_Object(self, value, source or (lambda _: value), label, bound))
+        return self._stand_in(Real(self, value, source or (lambda _: value), label, bound))
 
     def _find(self, source: Source, label: str) -> Any:
         return self._admit(self._assumptions.found(source, self._module), label, source)
 
-    def _class_member(self, classes: Source, name: str, owner: _Object, label: str) -> Any:
-        def source(module: Module) -> Any:
-            return _defined(classes(module), name)
-
-        member = self._assumptions.found(source, self._module)
+    def _class_member(self, classes: Source, name: str, owner: Real, label: str) -> Any:
+        source, member = self._in_classes(classes, name)
         return self._member(source, member, owner, label, issubclass(type(owner.value), type))
 
     def _member(
-        self, source: Source, member: Any, owner: _Object, label: str, of_class: bool = False
+        self, source: Source, member: Any, owner: Real, label: str, of_class: bool = False
     ) -> Any:
         """What a class's `member` gives when it is read from `owner`."""
-        kind, instance = type(member), StandIn(owner)
+        kind, instance = type(member), self._stand_in(owner)
         if kind is staticmethod:
             return self._admit(member.__func__, label)
         if kind is classmethod:
@@ -206,17 +242,17 @@ class Sandbox:
         return self._find(lambda m: getattr(owner.source(m), member.__name__, ABSENT), label)
 
     def _getattr(self, owner: object, name: str, *default: object) -> Any:
-        require(type(owner) is StandIn, "it asks what type a value is, or what attributes it has")
+        require(is_stand_in(owner), "it asks what type a value is, or what attributes it has")
         if not default:
             return getattr(owner, name)
-        value = self.attribute(_behind(owner), name)
+        value = self.attribute(behind(owner), name)
         return default[0] if value is ABSENT else value
 
     def _copy(self, function: Any, label: str, args: tuple[Any, ...]) -> FunctionType:
         assume = self._assumptions
         code = assume.attribute(function, "__code__")
-        if words := objection(code):
-            raise NotANorm(f"{'it' if label == 'forward' else label} {words}")
+        if words := self.objection(code):
+            raise Refusal(f"{'it' if label == 'forward' else label} {words}")
         cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
         enclosed = {name: assume.attribute(cell, "cell_contents") for name, cell in cells}
 
@@ -231,7 +267,7 @@ class Sandbox:
 
         closure = [self._admit(value, name) for name, value in enclosed.items()]
         cells_copy = tuple(CellType() if each is ABSENT else CellType(each) for each in closure)
-        copy = FunctionType(code, _Globals(look_up), closure=cells_copy)
+        copy = FunctionType(code, Globals(look_up), closure=cells_copy)
         if len(args) < code.co_argcount:
             defaults = assume.attribute(function, "__defaults__") or ()
             copy.__defaults__ = tuple(self._admit(each, "a default argument") for each in defaults)
@@ -245,11 +281,11 @@ class Sandbox:
     def _super(self, kind: object, instance: object, given: tuple[object, ...]) -> object:
         """Only for the class in which the method is written. `type(self)` changes with `patch`."""
         refusal = "it calls super with arguments that patch cannot follow"
-        require(all(type(each) is StandIn for each in (instance, *given)), refusal)
-        owner = _behind(instance)
+        require(all(map(is_stand_in, (instance, *given))), refusal)
+        owner = behind(instance)
         require(not issubclass(type(owner.value), type), refusal)
         if given:
-            named, of = map(_behind, given)
+            named, of = map(behind, given)
             is_by_name = named.value is kind and not named.label.startswith("type(")
             require(is_by_name and of.source is owner.source, refusal)
 

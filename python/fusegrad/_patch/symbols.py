@@ -11,7 +11,7 @@ from torch.compiler import is_compiling
 
 from .._layers.interception import builtin_functions, is_own_function, is_own_method
 from .assumptions import Assumptions, is_constant
-from .refusal import NotANorm, require
+from .refusal import Refusal, require
 from .sandbox import StandIn, refuse_use
 from .terms import Progress, Term, rms_norm
 
@@ -23,7 +23,7 @@ _PURE: tuple[Callable[..., Any], ...] = (abs, float, int, len, max, min, math.sq
 
 def _refusing(reason: str) -> Callable[..., NoReturn]:
     def refuse(*_: object) -> NoReturn:
-        raise NotANorm(reason)
+        raise Refusal(reason)
 
     return refuse
 

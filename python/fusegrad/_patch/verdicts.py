@@ -14,9 +14,11 @@ from .. import nn
 from .._layers.interception import ROUTES
 from .classes import definer, original_class
 from .reading import NO_MEAN, read
-from .refusal import NotANorm, require
+from .refusal import Refusal, require
 from .rms_norms import stored_weight
+from .sandbox import home_of, is_library
 from .terms import Call
+from .tracing.suspects import Suspects
 
 _NORM_NAME = re.compile("Norm(?![a-z])|RMS|rms_?norm")
 
@@ -29,7 +31,7 @@ class Verdict(NamedTuple):
     weight_name: str | None = None
 
 
-def _obstacle(module: Module, kind: type) -> str | None:
+def obstacle(module: Module, kind: type) -> str | None:
     """What keeps any module from getting another class."""
     if "forward" in vars(module):
         return "its forward has been replaced on the instance"
@@ -50,7 +52,7 @@ def _layer_verdict(module: Module, kind: type, layer: type) -> Verdict:
         return Verdict(route.name, f"{owner.__name__} has a forward of its own")
     if step := route.replaced_step():
         return Verdict(route.name, f"{step} has been replaced")
-    return Verdict(route.name, _obstacle(module, kind))
+    return Verdict(route.name, obstacle(module, kind))
 
 
 def _parts(module: Module) -> tuple[list[str], list[str]]:
@@ -86,7 +88,7 @@ def _own_norm_verdict(module: Module, kind: type) -> Verdict | None:
     is_named_as_norm = _NORM_NAME.search(kind.__name__)
     try:
         name, width = _only_vector(module)
-    except NotANorm as refusal:
+    except Refusal as refusal:
         operator = "layer_norm" if "LayerNorm" in kind.__name__ else "rms_norm"
         is_block = _parts(module)[1] and not kind.__name__.endswith("Norm")
         return Verdict(operator, str(refusal)) if is_named_as_norm and not is_block else None
@@ -97,7 +99,7 @@ def _own_norm_verdict(module: Module, kind: type) -> Verdict | None:
     reason = read(kind, module, name, call).reason
     if reason == NO_MEAN and not is_named_as_norm:
         return None
-    return Verdict("rms_norm", reason or _obstacle(module, kind), name)
+    return Verdict("rms_norm", reason or obstacle(module, kind), name)
 
 
 def _scripted_operator(module: Module) -> str | None:
@@ -135,3 +137,25 @@ def verdicts(model: Module) -> Iterator[tuple[str, Module, Verdict]]:
             verdict = _layer_verdict(module, kind, layer)
         if verdict is not None:
             yield path, module, verdict
+
+
+def suspects(model: Module) -> dict[Module, str]:
+    """The modules that may be an HSTU layer or a sampled softmax loss, and which of the two."""
+    glance = Suspects()
+    return {each: name for each in model.modules() if (name := glance.operator_of(each))}
+
+
+def worth_tracing(model: Module) -> list[Module]:
+    """The suspects and the modules around them. A call is traced from the outermost that can be."""
+    found = suspects(model)
+    if not found:
+        return []
+    around = (each for each in model.modules() if not found.keys().isdisjoint(each.modules()))
+    classes = ((each, original_class(each)) for each in around)
+    return [
+        module
+        for module, kind in classes
+        if type(forward := vars(definer(kind, "forward"))["forward"]) is FunctionType
+        and not is_library(home_of(forward))
+        and not obstacle(module, kind)
+    ]

@@ -1,0 +1,146 @@
+"""What the traced code gets when it calls a function of Python's or of PyTorch's."""
+
+import contextlib
+import functools
+import itertools
+import math
+import operator
+import typing
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from ..assumptions import ABSENT
+from ..refusal import Refusal, require
+from ..sandbox import behind, home_of, is_stand_in
+from .calls import is_record
+from .fbgemm import Fbgemm
+from .graphs import HAS_EFFECT
+from .guards import Guards
+from .modes import enter_autocast, enter_grad_mode, leave_autocast, leave_grad_mode
+from .proxies import Number, Shape, TensorProxy, real_type, value_in
+from .recorder import Recorder
+from .torch_private import ASSERTIONS, OPERATOR_TYPES, TRACING_TESTS, is_native, operator_name
+
+# These reach their arguments only through the special methods, which stand-ins and proxies answer.
+_LOCAL: tuple[Any, ...] = (
+    *(abs, all, any, bool, dict, enumerate, filter, iter, list, map, max, min, next, range),
+    *(reversed, round, slice, sorted, str, sum, tuple, zip, OrderedDict, itertools.chain),
+    *(math.ceil, math.exp, math.floor, math.log, math.log2, math.prod, math.sqrt),
+    *(operator.index, typing.cast, torch.device, torch.finfo, torch.iinfo),
+    # What these answer is part of a call's kind, or is the same throughout a process.
+    *(torch.is_grad_enabled, torch.is_autocast_enabled, torch.get_autocast_dtype),
+    *(torch.get_default_dtype, torch.cuda.is_available),
+)
+_FUNCTION_HOMES = ("torch.nn.functional", "torch.functional")
+
+
+def type_of(value: Any) -> type:
+    """The class of what the code would hold outside the sandbox."""
+    kind = type(value)
+    if is_stand_in(value):
+        return MethodType if behind(value).bound else type(behind(value).value)
+    if kind is Number:
+        return int if type(value_in(value)) is torch.SymInt else float
+    return real_type(value) if kind is TensorProxy else torch.Size if kind is Shape else kind
+
+
+def _is_instance(value: Any, kinds: Any) -> bool:
+    if type(kinds) is tuple:
+        return any(_is_instance(value, each) for each in kinds)
+    return issubclass(type_of(value), behind(kinds).value)
+
+
+def _length(value: Any) -> Any:
+    return value.size(0) if type(value) is TensorProxy else len(value)
+
+
+def _assert(condition: Any, message: object = None) -> None:
+    require(condition, f"it fails an assertion: {message if type(message) is str else ''}")
+
+
+def _is_pytorchs(function: Any) -> bool:
+    """A function that TorchScript dispatches on a flag is written in a helper module."""
+    is_python = type(function) is FunctionType
+    return is_native(function) or (is_python and home_of(function).startswith("torch."))
+
+
+class Library:
+    def __init__(self, recorder: Recorder, guards: Guards, probes: bool) -> None:
+        self._recorder, self._guards = recorder, guards
+        self._fbgemm = Fbgemm(recorder, probes).steps
+        substitutes: dict[Any, Callable[..., Any]] = {
+            **{function: function for function in _LOCAL},
+            **dict.fromkeys(ASSERTIONS, _assert),
+            **dict.fromkeys(TRACING_TESTS, lambda: False),
+            **{isinstance: _is_instance, len: _length, int: self._integer, float: self._float},
+            torch.is_tensor: lambda value: type(value) is TensorProxy,
+            torch.Size: Shape,
+            torch.autograd.profiler.record_function: lambda *_, **__: contextlib.nullcontext(),
+            contextlib.nullcontext: contextlib.nullcontext,
+            torch.autocast: self._autocast,
+            torch.no_grad: functools.partial(self._grad_mode, False),
+            torch.enable_grad: functools.partial(self._grad_mode, True),
+        }
+        self._substitutes = {id(function): each for function, each in substitutes.items()}
+
+    def substitute(self, function: Any) -> Callable[..., Any] | None:
+        kind = type(function)
+        if known := self._substitutes.get(id(function)):
+            return known
+        if issubclass(kind, OPERATOR_TYPES):
+            step = self._fbgemm.get(operator_name(function), self._recorder.record)
+            return functools.partial(step, function)
+        if is_native(function) or (kind is FunctionType and home_of(function) in _FUNCTION_HOMES):
+            self._assume_own_steps(function)
+            return functools.partial(self._recorder.record, function)
+        if kind is type and issubclass(function, BaseException):
+            raise Refusal(f"it raises {function.__name__}")
+        return function if kind is type and is_record(function) else None
+
+    def _assume_own_steps(self, function: Any) -> None:
+        """A rewrite would skip a replaced function that this one calls."""
+        names = function.__code__.co_names if type(function) is FunctionType else ()
+        for home, name in itertools.product((torch, functional), (function.__name__, *names)):
+            found = vars(home).get(name, ABSENT)
+            if callable(found) and not isinstance(found, type) and "torch_function" not in name:
+                is_own = _is_pytorchs(self._guards.entry(vars(home), name))
+                is_own = is_own or getattr(found, "__self__", None) is torch._C
+                require(is_own, f"{home.__name__}.{name} has been replaced")
+
+    def _integer(self, value: Any = 0) -> Any:
+        value = value.item() if type(value) is TensorProxy else value
+        return value if type(value_in(value)) is torch.SymInt else int(value)
+
+    def _float(self, value: Any = 0.0) -> Any:
+        value = value.item() if type(value) is TensorProxy else value
+        is_symbolic = type(value) is Number
+        return self._recorder.record(torch.sym_float, value) if is_symbolic else float(value)
+
+    @contextlib.contextmanager
+    def _recorded(self, enter: Any, leave: Any, changes: bool, *arguments: Any) -> Iterator[None]:
+        if changes:
+            self._recorder.add(enter, arguments, {}, None).meta[HAS_EFFECT] = True
+        enter(*arguments)
+        try:
+            yield
+        finally:
+            leave()
+        if changes:
+            self._recorder.add(leave, (), {}, None).meta[HAS_EFFECT] = True
+
+    def _autocast(
+        self, device_type: str, dtype: Any = None, enabled: bool = True, cache_enabled: Any = None
+    ) -> Any:
+        require(device_type in ("cpu", "cuda"), f"it uses autocast for {device_type}")
+        changes = enabled or torch.is_autocast_enabled(device_type)
+        options = device_type, dtype or torch.get_autocast_dtype(device_type), enabled, cache_enabled
+        return self._recorded(enter_autocast, leave_autocast, changes, *options)
+
+    def _grad_mode(self, enabled: bool) -> Any:
+        changes = enabled != torch.is_grad_enabled()
+        return self._recorded(enter_grad_mode, leave_grad_mode, changes, enabled)

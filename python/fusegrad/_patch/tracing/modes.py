@@ -1,0 +1,53 @@
+"""The nodes that stand for a `with` statement's start and end."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+class _Entered(threading.local):
+    def __init__(self) -> None:
+        self.contexts: list[Any] = []
+
+
+_entered = _Entered()
+
+
+def _enter(context: Any) -> None:
+    context.__enter__()
+    _entered.contexts.append(context)
+
+
+def _leave() -> None:
+    _entered.contexts.pop().__exit__(None, None, None)
+
+
+# The backend's rules tell by a node's name whether it concerns them.
+def enter_autocast(*options: Any) -> None:
+    _enter(torch.autocast(*options))
+
+
+def leave_autocast() -> None:
+    _leave()
+
+
+def enter_grad_mode(enabled: bool) -> None:
+    _enter(torch.set_grad_enabled(enabled))
+
+
+def leave_grad_mode() -> None:
+    _leave()
+
+
+@contextlib.contextmanager
+def leaving_all() -> Iterator[None]:
+    """For a graph that raises between a start and its end."""
+    depth = len(_entered.contexts)
+    try:
+        yield
+    finally:
+        while len(_entered.contexts) > depth:
+            _leave()

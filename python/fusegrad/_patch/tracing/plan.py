@@ -1,0 +1,99 @@
+"""What a trace has decided for the calls that are like its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ..._core.report import Finding
+from ..._graph.values import KNOWN_VALUE, example, is_tensor
+from .calls import Call, mapped
+from .graphs import ancestors, extracted, memory_of
+from .inputs import History
+from .modes import leaving_all
+from .rewriting import Rewritten, runnable
+from .trace import Result, Trace
+
+
+class Plan:
+    """Without a graph, it sends them to the original code, and `reason` says why.
+
+    A call's values are its tensors, its numbers, the measures, and the steps on the way to those.
+    """
+
+    def __init__(self, trace: Trace, history: History, graph: Rewritten | None, reason: str | None):
+        recorder = trace.recorder
+        self.reason, self.findings = reason, list[Finding](graph.findings if graph else [])
+        # For a graph that was read from another route than the one that runs. Says why they differ.
+        self.compare: Callable[[Any, Call, list[Any]], str | None] | None = None
+        self._kind, self._guards, self._signature = trace.call.kind, trace.guards, trace.signature()
+        self._history, self._returned = history, trace.returned
+        measures = list(recorder.measures.values())
+        measured = [each.node for each in measures]
+        numbers = [*trace.numbers, *(node for each in measures for node in each.sizes)]
+        early = [
+            node
+            for node in ancestors(measured)
+            if node.op != "placeholder"
+            and is_tensor(node)
+            and recorder.written.isdisjoint(memory_of(node))
+        ]
+        self.tensor_count, self.number_count = len(trace.tensors()), len(numbers)
+        at = trace.positions | {n: i for i, n in enumerate([*numbers, *early], self.tensor_count)}
+        self._readers = [each.read for each in measures]
+        self._early, inputs = extracted([*measured, *early])
+        self._early_inputs = [at[node] for node in inputs]
+        self._constants: list[tuple[int, object, Tensor]] = []
+        if graph and not reason:
+            self._take_graph(trace, graph, early, at)
+        self._conditions = recorder.mode.conditions([example(node) for node in numbers])
+
+    def _take_graph(self, trace: Trace, graph: Rewritten, early: list[Node], at: dict[Node, int]) -> None:
+        for node, key in trace.keys.items():
+            if KNOWN_VALUE in node.meta:
+                self._constants.append((at[node], key, node.meta[KNOWN_VALUE].clone()))
+        at = {graph.nodes[node]: index for node, index in at.items() if node in graph.nodes}
+        given = [graph.nodes[node] for node in early if node in graph.nodes]
+        self._graph, inputs = runnable(graph.module, given)
+        self._inputs = [at[node] for node in inputs]
+
+    def values_for(self, call: Call) -> list[Any] | None:
+        """None if the plan does not serve the call. It has no effect but to wait for the device."""
+        if call.kind != self._kind:
+            return None
+        try:
+            return self._checked_values(call)
+        except Exception:  # Something that the trace met is gone, or the model's code will raise.
+            return None
+
+    def _checked_values(self, call: Call) -> list[Any] | None:
+        if not self._guards.hold():
+            return None
+        tensors = call.tensors + self._guards.tensors()
+        sizes = self._signature.sizes_of(tensors)
+        if sizes is None:
+            return None
+        if self.reason and not self._signature.are_plain:
+            return []
+        values: list[Any] = [*tensors, *call.integers, *sizes]
+        early = self._early(*[values[index] for index in self._early_inputs])
+        for read, tensor in zip(self._readers, early, strict=False):
+            values += read(tensor)
+        if not self._conditions(values[self.tensor_count :]):
+            return None
+        # By value, since neither a write through `.data` nor a broadcast between ranks is counted.
+        for index, key, before in self._constants:
+            if not torch.equal(values[index], before):
+                self._history.changes[key] += 1
+                return None
+        values += early[len(self._readers) :]
+        return values
+
+    def run(self, values: list[Any]) -> Any:
+        with leaving_all():
+            results = self._graph(*[values[index] for index in self._inputs])
+        return mapped(
+            lambda each: results[each.position] if type(each) is Result else each, self._returned
+        )

@@ -1,0 +1,102 @@
+"""Puts our operators into a trace's graph, and makes that a function to be run eagerly."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch.fx import Graph, GraphModule, Node
+from torch.nn import Module
+
+from ..._compile.passes import OPERATORS, Policy, rewrite_graph
+from ..._core.operator import Operator
+from ..._core.report import Finding
+from ..._graph.values import KNOWN_VALUE
+from ..._ops.embedding import Embedding, visible_lookup
+from .graphs import copied, erase_unused, separate_by_products
+from .suspects import ATTENTION, LAYER, LOSS
+from .trace import Trace
+
+# Without one of these, the model's own code is as good.
+_GOALS = (LAYER, ATTENTION, LOSS)
+# The others gain less than their calls cost the host, or would draw other random numbers.
+_SKIPPED = frozenset(OPERATORS).difference(_GOALS, ("embedding", "embedding_dot"))
+
+
+class Rewritten(NamedTuple):
+    module: GraphModule
+    # What each node of the trace has become.
+    nodes: dict[Node, Node]
+    findings: list[Finding]
+
+    def count(self, operator: str) -> int:  # type: ignore[override]
+        return sum(each.operator == operator and each.reason is None for each in self.findings)
+
+    def gains(self) -> bool:
+        return any(map(self.count, _GOALS))
+
+
+def rewritten(trace: Trace) -> Rewritten:
+    """What is taken does not depend on gradients, so a checkpoint draws the same masks twice."""
+    flags = (each for each in trace.sandbox.settings if "recompute" in each.name)
+    policy = Policy(always=True, skip=_SKIPPED, recompute=any(each.value is True for each in flags))
+
+    def rewrite(graph: Graph, nodes: dict[Node, Node]) -> Rewritten:
+        module = GraphModule(Module(), graph)
+        findings = rewrite_graph(module, policy)
+        erase_unused(graph, set(nodes.values()))
+        return Rewritten(module, nodes, [each for each in findings if each.operator not in _SKIPPED])
+
+    graph, nodes = copied(trace.recorder.graph)
+    if not separate_by_products(graph):
+        return rewrite(graph, nodes)
+    apart = rewrite(graph, nodes)
+    return apart if apart.count(LAYER) else rewrite(*copied(trace.recorder.graph))
+
+
+def _operators(base: type[Operator] = Operator) -> Iterator[type[Operator]]:
+    for kind in base.__subclasses__():
+        yield from [kind] if "kernel" in vars(kind) else []
+        yield from _operators(kind)
+
+
+def _direct(kind: type[Operator]) -> Callable[..., Any]:
+    def run_operator(*arguments: Any) -> Any:
+        call = kind.from_dispatcher(*arguments)
+        call.prepare_for_tracing()
+        return call.route()
+
+    return run_operator
+
+
+@functools.cache
+def _direct_calls() -> dict[object, Callable[..., Any]]:
+    """What the dispatcher would call, after a trip that costs more than that."""
+    calls = {kind.kernel.overload: _direct(kind) for kind in _operators()}
+    return {**calls, visible_lookup: _direct(Embedding)}
+
+
+def runnable(module: GraphModule, given: list[Node]) -> tuple[Callable[..., Any], list[Node]]:
+    """The graph's function, and the nodes whose values it takes: placeholders, or some `given`."""
+    graph, inputs, direct = Graph(), [], _direct_calls()
+    owner, copies = Module(), {}
+    needed = _needed(module.graph, set(given))
+    for node in sorted(needed, key=lambda each: each.op != "placeholder" and each not in given):
+        if node.op == "placeholder" or node in given:
+            copies[node] = graph.placeholder(f"input_{len(inputs)}")
+            inputs.append(node)
+        elif KNOWN_VALUE in node.meta:
+            owner.register_buffer(name := f"constant_{len(copies)}", node.meta[KNOWN_VALUE])
+            copies[node] = graph.get_attr(name)
+        else:
+            copies[node] = copy = graph.node_copy(node, copies.__getitem__)
+            copy.meta, copy.target = {}, direct.get(node.target, node.target)
+    return GraphModule(owner, graph).forward, inputs
+
+
+def _needed(graph: Graph, given: set[Node]) -> list[Node]:
+    """In order. A step that nothing uses is there for its effect."""
+    found = {node for node in graph.nodes if not node.users and node.op != "placeholder"} - given
+    for node in reversed(graph.nodes):
+        if node in found and node not in given and KNOWN_VALUE not in node.meta:
+            found.update(node.all_input_nodes)
+    return [node for node in graph.nodes if node in found]

@@ -1,0 +1,92 @@
+"""The `forward` of a traced module: it finds the plan that serves a call, or makes one."""
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.nn import Module
+
+from ..._core.routing import portable_requested
+from ..._core.torch_private import transforms_active
+from ..._layers.interception import is_recomputing, is_watched
+from ..._layers.scripting import Run
+from ..refusal import Refusal
+from .calls import Call, original_code_only
+from .inputs import History
+
+if TYPE_CHECKING:
+    from .plan import Plan
+
+# The attribute under which a module keeps its `Plans`.
+PLANS = "_fusegrad_plans"
+# A setting that changes at every step must not cost a trace each time. Past this many, each trace
+# waits for twice as many calls as the one before it did.
+_FREE_TRACES = 16
+_is_tracing = getattr(torch.jit, "is_tracing", lambda: False)
+
+
+class Plans:
+    """Those of one module, the latest used first. A copy of the module starts without any."""
+
+    def __init__(self, module: Module) -> None:
+        self.owner = weakref.ref(module)
+        self.known: list[Plan] = []
+        self._history, self._traces, self._misses = History(), 0, 0
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()
+
+    def find(self, kind: type, module: Module, call: Call) -> "tuple[Plan, list[Any]] | None":
+        for plan in self.known:
+            if (values := plan.values_for(call)) is not None:
+                if plan is not self.known[0]:
+                    self.known = [plan, *(each for each in self.known if each is not plan)]
+                return plan, values
+        # A checkpoint's second pass must go the way that its first did.
+        self._misses += not is_recomputing()
+        if self._traces >= _FREE_TRACES and self._misses <= 2 ** (self._traces - _FREE_TRACES):
+            return None
+        from .planning import plan_for
+
+        self._traces, self._misses = self._traces + 1, 0
+        plan = plan_for(kind, module, call, self._history)
+        self.known = [plan, *self.known][:_FREE_TRACES]
+        values = plan.values_for(call)
+        return None if values is None else (plan, values)
+
+
+def plans_of(module: Module) -> Plans | None:
+    plans = module.__dict__.get(PLANS)
+    return plans if plans is not None and plans.owner() is module else None
+
+
+def _must_yield(module: Module) -> bool:
+    if is_watched(module) or transforms_active() or _is_tracing() or portable_requested():
+        return True
+    # A plan waits for the device, which a capture cannot. `DataParallel` makes replicas each call.
+    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_capturing or original_code_only.get() or "_is_replica" in module.__dict__
+
+
+def traced_run(original: type[Module]) -> Run:
+    def ready(module: Module, args: Any, kwargs: Any) -> "tuple[Plan, list[Any]] | None":
+        try:
+            call = Call(args, kwargs)
+        except Refusal:
+            return None
+        if (plans := plans_of(module)) is None:
+            plans = module.__dict__[PLANS] = Plans(module)
+        if (found := plans.find(original, module, call)) is None:
+            return None
+        plan, values = found
+        if plan.compare and not plan.reason:
+            plan.reason = plan.compare(module, call, values)
+        return None if plan.reason else found
+
+    def run(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not is_compiling() and not _must_yield(module) and (found := ready(module, args, kwargs)):
+            return found[0].run(found[1])
+        return original.forward(module, *args, **kwargs)
+
+    return run
