@@ -15,6 +15,7 @@ from .._core.torch_private import is_exporting
 builtin_functions: Any = torch._C._VariableFunctions
 function_modes = torch._C._len_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_ALIASES = {"__neg__": "neg", "__pos__": "positive", "__abs__": "abs"}
 # The modules whose latest call was watched, by `id`. A `WeakSet` is slower to ask.
 _last_watched: dict[int, object] = {}
 
@@ -38,7 +39,7 @@ def is_own_function(function: Any, name: str) -> bool:
 
 def is_own_method(method: object, name: str) -> bool:
     """Whether it is the one that PyTorch wrote as `torch.Tensor.<name>`."""
-    builtin = getattr(torch._C.TensorBase, name, None)
+    builtin = getattr(torch._C.TensorBase, _ALIASES.get(name, name), None)
     return method is builtin or _is_written_in(method, "torch._tensor")
 
 

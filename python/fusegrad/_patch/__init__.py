@@ -10,7 +10,8 @@ from .._core.checks import Check
 from .._core.report import Finding, Report
 from .classes import Changer, blank_module, blank_traced_module, is_patched
 from .quantisers import unpatch_before_quantising
-from .verdicts import verdicts, worth_tracing
+from .traced import traced_findings, worth_tracing
+from .verdicts import verdicts
 
 # Saved models import the first two from here.
 __all__ = ["blank_module", "blank_traced_module", "explain_patch", "patch", "unpatch"]
@@ -38,8 +39,8 @@ def patch(model: _Model) -> _Model:
     """Moves the model's norms, embeddings and linear layers onto fusegrad's kernels, in place.
 
     Modules and parameters stay the same objects. One with a `forward` of its own is left alone,
-    unless that computes an RMS norm, as Llama's, Gemma's and T5's do. Returns `model`, and warns
-    if none of it is patched afterwards.
+    unless that computes an RMS norm, as Llama's, Gemma's and T5's do, or its code shows it to be an
+    HSTU layer or a sampled softmax loss. Returns `model`, and warns if none of it is patched.
 
     >>> type(fusegrad.patch(torch.nn.LayerNorm(8)))
     <class 'fusegrad.nn.LayerNorm'>
@@ -88,4 +89,6 @@ def explain_patch(model: Module) -> Report:
     """
     _check_model("explain_patch", model)
     findings = [Finding(each.operator, path, each.reason) for path, _, each in verdicts(model)]
+    order = {path: index for index, (path, _) in enumerate(model.named_modules())}
+    findings = sorted([*findings, *traced_findings(model)], key=lambda each: order[each.source])
     return Report(findings, None)

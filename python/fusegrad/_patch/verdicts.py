@@ -16,9 +16,7 @@ from .classes import definer, original_class
 from .reading import NO_MEAN, read
 from .refusal import Refusal, require
 from .rms_norms import stored_weight
-from .sandbox import home_of, is_library
 from .terms import Call
-from .tracing.suspects import Suspects
 
 _NORM_NAME = re.compile("Norm(?![a-z])|RMS|rms_?norm")
 
@@ -137,25 +135,3 @@ def verdicts(model: Module) -> Iterator[tuple[str, Module, Verdict]]:
             verdict = _layer_verdict(module, kind, layer)
         if verdict is not None:
             yield path, module, verdict
-
-
-def suspects(model: Module) -> dict[Module, str]:
-    """The modules that may be an HSTU layer or a sampled softmax loss, and which of the two."""
-    glance = Suspects()
-    return {each: name for each in model.modules() if (name := glance.operator_of(each))}
-
-
-def worth_tracing(model: Module) -> list[Module]:
-    """The suspects and the modules around them. A call is traced from the outermost that can be."""
-    found = suspects(model)
-    if not found:
-        return []
-    around = (each for each in model.modules() if not found.keys().isdisjoint(each.modules()))
-    classes = ((each, original_class(each)) for each in around)
-    return [
-        module
-        for module, kind in classes
-        if type(forward := vars(definer(kind, "forward"))["forward"]) is FunctionType
-        and not is_library(home_of(forward))
-        and not obstacle(module, kind)
-    ]

@@ -61,7 +61,10 @@ class Guards(Assumptions):
 
     def hold(self) -> bool:
         for question, (*arguments, answers) in self._asked.items():
-            now = list(map(question, *arguments))
+            try:
+                now = list(map(question, *arguments))
+            except (IndexError, ValueError):  # A list has shrunk, or a closure's cell is empty.
+                return False
             if not all(map(operator.is_, now, answers)) and not all(map(is_same, now, answers)):
                 return False
         return True

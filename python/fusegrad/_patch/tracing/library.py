@@ -63,10 +63,11 @@ def _assert(condition: Any, message: object = None) -> None:
     require(condition, f"it fails an assertion: {message if type(message) is str else ''}")
 
 
-def _is_pytorchs(function: Any) -> bool:
-    """A function that TorchScript dispatches on a flag is written in a helper module."""
-    is_python = type(function) is FunctionType
-    return is_native(function) or (is_python and home_of(function).startswith("torch."))
+def _is_pytorchs(function: Any, name: str) -> bool:
+    if type(function) is FunctionType:
+        return home_of(function).partition(".")[0] == "torch" and function.__name__ == name
+    is_builtin = is_native(function) or getattr(function, "__self__", None) is torch._C
+    return is_builtin and function.__name__.strip("_") == name.strip("_")
 
 
 class Library:
@@ -108,8 +109,7 @@ class Library:
         for home, name in itertools.product((torch, functional), (function.__name__, *names)):
             found = vars(home).get(name, ABSENT)
             if callable(found) and not isinstance(found, type) and "torch_function" not in name:
-                is_own = _is_pytorchs(self._guards.entry(vars(home), name))
-                is_own = is_own or getattr(found, "__self__", None) is torch._C
+                is_own = _is_pytorchs(self._guards.entry(vars(home), name), name)
                 require(is_own, f"{home.__name__}.{name} has been replaced")
 
     def _integer(self, value: Any = 0) -> Any:

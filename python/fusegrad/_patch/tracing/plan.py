@@ -59,6 +59,9 @@ class Plan:
         self._graph, inputs = runnable(graph.module, given)
         self._inputs = [at[node] for node in inputs]
 
+    def is_current(self) -> bool:
+        return self._guards.hold()
+
     def values_for(self, call: Call) -> list[Any] | None:
         """None if the plan does not serve the call. It has no effect but to wait for the device."""
         if call.kind != self._kind:

@@ -35,6 +35,9 @@ class Reading(NamedTuple):
     # How its settings were read, if that was not as they are.
     switch: Override | None = None
 
+    def progress(self) -> int:
+        return sum(node.op != "placeholder" for node in self.trace.recorder.graph.nodes)
+
 
 def _reading(trace: Trace) -> Reading:
     if trace.reason:
@@ -94,8 +97,9 @@ def read(
             other = _reading(Trace(kind, module, call, history, switch, trial))
             if _is_all_layers(other):
                 return other._replace(switch=switch)
-            if other.graph or len(other.trace.recorder.graph.nodes) > len(first.trace.recorder.graph.nodes):
-                first = other._replace(graph=other.graph, reason=other.reason or NOTHING_FOUND)
+            # The reason that tells most.
+            if other.graph or other.progress() > first.progress():
+                first = other._replace(reason=other.reason or NOTHING_FOUND)
     return first
 
 

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from ..._graph.values import example, tensors_in
 from ..._layers.interception import is_own_method
-from ..assumptions import is_constant
+from ..assumptions import ABSENT, is_constant
 from ..refusal import Refusal, require
 from ..sandbox import Globals, is_stand_in
 from .graphs import DRAWS, HAS_EFFECT, ancestors, extracted, memory_of
@@ -82,7 +82,7 @@ class Recorder:
     def assume_own_method(self, name: str) -> None:
         for kind in (Tensor, torch.nn.Parameter):
             method = self._guards.attribute(kind, name)
-            is_own = is_own_method(method, name) or not hasattr(kind, name)
+            is_own = method is ABSENT or is_own_method(method, name)
             require(is_own, f"Tensor.{name} has been replaced")
 
     def record(self, target: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -21,6 +21,7 @@ from .objects import ModelSandbox, Setting
 from .proxies import Number, Proxy, TensorProxy, node_of
 from .recorder import Recorder, is_literal
 
+UNKNOWN_STEP = "it takes a step that patch does not know"
 Override = Callable[[Setting], Any]
 as_it_is: Override = operator.attrgetter("value")
 
@@ -62,7 +63,7 @@ class Trace:
             self.reason = str(refusal)
         except Exception as error:  # Foreign code may fail on a proxy in any way.
             first_line = str(error).strip().partition("\n")[0]
-            self.reason = f"it takes a step that patch does not know ({first_line})"
+            self.reason = f"{UNKNOWN_STEP} ({first_line})"
 
     def tensors(self) -> list[Tensor]:
         return [*self.call.tensors, *self.guards.tensors()]
