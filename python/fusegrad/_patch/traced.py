@@ -28,7 +28,9 @@ def _obstacle(module: Module) -> str | None:
 def worth_tracing(model: Module) -> list[Module]:
     """The suspects and the modules around them. A call is traced from the outermost that can be."""
     suspects = _suspects(model).keys()
-    around = (each for each in model.modules() if suspects and not suspects.isdisjoint(each.modules()))
+    around = (
+        each for each in model.modules() if suspects and not suspects.isdisjoint(each.modules())
+    )
     return [each for each in around if not _obstacle(each)]
 
 

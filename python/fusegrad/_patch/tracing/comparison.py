@@ -1,4 +1,4 @@
-"""Runs a route that cannot be read, such as Triton's, beside the graph that is to stand in for it."""
+"""Runs a route that cannot be read, such as Triton's, beside the graph that is to replace it."""
 
 import contextlib
 import math
@@ -65,7 +65,9 @@ def _leaf(tensor: Tensor, scale: float | None, is_argument: bool) -> Tensor:
     if scale is not None and (is_argument or type(tensor) is Parameter):
         noise = torch.randn_like(values)
         noise = scale * noise if is_argument else values + 0.25 * noise * (values.dim() < 2)
-        values = torch.empty_strided(values.shape, values.stride(), dtype=values.dtype, device=values.device)
+        values = torch.empty_strided(
+            values.shape, values.stride(), dtype=values.dtype, device=values.device
+        )
         values.copy_(noise)
     if type(tensor) is Parameter:
         return Parameter(values, tensor.requires_grad)
@@ -73,7 +75,9 @@ def _leaf(tensor: Tensor, scale: float | None, is_argument: bool) -> Tensor:
 
 
 def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32)))
+    return float(
+        torch.linalg.vector_norm(tensor, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    )
 
 
 class Comparison:
@@ -83,7 +87,9 @@ class Comparison:
     size passes all those seen so far, since a kernel may take another path from some length on.
     """
 
-    def __init__(self, kind: type, plan: Plan, calm: Plan, dropouts: list[Swap], places: Guards):
+    def __init__(
+        self, kind: type, plan: Plan, calm: Plan, dropouts: list[Swap], places: Guards
+    ) -> None:
         self._kind, self._plan, self._calm = kind, plan, calm
         self._dropouts, self._places = dropouts, places
         self._reached: Guards | None = None
@@ -92,7 +98,10 @@ class Comparison:
 
     def __call__(self, module: Module, call: Call, values: list[Any]) -> str | None:
         sizes = values[self._plan.tensor_count :][: self._plan.number_count]
-        least, most = (list(map(f, sizes, each or sizes)) for f, each in ((min, self._least), (max, self._most)))
+        least, most = (
+            list(map(f, sizes, each or sizes))
+            for f, each in ((min, self._least), (max, self._most))
+        )
         if (least, most) == (self._least, self._most) and self._reached and self._reached.hold():
             return None
         devices = {each.device for each in call.tensors if each.is_cuda}
@@ -128,7 +137,9 @@ class Comparison:
         for scale in (None, *_HARSH_SCALES):
             with self._on_leaves(call, scale) as (changed, leaves):
                 with swapped(self._dropouts):
-                    steps = [self._step(each, changed, leaves) for each in (theirs, ours(self._calm))]
+                    steps = [
+                        self._step(each, changed, leaves) for each in (theirs, ours(self._calm))
+                    ]
                 self._require_close(*steps, on_real_inputs=scale is None)
                 if self._dropouts and scale == _HARSH_SCALES[0]:
                     self._require_same_noise(theirs, ours(self._plan), changed, steps[0][0])
@@ -160,7 +171,9 @@ class Comparison:
             gradients = torch.autograd.grad(trained, leaves, incoming, materialize_grads=True)
         return [each.detach() for each in (*results, *gradients)]
 
-    def _require_close(self, theirs: list[Tensor], ours: list[Tensor], on_real_inputs: bool) -> None:
+    def _require_close(
+        self, theirs: list[Tensor], ours: list[Tensor], on_real_inputs: bool
+    ) -> None:
         kinds = [[(each.shape, each.dtype) for each in step] for step in (theirs, ours)]
         require(kinds[0] == kinds[1], f"{_DIFFERENT}: their shapes or dtypes differ")
         device = theirs[0].device.type
@@ -175,10 +188,12 @@ class Comparison:
             # A step that has overflowed shows nothing, and a loss scaler expects some to.
             if math.isfinite(size) or not on_real_inputs:
                 share = f"by {error / max(size, 1e-30):.2g} of a tensor of shape {list(a.shape)}"
-                require(error <= size * rounding * layers**0.5, f"{_DIFFERENT}: they differ {share}")
+                require(
+                    error <= size * rounding * layers**0.5, f"{_DIFFERENT}: they differ {share}"
+                )
 
     def _require_same_noise(self, theirs: _Route, ours: _Route, call: Call, calm: Tensor) -> None:
-        """The masks differ, so it compares how far and in which direction dropout moves a result."""
+        """The masks differ, so it compares how far and which way dropout moves a result."""
         draws = min(math.ceil(_DROPOUT_VALUES / max(calm.numel(), 1)), _DROPOUT_DRAWS)
         calm = calm.float()
         their_noise, our_noise = (
@@ -190,4 +205,6 @@ class Comparison:
         is_as_large = abs(sizes[0] - sizes[1]) <= (0.05 + slack) * max(sizes)
         # Rounding alone may give so much, in a large batch.
         drift = 6 * _norm(along) + 0.01 * draws * _norm(calm) ** 2
-        require(is_as_large and abs(float(along.sum())) <= drift, f"{_DIFFERENT}: their dropout differs")
+        require(
+            is_as_large and abs(float(along.sum())) <= drift, f"{_DIFFERENT}: their dropout differs"
+        )

@@ -92,7 +92,7 @@ class Fbgemm:
             Pad.kernel.overload, values, offsets[0], length, float(padding_value)
         )
 
-    def _unpad(self, function: Any, dense: Any, x_offsets: Any, total_L: Any = None) -> Any:  # noqa: N803
+    def _unpad(self, function: Any, dense: Any, x_offsets: Any, total_L: Any = None) -> Any:
         if len(x_offsets) != 1 or dense.ndim != 3:
             return self._recorder.record(function, dense, x_offsets, total_L)
         self._check(_unpads_as_we_do, function, dense.device)

@@ -1,4 +1,4 @@
-"""What a trace saw of the very objects that it met. Each call checks them in loops that run in C."""
+"""What a trace saw of the objects that it met. Each call checks that in loops that run in C."""
 
 import operator
 from collections import defaultdict

@@ -48,7 +48,9 @@ def may_be_a_mask(tensor: Tensor) -> bool:
     return is_square and has_flags and not tensor.requires_grad
 
 
-def symbolic_strides(tensor: Tensor, sizes: Sequence[Any], symbol: Callable[[int], Any]) -> list[Any]:
+def symbolic_strides(
+    tensor: Tensor, sizes: Sequence[Any], symbol: Callable[[int], Any]
+) -> list[Any]:
     """Each follows from a smaller one where it can, so that a dense tensor is known to be dense."""
     strides: list[Any] = list(tensor.stride())
     spans: dict[int, Any] = {}

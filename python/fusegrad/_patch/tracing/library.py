@@ -138,7 +138,12 @@ class Library:
     ) -> Any:
         require(device_type in ("cpu", "cuda"), f"it uses autocast for {device_type}")
         changes = enabled or torch.is_autocast_enabled(device_type)
-        options = device_type, dtype or torch.get_autocast_dtype(device_type), enabled, cache_enabled
+        options = (
+            device_type,
+            dtype or torch.get_autocast_dtype(device_type),
+            enabled,
+            cache_enabled,
+        )
         return self._recorded(enter_autocast, leave_autocast, changes, *options)
 
     def _grad_mode(self, enabled: bool) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..._layers.scripting import scriptable_forward
 from ..._layers.yielding import PATCHED
 from ..assumptions import ABSENT, Source
 from ..bytecode import objection_in_a_model
@@ -32,7 +33,7 @@ from .torch_private import (
 
 _SEQUENCES = (torch.nn.ModuleList, torch.nn.Sequential)
 _READERS = ("get", "keys", "values", "items", "copy", "index", "count")
-_OUR_CLASSES = ("fusegrad._patch", "fusegrad.nn")
+_OUR_FILE = scriptable_forward.__code__.co_filename
 _FOLLOWED = ("torch.nn.modules.", "fusegrad._patch.tracing.trial_arguments")
 
 
@@ -42,6 +43,10 @@ class Setting(NamedTuple):
     module: Module
     name: str
     value: Any
+
+
+def _is_our_forward(member: object) -> bool:
+    return type(member) is FunctionType and member.__code__.co_filename == _OUR_FILE
 
 
 def _special(name: str) -> Callable[..., Any]:
@@ -210,9 +215,9 @@ class ModelSandbox(Sandbox):
         """A patched module is read as it was."""
         member = ABSENT
         for kind in classes(self._module):
-            if kind.__module__ not in _OUR_CLASSES or name != "forward":
-                member = self._guards.entry(self._members(kind), name)
-            if member is not ABSENT:
+            found = self._guards.entry(self._members(kind), name)
+            if found is not ABSENT and not _is_our_forward(found):
+                member = found
                 break
         return lambda _: member, member
 

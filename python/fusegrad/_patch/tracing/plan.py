@@ -23,7 +23,9 @@ class Plan:
     A call's values are its tensors, its numbers, the measures, and the steps on the way to those.
     """
 
-    def __init__(self, trace: Trace, history: History, graph: Rewritten | None, reason: str | None):
+    def __init__(
+        self, trace: Trace, history: History, graph: Rewritten | None, reason: str | None
+    ) -> None:
         recorder = trace.recorder
         self.reason, self.findings = reason, list[Finding](graph.findings if graph else [])
         # For a graph that was read from another route than the one that runs. Says why they differ.
@@ -46,11 +48,17 @@ class Plan:
         self._early, inputs = extracted([*measured, *early])
         self._early_inputs = [at[node] for node in inputs]
         self._constants: list[tuple[int, object, Tensor]] = []
-        if graph and not reason:
-            self._take_graph(trace, graph, early, at)
-        self._conditions = recorder.mode.conditions([example(node) for node in numbers])
+        self._conditions: Callable[[list[Any]], bool] = lambda _: True
+        try:
+            self._conditions = recorder.mode.conditions([example(node) for node in numbers])
+            if graph and not reason:
+                self._take_graph(trace, graph, early, at)
+        except Exception as error:  # The model's own code still works.
+            self.reason = reason or f"preparing its graph raised {error!r}"
 
-    def _take_graph(self, trace: Trace, graph: Rewritten, early: list[Node], at: dict[Node, int]) -> None:
+    def _take_graph(
+        self, trace: Trace, graph: Rewritten, early: list[Node], at: dict[Node, int]
+    ) -> None:
         for node, key in trace.keys.items():
             if KNOWN_VALUE in node.meta:
                 self._constants.append((at[node], key, node.meta[KNOWN_VALUE].clone()))

@@ -35,7 +35,9 @@ class Reach:
         scopes: list[Mapping[str, Any]] = [vars(each) for each in _own_classes(type(module))]
         self._look_up([*scopes, vars(module)], ["forward"], [*scopes, vars(module)])
 
-    def _look_up(self, scopes: Iterable[Mapping[str, Any]], names: list[str], own: list[Any]) -> None:
+    def _look_up(
+        self, scopes: Iterable[Mapping[str, Any]], names: list[str], own: list[Any]
+    ) -> None:
         for scope in scopes:
             for name in filter(scope.__contains__, names):
                 self._visit(self._entry(scope, name), names, own)

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import SymFloat, SymInt, Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from ..._graph.values import example, tensors_in
+from ..._graph.values import example, is_tensor, tensors_in
 from ..._layers.interception import is_own_method
 from ..assumptions import ABSENT, is_constant
 from ..refusal import Refusal, require
@@ -60,7 +61,9 @@ class Recorder:
         # Each placeholder's value in the traced call.
         self.real: dict[Node, Any] = {}
         self.measures: dict[tuple[Node, object], Measure] = {}
+        # The storages that the steps change, and those that they keep for backward.
         self.written: set[object] = set()
+        self.saved: set[object] = set()
         self._guards, self._contents = guards, contents
         self._sizes: dict[object, Node] = {}
         self._given: set[object] = set()
@@ -95,7 +98,7 @@ class Recorder:
         before = list(map(writes_so_far, tensors))
         function = getattr(Tensor, target) if type(target) is str else target
         self.mode.drew = self.mode.had_effect = False
-        with self.mode:
+        with self.mode, saved_tensors_hooks(self._save, Tensor.detach):
             value = function(*fakes, **named_fakes)
         node = self.add(target, args, kwargs, value)
         pairs = zip(given, tensors, before, strict=True)
@@ -111,6 +114,10 @@ class Recorder:
                     rebind(proxy, node)
                 return proxy
         return self._result(node, value)
+
+    def _save(self, fake: Tensor) -> Tensor:
+        self.saved.update([fake.untyped_storage()] if is_tensor(fake) else [])
+        return fake.detach()
 
     def add(self, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
         kind = "call_method" if type(target) is str else "call_function"
@@ -207,7 +214,7 @@ class Recorder:
         if isinstance(value, (tuple, list)):
             parts = (self.add(operator.getitem, (node, n), {}, v) for n, v in enumerate(value))
             return kind([self._result(each, example(each)) for each in parts])
-        # What another library's operator gives for fake tensors need not be what it gives in a call.
+        # Another library's operator may give something else for real tensors.
         if value is None or (is_literal(value) and not node.meta.get(HAS_EFFECT)):
             return value
         raise Refusal(f"it gets a {kind.__name__} from PyTorch")

@@ -12,7 +12,9 @@ from ..._core.operator import Operator
 from ..._core.report import Finding
 from ..._graph.values import KNOWN_VALUE
 from ..._ops.embedding import Embedding, visible_lookup
-from .graphs import copied, erase_unused, separate_by_products
+from ..._ops.hstu_layer import Layer
+from ..._ops.jagged import Pad, Unpad
+from .graphs import copied, erase_unused, memory_of, separate_by_products
 from .suspects import ATTENTION, LAYER, LOSS
 from .trace import Trace
 
@@ -35,16 +37,34 @@ class Rewritten(NamedTuple):
         return any(map(self.count, _GOALS))
 
 
+def _copy_before_saving(graph: Graph, overwritable: set[object]) -> None:
+    """Our operators save tensors for backward that the model's own steps may not have."""
+    savers = {kind.kernel.overload for kind in _operators() if kind not in (Pad, Unpad, Embedding)}
+    copies: dict[Node, Node] = {}
+    for node in [each for each in graph.nodes if each.target in savers]:
+        for given in node.all_input_nodes:
+            if given not in copies and not overwritable.isdisjoint(memory_of(given)):
+                with graph.inserting_before(node):
+                    copies[given] = graph.call_method("clone", (given,))
+            node.replace_input_with(given, copies.get(given, given))
+
+
 def rewritten(trace: Trace) -> Rewritten:
     """What is taken does not depend on gradients, so a checkpoint draws the same masks twice."""
     flags = (each for each in trace.sandbox.settings if "recompute" in each.name)
-    policy = Policy(always=True, skip=_SKIPPED, recompute=any(each.value is True for each in flags))
+    recomputes = any(each.value is True for each in flags)
 
     def rewrite(graph: Graph, nodes: dict[Node, Node]) -> Rewritten:
         module = GraphModule(Module(), graph)
-        findings = rewrite_graph(module, policy)
+        findings = rewrite_graph(module, Policy(always=True, skip=_SKIPPED))
         erase_unused(graph, set(nodes.values()))
-        return Rewritten(module, nodes, [each for each in findings if each.operator not in _SKIPPED])
+        for node in graph.nodes:
+            if recomputes and node.target is Layer.kernel.overload:
+                node.update_arg(Layer.names.index("recompute"), True)
+        _copy_before_saving(graph, trace.overwritable())
+        return Rewritten(
+            module, nodes, [each for each in findings if each.operator not in _SKIPPED]
+        )
 
     graph, nodes = copied(trace.recorder.graph)
     if not separate_by_products(graph):

@@ -85,7 +85,11 @@ def traced_run(original: type[Module]) -> Run:
         return None if plan.reason else found
 
     def run(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not is_compiling() and not _must_yield(module) and (found := ready(module, args, kwargs)):
+        if (
+            not is_compiling()
+            and not _must_yield(module)
+            and (found := ready(module, args, kwargs))
+        ):
             return found[0].run(found[1])
         return original.forward(module, *args, **kwargs)
 

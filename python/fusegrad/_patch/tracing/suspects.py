@@ -44,7 +44,9 @@ def matrices(module: Module) -> list[torch.Size]:
 def _projects_to_four_parts(shapes: list[torch.Size]) -> bool:
     """Whether one matrix could make u, v, q and k, and another could take u's width back."""
     for first, second in itertools.permutations(shapes, 2):
-        for (width, made), (back, gated) in itertools.product((first, first[::-1]), (second, second[::-1])):
+        for (width, made), (back, gated) in itertools.product(
+            (first, first[::-1]), (second, second[::-1])
+        ):
             values = [gated, gated // 3] if gated % 3 == 0 else [gated]
             if width == back and any(made > 2 * each and made % 2 == 0 for each in values):
                 return True

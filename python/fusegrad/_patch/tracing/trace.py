@@ -2,14 +2,16 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import SymInt, Tensor
 from torch.fx import Node
 from torch.nn import Module
 
-from ..._graph.values import KNOWN_VALUE
+from ..._graph.effects import Effects
+from ..._graph.values import KNOWN_VALUE, is_tensor, trains
 from ..refusal import Refusal, require
 from ..sandbox import behind, is_stand_in
 from .calls import Call, mapped
@@ -26,8 +28,11 @@ Override = Callable[[Setting], Any]
 as_it_is: Override = operator.attrgetter("value")
 
 
-class Result(NamedTuple("Result", [("position", int)])):
+@dataclass
+class Result:
     """Stands for one of the graph's results, in the containers that the code returns."""
+
+    position: int
 
 
 class Trace:
@@ -70,6 +75,17 @@ class Trace:
 
     def signature(self) -> Signature:
         return Signature(self.tensors(), self._dynamic)
+
+    def overwritable(self) -> set[object]:
+        """The storages that the caller holds, and may change before backward without harm."""
+        graph, given = self.recorder.graph, self.call.tensors
+        results = next(iter(reversed(graph.nodes))).all_input_nodes
+        if not any(trains(node) for node in results if is_tensor(node)):
+            return set()
+        arguments = (
+            n for n, at in self.positions.items() if at < len(given) and type(given[at]) is Tensor
+        )
+        return Effects.storages([*arguments, *results]) - self.recorder.saved
 
     def _run(self, kind: type) -> None:
         integers = [self._integer(*each) for each in enumerate(self.call.integers)]
@@ -123,7 +139,9 @@ class Trace:
         if id(tensor) in self._proxies:
             return self._proxies[id(tensor)]
         position, key = self._position(tensor)
-        require(self._trial or is_plain(tensor), f"it meets a {type(tensor).__name__} that is not plain")
+        require(
+            self._trial or is_plain(tensor), f"it meets a {type(tensor).__name__} that is not plain"
+        )
         is_mask = may_be_a_mask(tensor)
         # An argument's first size is nearly always that of a batch.
         is_batch = position < len(self.call.tensors) and tensor.dim() > 0 and not is_mask

@@ -54,7 +54,9 @@ class Sampler(Module):
 
 def _lengths(module: Module) -> list[int]:
     """A table with an entry for each distance shows the padded length."""
-    tables = [(each.shape[0] + 1) // 2 for each in module.parameters() if each.dim() and each.shape[0] % 2]
+    tables = [
+        (each.shape[0] + 1) // 2 for each in module.parameters() if each.dim() and each.shape[0] % 2
+    ]
     named = [n for each in module.modules() for n in vars(each).values() if type(n) is int]
     squares = [each.shape[-1] for each in module.buffers() if each.dim() > 1]
     found = [*(n for n in tables if n in named), *squares, _USUAL_LENGTH, *tables]
@@ -63,12 +65,14 @@ def _lengths(module: Module) -> list[int]:
 
 def _widths(module: Module) -> list[int]:
     counts = Counter(size for shape in matrices(module) for size in shape)
-    tables = [each.embedding_dim for each in module.modules() if isinstance(each, torch.nn.Embedding)]
+    tables = [
+        each.embedding_dim for each in module.modules() if isinstance(each, torch.nn.Embedding)
+    ]
     return list(dict.fromkeys([*(size for size, _ in counts.most_common()), *tables, _USUAL_WIDTH]))
 
 
 class Arguments:
-    """`choices` has a list for the padded length, the width, and each argument's role; best first."""
+    """`choices` lists padded lengths, widths, and roles for each argument, the likeliest first."""
 
     def __init__(self, kind: Any, module: Module, operator: str) -> None:
         parameters = list(inspect.signature(kind.forward).parameters.values())[1:]
@@ -86,7 +90,9 @@ class Arguments:
         self._methods = [name for code in reach.codes for name in code.co_names]
 
     def call(self, length: int, width: int, *roles: str) -> Call:
-        given = zip(self._required, (self._made(role, length, width) for role in roles), strict=True)
+        given = zip(
+            self._required, (self._made(role, length, width) for role in roles), strict=True
+        )
         args, kwargs = [], {}
         for parameter, value in given:
             if parameter.kind is parameter.KEYWORD_ONLY:
