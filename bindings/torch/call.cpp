@@ -265,4 +265,8 @@ Seed TorchCall::seed(const OptionalTensor& given, double dropout_ratio) {
   return {.pointer = static_cast<const int64_t*>(drawn_seed_->const_data_ptr())};
 }
 
+Tensor TorchCall::drawn_seed() const {
+  return drawn_seed_ ? *drawn_seed_ : empty({DType::kInt64, {0}});
+}
+
 }  // namespace fusegrad::bindings

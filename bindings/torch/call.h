@@ -59,6 +59,8 @@ class TorchCall {
 
   // Draws one from PyTorch's generator if none is given and the ratio calls for it.
   [[nodiscard]] Seed seed(const OptionalTensor& given, double dropout_ratio);
+  // The one that `seed` drew, or an empty tensor.
+  [[nodiscard]] Tensor drawn_seed() const;
 
  private:
   // A tensor's place in memory, but for its address.

@@ -27,6 +27,8 @@ struct NormMultiplyDropout {
   bool concat_u = false;
   Activation concat_u_activation = Activation::kNone;
   bool concat_x = false;
+  // Whether that part is layer_norm(x) instead.
+  bool concats_norm = false;
 
   template <class Tensor>
   struct Outputs {

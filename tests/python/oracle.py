@@ -49,10 +49,11 @@ def dropout(values, ratio, seed):
     return values * unpack_mask(mask.to(values.device), values.shape) / (1 - ratio or 1)
 
 
-def assert_rounded(actual, expected, name="", scale=1.0):
+def assert_rounded(actual, expected, name="", scale=1.0, roundings=0):
     """Within one rounding to its dtype, plus a few of the sums' own, taken at the largest value.
 
     `scale` is a floor for that largest value: the size of terms that may have cancelled.
+    `roundings` are further ones to its dtype, of values up to that size.
     """
     assert actual.shape == expected.shape, name
     if expected.numel() == 0:
@@ -64,7 +65,8 @@ def assert_rounded(actual, expected, name="", scale=1.0):
         actual.detach().double(),
         expected,
         rtol=info.eps / 2,
-        atol=16 * torch.finfo(wide(actual.dtype)).eps * largest + info.tiny * info.eps,
+        atol=(16 * torch.finfo(wide(actual.dtype)).eps + roundings * info.eps / 2) * largest
+        + info.tiny * info.eps,
         msg=lambda message: f"{name}: {message}",
     )
 
@@ -73,13 +75,15 @@ def as_tuple(outputs):
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
-def assert_matches(function, formula, tensors, *, scale=1.0, lay_out=lambda t: t, **options):
+def assert_matches(
+    function, formula, tensors, *, scale=1.0, roundings=0, lay_out=lambda t: t, **options
+):
     """Compares outputs and gradients, and checks that no input or incoming gradient changed."""
     twins = [exact(tensor) for tensor in tensors]
     outputs = as_tuple(function(*tensors, **options))
     expected = as_tuple(formula(*twins, **options))
     for index, (output, truth) in enumerate(zip(outputs, expected, strict=True)):
-        assert_rounded(output, truth, f"output {index}", scale)
+        assert_rounded(output, truth, f"output {index}", scale, roundings)
 
     wanted = [i for i, tensor in enumerate(tensors) if tensor is not None and tensor.requires_grad]
     pairs = [pair for pair in zip(outputs, expected, strict=True) if pair[1].requires_grad]
@@ -95,7 +99,7 @@ def assert_matches(function, formula, tensors, *, scale=1.0, lay_out=lambda t: t
         for index, gradient, truth in zip(wanted, gradients, truths, strict=True):
             assert gradient.dtype == tensors[index].dtype
             terms = max(tensors[0].numel() / max(gradient.numel(), 1), 1)
-            assert_rounded(gradient, truth, f"gradient {index}", scale * terms**0.5)
+            assert_rounded(gradient, truth, f"gradient {index}", scale * terms**0.5, roundings)
         tensors, twins = [*tensors, *incoming], [*twins, *incoming_twins]
     for tensor, twin in zip(tensors, twins, strict=True):
         assert tensor is None or torch.equal(tensor.to(twin.dtype), twin)

@@ -21,6 +21,7 @@ class Operand(NamedTuple):
 
     shape: str
     kind: str = "trained"
+    deviation: float = 1.0
 
     @property
     def has_rows(self):
@@ -37,7 +38,8 @@ class Operand(NamedTuple):
             ids = (sizes["v"] * torch.rand(shape, generator=generator) ** 2).long()
             ids.view(-1)[:1] = 1
             return ids.to(device)
-        return torch.randn(shape, generator=generator).to(dtype).to(device).requires_grad_()
+        values = self.deviation * torch.randn(shape, generator=generator)
+        return values.to(dtype).to(device).requires_grad_()
 
 
 ROWS, PARAMETER, SEED = Operand("r d"), Operand("d", "optional"), Operand("1", "seed")
@@ -55,6 +57,8 @@ class Sample(NamedTuple):
     has_true_derivatives: bool = True
     # The positions of operands that the function is not handed, or does not read.
     unread: tuple[int, ...] = ()
+    # How often a value is rounded to its dtype between the steps of a function that has several.
+    roundings: int = 0
     # These come from the sample's file.
     home: str = ""
     plans: dict | None = None
@@ -119,6 +123,7 @@ class Step:
         return oracle.as_tuple(self.sample.call(getattr(oracle, self.sample.name), *tensors))
 
     def assert_matches(self, **options):
+        options["roundings"] = self.sample.roundings
         oracle.assert_matches(self.ours, self.formula, self.tensors, **options)
 
     def __call__(self):

@@ -138,7 +138,8 @@ def _derive_backward(kind: type[Gradients], forward: type[Operator], fields: Seq
             setattr(kind, name, tensor(grad=name in kind.differentiable, default=default))
         elif default is not dataclasses.MISSING:
             setattr(kind, name, default)
-    saved = [name for name in kind.__annotations__ if name in forward.tensors | forward.results]
+    kept = forward.may_be_none | forward.results
+    saved = [name for name in kind.__annotations__ if name in kept]
     forward.saves = (*saved, *forward.saves)
     for name in inputs:
         kind.__annotations__[f"d_{name}"] = Tensor

@@ -44,6 +44,7 @@ void divide_into_parts(gate::Operands& operands, const row::NormCall& call,
   };
   if (op.concat_u) operands.u_part = next(op.concat_u_activation);
   if (op.concat_x) operands.x_part = next(Activation::kNone);
+  operands.x_part_is_normed = op.concat_x && op.concats_norm;
   operands.gate_part = next(op.u_activation);
 }
 

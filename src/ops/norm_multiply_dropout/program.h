@@ -43,6 +43,8 @@ struct Operands {
   Part u_part;
   Part x_part;
   Part gate_part;
+  // Whether `x_part` is the norm of x.
+  bool x_part_is_normed = false;
 
   template <class Visit>
   FUSEGRAD_INLINE void for_each_operand(Visit visit) {
@@ -100,7 +102,11 @@ struct Forward : Operands, row::ForwardProgram {
         const Value copy = activate(at, u_part.activation, at.widen(in.u)).value;
         at.store(u_part.rows, at.drop(copy, in.keep[1], u_part.index));
       }
-      if (x_part.rows) at.store(x_part.rows, at.drop(in.x, in.keep[2], x_part.index));
+      if (x_part_is_normed) {
+        at.store(x_part.rows, at.drop(normed, in.keep[2], x_part.index));
+      } else if (x_part.rows) {
+        at.store(x_part.rows, at.drop(in.x, in.keep[2], x_part.index));
+      }
     }
   }
 };
@@ -156,7 +162,11 @@ struct Backward : Operands, row::BackwardProgram {
 
   template <class At, class In>
   [[nodiscard]] FUSEGRAD_INLINE auto upstream(const At& at, const In& in) const {
-    return times_activated(at, d_gate(at, in), gate_part.activation, at.widen(in.u));
+    auto d_normed = times_activated(at, d_gate(at, in), gate_part.activation, at.widen(in.u));
+    if constexpr (kConcat) {
+      if (x_part_is_normed) d_normed = d_normed + at.drop(in.d_out[2], in.keep[2], x_part.index);
+    }
+    return d_normed;
   }
 
   template <class At, class In, class Value>
@@ -171,7 +181,7 @@ struct Backward : Operands, row::BackwardProgram {
         d_gating = fma(at.drop(in.d_out[1], in.keep[1], u_part.index),
                        activate(at, u_part.activation, at.widen(in.u)).slope, d_gating);
       }
-      if (x_part.rows) {
+      if (x_part.rows && !x_part_is_normed) {
         d_source = d_source + at.drop(in.d_out[2], in.keep[2], x_part.index);
       }
     }

@@ -30,6 +30,7 @@ def test_all_plans_agree(device, sample, dtype):
         if sample.function == "matmul_backward":
             # The gradient of `grad` is the sum of two products, each of which is rounded.
             slack += 4 * terms * torch.finfo(dtype).eps
+        slack += sample.roundings * torch.finfo(dtype).eps / 2 * runs[0].abs().max().item()
         expected = runs[0].expand(len(runs), -1)
         torch.testing.assert_close(
             torch.stack(runs), expected, rtol=torch.finfo(dtype).eps, atol=slack

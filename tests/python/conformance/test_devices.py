@@ -18,11 +18,11 @@ def run(*arguments, **options):
     return Step(*arguments, **options)()
 
 
-def assert_same(actual, expected):
+def assert_same(sample, actual, expected):
     for ours, theirs in zip(actual, expected, strict=True):
         ours, theirs = ours.cpu(), theirs.cpu()
         # A 16-bit result may round the other way.
-        eps = max(torch.finfo(theirs.dtype).eps, 8 * 2**-23)
+        eps = max(torch.finfo(theirs.dtype).eps, 8 * 2**-23) * (1 + sample.roundings / 2)
         torch.testing.assert_close(ours, theirs, rtol=eps, atol=eps * theirs.abs().max().item())
         assert torch.equal(ours == 0, theirs == 0)
 
@@ -36,7 +36,7 @@ def test_every_public_operator_and_module_has_a_sample():
 def test_same_values_gradients_and_masks_as_the_kernels(device, sample, dtype):
     with fusegrad.portable():
         actual = run(sample, device, dtype)
-    assert_same(actual, run(sample, device, dtype))
+    assert_same(sample, actual, run(sample, device, dtype))
 
 
 @each_sample
@@ -86,4 +86,4 @@ def device_without_kernels():
 def test_values_on_a_device_without_kernels(device_without_kernels, sample):
     actual = run(sample, device_without_kernels)
     assert all(each.device.type == device_without_kernels for each in actual)
-    assert_same(actual, run(sample, "cpu"))
+    assert_same(sample, actual, run(sample, "cpu"))

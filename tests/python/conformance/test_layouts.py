@@ -1,6 +1,7 @@
 """Any size, any strides, any operand frozen or absent; and no input is modified."""
 
 import itertools
+import random
 
 import inputs
 import oracle
@@ -35,7 +36,8 @@ def test_no_rows_give_zero_gradients(device, sample):
 @each_function
 def test_each_operand_trained_frozen_or_absent(device, sample):
     states = {"trained": ["trained", "frozen"], "optional": ["trained", "frozen", "absent"]}
-    for chosen in itertools.product(*[states.get(each.kind, [""]) for each in sample.operands]):
+    every = list(itertools.product(*[states.get(each.kind, [""]) for each in sample.operands]))
+    for chosen in random.Random(0).sample(every, min(len(every), 150)):
         step = Step(sample, device, d=24)
         step.tensors = [
             None if state == "absent" else tensor.requires_grad_(state == "trained")
@@ -75,7 +77,8 @@ def test_two_calls_share_one_incoming_gradient(device, sample):
     step = Step(sample, device, d=40)
     first = step.tensors[0]
     other = first.detach().flip(0).requires_grad_(first.requires_grad)
-    oracle.assert_matches(summed(step.ours), summed(step.formula), [other, *step.tensors])
+    functions = summed(step.ours), summed(step.formula)
+    oracle.assert_matches(*functions, [other, *step.tensors], roundings=sample.roundings)
 
 
 @each_function

@@ -15,7 +15,7 @@ from ..._core.symbolic import is_known
 from ..jagged.offsets import check_max_length, check_offsets
 from .formula import attend
 
-_MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 256
 _TIMES = one_of(torch.int64)
 
 
@@ -69,9 +69,9 @@ class Attention(Operator):
     def check_options(self) -> None:
         check, given, length = self.check, self.max_length, self.length()
         for name, rows in (("q", self.q), ("v", self.v)):
-            if is_known(rows.shape[-1] > _MAX_HEAD_SIZE):
+            if is_known(rows.shape[-1] > MAX_HEAD_SIZE):
                 raise check.error(
-                    f"{name} must have heads of at most {_MAX_HEAD_SIZE} elements, "
+                    f"{name} must have heads of at most {MAX_HEAD_SIZE} elements, "
                     f"but has shape {list(rows.shape)}"
                 )
         if length is None:

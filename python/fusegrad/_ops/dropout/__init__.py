@@ -52,24 +52,10 @@ class Dropping(Operator):
         if not self.dropout_ratio > 0:
             *outputs, mask = local.run()
             return *shards.join([*outputs, mask])[:-1], shards.replicated(mask)
-        local.seed = local._seed_of_shard(shards, seed)
+        local.seed = seed_of_shard(shards, seed, self.dropout_ratio, local.first_tensor())
         *outputs, mask = local.run()
         shards.shapes["mask"] = _mask_shape(next(iter(shards.shapes.values())))
         return shards.join([*outputs, mask.view(_mask_shape(outputs[0].shape))])
-
-    def _seed_of_shard(self, shards: Shards, given: Tensor | None) -> Tensor:
-        """The same on the ranks that hold the same rows, and different on the others."""
-        # Only a DTensor is known to be the same on every rank.
-        if given is not None and is_dtensor(given):
-            seed = shards.local("seed", given)
-        else:
-            drawn: Any = seed_or_draw(given, self.dropout_ratio, self.first_tensor())
-            seed = shards.of_first_replica(drawn)
-        shard = 0
-        for axis, label in enumerate(shards.splits):
-            if label is not None:
-                shard = shard * shards.mesh.size(axis) + shards.coordinate[axis]
-        return seed ^ (shard * _SHARD_STRIDE % 2**63)
 
 
 class DroppingGradients(Gradients):
@@ -82,6 +68,21 @@ class DroppingGradients(Gradients):
         local = shards.split(self, outline)
         local.mask = local.mask.flatten()
         return shards.join(local.run())
+
+
+def seed_of_shard(shards: Shards, given: Tensor | None, ratio: float, local: Tensor) -> Tensor:
+    """The same on the ranks that hold the same rows, and different on the others."""
+    # Only a DTensor is known to be the same on every rank.
+    if given is not None and is_dtensor(given):
+        seed = shards.local("seed", given)
+    else:
+        drawn: Any = seed_or_draw(given, ratio, local)
+        seed = shards.of_first_replica(drawn)
+    shard = 0
+    for axis, label in enumerate(shards.splits):
+        if label is not None:
+            shard = shard * shards.mesh.size(axis) + shards.coordinate[axis]
+    return seed ^ (shard * _SHARD_STRIDE % 2**63)
 
 
 def _mask_shape(shape: torch.Size) -> torch.Size:

@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from ..._core.declare import SymInt, declare
-from ..._core.dtypes import HALVES, accumulation_dtype, autocasts, cast_beside, in_own_dtype, widen
-from ..._core.fields import FLOAT, IDS, Sizes, like, one_of, result, tensor, wide
+from ..._core.dtypes import FLOATS, HALVES, accumulation_dtype, autocasts, cast_beside, dtype_name
+from ..._core.fields import FLOAT, IDS, Sizes, like, one_of, result, tensor
 from ..._core.gradients import Gradients
-from ..._core.operator import Operator
-from ..._core.symbolic import is_known, shapes_differ
-from ..attention import Attention
-from ..dropout import ratio_in_effect
-from ..dropout.mask import apply_mask, check_seed, draw_mask, seed_or_draw
-from ..layer_norm.normalize import affine, normalize
+from ..._core.operator import Operator, Shards
+from ..._core.symbolic import shapes_differ
+from ..attention import MAX_HEAD_SIZE, Attention
+from ..dropout import ratio_in_effect, seed_of_shard
+from ..dropout.mask import check_seed, seed_or_draw
+from .formula import transduce
 
-_TIMES = one_of(torch.int64)
+_INT64 = one_of(torch.int64)
 _STYLES = ("research", "production")
 
 
@@ -31,9 +31,9 @@ def _parameter(call: Any) -> tuple[torch.dtype, ...]:
 @declare("hstu_layer_forward")
 class Layer(Operator):
     x: Tensor = tensor("t width", FLOAT, grad=True)
-    in_weight: Tensor = tensor("width projected", _parameter, grad=True)
+    in_weight: Tensor = tensor("width parts", _parameter, grad=True)
     out_weight: Tensor = tensor("gated width", _parameter, grad=True)
-    in_bias: Tensor | None = tensor("projected", _parameter, grad=True)
+    in_bias: Tensor | None = tensor("parts", _parameter, grad=True)
     out_bias: Tensor | None = tensor("width", _parameter, grad=True)
     in_norm_weight: Tensor | None = tensor("width", _parameter, grad=True)
     in_norm_bias: Tensor | None = tensor("width", _parameter, grad=True)
@@ -44,9 +44,9 @@ class Layer(Operator):
     offsets: Tensor = tensor("edges", IDS)
     targets: Tensor | None = tensor(dtype=IDS)
     mask: Tensor | None = tensor(dtype=one_of(torch.bool))
-    time_edges: Tensor | None = tensor("buckets", _TIMES)
-    times: Tensor | None = tensor("t", _TIMES)
-    query_times: Tensor | None = tensor("t", _TIMES)
+    time_edges: Tensor | None = tensor("buckets", _INT64)
+    times: Tensor | None = tensor("t", _INT64)
+    query_times: Tensor | None = tensor("t", _INT64)
     max_length: SymInt
     heads: int
     head_size: int
@@ -68,67 +68,98 @@ class Layer(Operator):
     seed: Tensor | None
 
     out: Tensor = result("t width", like("x"))
-    attended: Tensor = result("t width", _inner, grad=False, only_if=lambda _: False)
+    attended: Tensor = result("t values", _inner, grad=False)
+    projected: Tensor = result("t parts", _inner, grad=False, only_if=lambda c: not c.recompute)
+    activated: Tensor = result(
+        "t vqk", _inner, grad=False, only_if=lambda call: not (call.recompute or call.production)
+    )
+    drawn_seed: Tensor = result(
+        "one", _INT64, grad=False, only_if=lambda call: call.seed is None and call.dropout_ratio > 0
+    )
+
+    class Backward(Gradients):
+        takes = """d_out x in_weight out_weight in_bias out_bias in_norm_weight in_norm_bias
+                   out_norm_weight out_norm_bias position_bias time_bias offsets targets mask
+                   time_edges times query_times max_length heads head_size production concat
+                   per_head_norm eps alpha scale causal window context dropout_ratio recompute
+                   clears_spare_rows inner_dtype seed attended projected activated drawn_seed
+                   wanted"""
+
+    formula = transduce
 
     def value_size(self) -> int:
         return self.in_weight.shape[1] // (2 * self.heads) - self.head_size
 
-    def attention(self, projected: Tensor) -> Attention:
-        """Its v, q and k follow u in the columns of `projected`."""
-        sizes = [self.value_size()] * 2 + [self.head_size] * 2
-        parts = projected.split([self.heads * size for size in sizes], 1)
-        _, v, q, k = [
-            each.unflatten(1, (self.heads, n)) for each, n in zip(parts, sizes, strict=True)
-        ]
+    def attention(self, q: Tensor, k: Tensor, v: Tensor) -> Attention:
         rule = self.causal, self.targets, self.window, self.context, self.mask
         tables = self.position_bias, self.time_bias, self.time_edges, self.times, self.query_times
-        return Attention(
+        call = Attention(
             q, k, v, self.offsets, self.max_length, self.alpha, self.scale, *rule, None, *tables
         )
+        vars(call)["check"] = self.check
+        return call
 
-    def formula(self) -> Any:
-        x = widen(self.x)
-        rows = torch.arange(x.shape[0], device=x.device)[:, None]
-        is_used = (rows >= self.offsets[0]) & (rows < self.offsets[-1])
-        if self.clears_spare_rows:
-            x = torch.where(is_used, x, 0)
-        with in_own_dtype(x):
-            normed = affine(normalize(x, self.eps).values, self.in_norm_weight, self.in_norm_bias)
-            projected = affine(normed @ widen(self.in_weight), None, self.in_bias)
-            activated = projected * projected.sigmoid()
-            attended = self.attention(projected if self.production else activated).formula()
-            gated = self._gated(activated[:, : self.heads * self.value_size()], attended.flatten(1))
-            dropped = draw_mask(gated, self.dropout_ratio, self.seed)
-            gated = apply_mask(gated, dropped, self.dropout_ratio)
-            out = x + affine(gated @ widen(self.out_weight), None, self.out_bias)
-        return torch.where(is_used, out, 0) if self.clears_spare_rows else out, None
+    def sizes(self) -> Sizes:
+        check, x, heads, size = self.check, self.x, self.heads, self.head_size
+        check.dtype("x", x, *FLOATS)
+        check.dimensions("x", x, 2)
+        check.dimensions("in_weight", self.in_weight, 2)
+        (inner,) = _inner(self)
+        if inner != x.dtype and (inner not in HALVES or x.dtype != torch.float32):
+            raise check.error(
+                "inner_dtype must be that of x, or 16-bit beside float32, "
+                f"but is {dtype_name(inner)}"
+            )
+        if not 1 <= heads < 2**31:
+            raise check.error(f"heads must be in [1, 2^31), but is {heads}")
+        if not 0 <= size <= MAX_HEAD_SIZE:
+            raise check.error(f"head_size must be in [0, {MAX_HEAD_SIZE}], but is {size}")
+        parts = self.in_weight.shape[1]
+        if parts % (2 * heads) != 0 or not 0 <= self.value_size() <= MAX_HEAD_SIZE:
+            raise check.error(
+                f"in_weight must have 2 * {heads} * (value size + {size}) columns, for a value "
+                f"size in [0, {MAX_HEAD_SIZE}], but has shape {list(self.in_weight.shape)}"
+            )
+        values = heads * self.value_size()
+        gated = 3 * values if self.concat else values
+        return {"values": values, "gated": gated, "vqk": parts - values, "one": 1}
 
-    def _gated(self, u: Tensor, attended: Tensor) -> Tensor:
-        groups = self.heads if self.per_head_norm else 1
-
-        def in_groups(values: Tensor | None) -> Any:
-            if values is None:
-                return None
-            return values.unflatten(-1, (groups, values.shape[-1] // groups))
-
-        weight, bias = in_groups(self.out_norm_weight), in_groups(self.out_norm_bias)
-        normed = affine(normalize(in_groups(attended), self.eps).values, weight, bias).flatten(1)
-        if not self.concat:
-            return u * normed
-        return torch.cat([u, attended if self.production else normed, u * normed], 1)
+    def check_options(self) -> None:
+        check, heads = self.check, self.heads
+        for name in ("out_norm_weight", "out_norm_bias"):
+            given = getattr(self, name)
+            if given is not None and (
+                not self.per_head_norm or shapes_differ(given.shape, [heads])
+            ):
+                check.shape(name, given, [heads * self.value_size()])
+        check.eps(self.eps)
+        check.dropout_ratio(self.dropout_ratio)
+        if self.seed is not None:
+            check_seed(check, self.seed, self.x)
+        element = self.x.new_empty((), dtype=_inner(self)[0])
+        q, v = (
+            element.expand(self.x.shape[0], heads, n) for n in (self.head_size, self.value_size())
+        )
+        self.attention(q, q, v).checked_sizes()
 
     def prepare_for_tracing(self) -> None:
         self.seed = seed_or_draw(self.seed, self.dropout_ratio, self.x)
 
-    def uses_node(self) -> bool:
-        return False
-
-    def route(self) -> Any:
-        return self.evaluate()
+    def on_shards(self, shards: Shards) -> Any:
+        """No rank can tell which rows of a jagged batch it would own, so each takes them all."""
+        outline, seed = shards.outline(self), self.seed
+        self.seed = None
+        if self.dropout_ratio > 0:
+            outline.seed = torch.empty(1, dtype=torch.int64, device="meta")
+        local = shards.split(self, outline)
+        if self.dropout_ratio > 0:
+            local.seed = seed_of_shard(shards, seed, self.dropout_ratio, local.x)
+        return shards.join(local.run())
 
     def autocast(self) -> None:
         if autocasts(self.x):
             self.inner_dtype = torch.get_autocast_dtype(self.x.device.type)
+            self.x = cast_beside(self.x, self.inner_dtype)
         for name, spec in self.tensors.items():
             if spec.dtype is _parameter:
                 setattr(self, name, cast_beside(getattr(self, name), *_inner(self)))
