@@ -1,6 +1,6 @@
 import torch
 from oracle import dropout, normalize
-from samples import PARAMETER, ROWS, SEED, Operand, Sample, bad_calls
+from samples import PARAMETER, ROWS, SEED, Operand, Sample, bad_calls, module
 
 import fusegrad
 
@@ -84,6 +84,11 @@ def _optional(*shapes):
     return [Operand(shape, "optional") for shape in shapes]
 
 
+def _module(kind, in_weight, out_weight, out_bias, position_bias, x):
+    build = module(12, 2, 3, 4, value_size=2, time_bias=False, eps=0.5)
+    return build(kind, in_weight, out_weight, out_bias, position_bias, x, offsets_for(x))
+
+
 IN_WEIGHT = Operand("d 20", deviation=0.05)
 SAMPLES = [
     Sample(
@@ -98,6 +103,12 @@ SAMPLES = [
         [ROWS, IN_WEIGHT, Operand("4 d"), *_optional("20", "d", "d", "2", "4")],
         _production,
         "production",
+        roundings=8,
+    ),
+    Sample(
+        "nn.HSTULayer",
+        [IN_WEIGHT, Operand("4 d"), PARAMETER, Operand("7"), ROWS],
+        _module,
         roundings=8,
     ),
 ]

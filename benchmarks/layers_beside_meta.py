@@ -1,0 +1,98 @@
+"""Times four production HSTU layers on a GPU, forward plus backward, in bfloat16.
+
+The peer is `STUStack` on its Triton kernels, from a checkout of generative-recommenders. Every
+contender has dropout of 0.2, and recomputes in backward.
+"""
+
+import argparse
+import importlib
+import itertools
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from attention_beside_meta import cut_autotuners
+from torch import Tensor, nn
+
+import fusegrad
+from fusegrad._core.benchmark import Case
+from fusegrad._ops.attention.bench import lengths_of
+from fusegrad.bench._timing import wall_times_us
+
+# Batch, length, heads and head size. Lengths are uniform from 1.
+SHAPES = {"200": (128, 200, 4, 64), "1024": (512, 1024, 4, 64), "4096": (64, 4096, 4, 128)}
+CONTENDERS = ("meta", "patched", "module")
+LAYERS, DROPOUT, WARM_UP_STEPS = 4, 0.2, 3
+
+
+def meta_stack(heads: int, size: int) -> Any:
+    stu = importlib.import_module("generative_recommenders.modules.stu")
+    config = stu.STULayerConfig(heads * size, heads, size, size, DROPOUT, target_aware=False)
+    return stu.STUStack([stu.STULayer(config) for _ in range(LAYERS)])
+
+
+def make_step(name: str, shape: tuple[int, ...]) -> Callable[[], None]:
+    _, length, heads, size = shape
+    lengths = lengths_of(Case(shape, variant="uniform"))
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], device="cuda")
+    x = torch.randn(sum(lengths), heads * size, device="cuda", dtype=torch.bfloat16)
+    d_out, counts = torch.randn_like(x.requires_grad_()), offsets.diff()
+    options: Any = {"style": "production", "dropout_ratio": DROPOUT, "recompute": True}
+    if name == "module":
+        model: Any = nn.ModuleList(
+            fusegrad.nn.HSTULayer(heads * size, heads, size, length, **options)
+            for _ in range(LAYERS)
+        )
+    else:
+        model = meta_stack(heads, size)
+    model.to("cuda", torch.bfloat16)
+    if name == "patched":
+        fusegrad.patch(model)
+
+    def forward(rows: Tensor) -> Tensor:
+        if name != "module":
+            return model(rows, counts, offsets, length, None)
+        for layer in model:
+            rows = layer(rows, offsets)
+        return rows
+
+    def step() -> None:
+        forward(x).backward(d_out)
+        model.zero_grad()
+        x.grad = None
+
+    return step
+
+
+def warmed_up(name: str, shape: tuple[int, ...]) -> tuple[Callable[[], None], int]:
+    """The step, and its peak memory with the weights and inputs."""
+    others = torch.cuda.memory_allocated()
+    step = make_step(name, shape)
+    for _ in range(WARM_UP_STEPS):
+        torch.cuda.reset_peak_memory_stats()
+        step()
+    return step, torch.cuda.max_memory_allocated() - others
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--lengths", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    options = parser.parse_args()
+    sys.path.insert(0, str(options.checkout))
+    if options.contenders != ["module"]:
+        cut_autotuners()
+    for length in options.lengths:
+        found = {name: warmed_up(name, SHAPES[length]) for name in options.contenders}
+        steps = {name: step for name, (step, _) in found.items()}
+        for name, time in wall_times_us(steps, torch.device("cuda")).items():
+            peak = found[name][1] / 1e9
+            print(f"{SHAPES[length]!s:22}{name:9}{time / 1e3:8.2f} ms{peak:7.2f} GB", flush=True)
+        del found, steps
+
+
+if __name__ == "__main__":
+    main()
