@@ -70,7 +70,7 @@ class Step {
               .d_out_bias = output(op_.out_bias.value()),
               .d_in_norm_weight = output(op_.in_norm_weight.value()),
               .d_out_norm_bias = output(op_.out_norm_bias.value())});
-    std::vector results{values_of(outputs.out)};
+    std::vector<Values> results{values_of(outputs.out)};
     for (size_t i = first_gradient; i < owned_.size(); ++i) results.push_back(owned_[i].values());
     return results;
   }
