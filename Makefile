@@ -37,14 +37,13 @@ test-python: install
 
 test-cpp: $(VENV)/ready
 	test -e /usr/include/gtest/gtest.h || tools/apt-install libgtest-dev
-	for preset in test sanitize; do \
-	  cmake --preset $$preset && cmake --build --preset $$preset \
-	    && ctest --preset $$preset --parallel $(JOBS) || exit; \
-	done
+	cmake --preset sanitize
+	cmake --build --preset sanitize
+	ctest --preset sanitize --parallel $(JOBS)
 
 CXX_FILES = $(shell git ls-files '*.h' '*.cpp' '*.cu')
 
-# clang-tidy reads the compile commands that `make test` leaves.
+# clang-tidy reads the bindings' compile commands, which `make install` leaves.
 lint: $(VENV)/ready
 	clang-format --dry-run --Werror $(CXX_FILES)
 	ruff check
