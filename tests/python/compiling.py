@@ -9,11 +9,12 @@ from fusegrad._core.report import Report
 class Rewritten:
     """Stops short of Inductor, which is slow. `then` names the backend that takes its place."""
 
-    def __init__(self, function, then="eager", always=True, **settings):
-        self.graphs = []
+    def __init__(self, function, then="eager", always=True, skip=(), **settings):
+        self.graphs, self.modules = [], []
 
         def backend(module, inputs):
-            findings = rewrite_graph(module, Policy(always))
+            findings = rewrite_graph(module, Policy(always, frozenset(skip)))
+            self.modules.append(module)
             compiled = torch._dynamo.lookup_backend(then)(module, inputs)
             self.graphs.append(findings)
             return compiled

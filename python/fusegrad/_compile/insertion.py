@@ -10,9 +10,11 @@ from .._graph.effects import Effects, is_pure
 from .._graph.memo import remembering
 from .._graph.precision import is_needless_widening
 from .._graph.rewrite import Builder, Rewrite
+from .._graph.sizes import first_holders, free_from_measures
 from .._graph.spellings import subject
 from .._graph.values import example, fix_numbers, holds_tensors, trains
 from .safety import position, waits
+from .sharing import merge_equal_steps
 
 
 def redirect(user: Node, source: Callable[[Node], Node]) -> None:
@@ -22,12 +24,13 @@ def redirect(user: Node, source: Callable[[Node], Node]) -> None:
 
 
 class _Insertion:
-    def __init__(self, graph: Graph, effects: Effects) -> None:
-        self._graph, self._effects = graph, effects
+    def __init__(self, graph: Graph, effects: Effects, recompute: bool) -> None:
+        self._graph, self._effects, self._recompute = graph, effects, recompute
         # The node that stands for each replaced one.
         self.successors: dict[Node, Node] = {}
         self._early_copies: dict[Node, Node] = {}
         self.calls: dict[Rewrite, Node | None] = {}
+        self.shared: set[Node] = set()
 
     def _current(self, node: Node) -> Node:
         return self._early_copies.get(node, self.successors.get(node, node))
@@ -58,6 +61,7 @@ class _Insertion:
 
         fix_numbers(rewrite.covered)
         builder = Builder(self._graph, last, resolve)
+        builder.recompute = self._recompute
         # The operator may save a tensor for backward that the model's steps did not, and that the
         # model then changes. Autograd needs a copy of that, which Inductor drops again.
         saves = trains(last) and not rewrite.makes_views
@@ -73,6 +77,7 @@ class _Insertion:
                     example(new).requires_grad_()
                 self.successors[old] = new
         self.calls[rewrite] = builder.last_run
+        self.shared.update(builder.shared)
 
 
 def _skip_needless_widenings(graph: Graph, results: Sequence[Node]) -> None:
@@ -88,17 +93,21 @@ def _skip_needless_widenings(graph: Graph, results: Sequence[Node]) -> None:
 def _erase_unused(graph: Graph, covered: set[Node], effects: Effects) -> None:
     """Those that the rewrites cover, and then the pure steps that only those needed."""
     orphans: set[Node] = set()
+    holders = first_holders(graph.nodes) if covered else {}
     for node in reversed(effects.nodes):
-        if not node.users and (node in covered or (node in orphans and is_pure(node))):
+        if node not in covered and not (node in orphans and is_pure(node)):
+            continue
+        free_from_measures(graph, node, holders)
+        if not node.users:
             orphans.update(node.all_input_nodes)
             graph.erase_node(node)
 
 
 def apply(
-    graph: Graph, rewrites: Sequence[Rewrite], effects: Effects
+    graph: Graph, rewrites: Sequence[Rewrite], effects: Effects, recompute: bool
 ) -> dict[Rewrite, Node | None]:
     """Returns each one's last call of an operator of ours."""
-    insertion = _Insertion(graph, effects)
+    insertion = _Insertion(graph, effects, recompute)
     # One that waits for an input follows the rewrite that makes that input.
     for rewrite in sorted(
         rewrites, key=lambda each: (position(each, effects), waits(each, effects))
@@ -114,4 +123,6 @@ def apply(
         redirect(user, source)
     _erase_unused(graph, {node for rewrite in rewrites for node in rewrite.covered}, effects)
     _skip_needless_widenings(graph, list(insertion.successors.values()))
+    if insertion.shared:
+        merge_equal_steps(graph.owning_module, insertion.shared)
     return insertion.calls

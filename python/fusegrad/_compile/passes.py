@@ -14,9 +14,10 @@ from .._graph.effects import Effects, subgraphs
 from .._graph.memo import remembering
 from .._graph.rewrite import ROUNDS, Pattern, Rewrite, Stage
 from .._graph.source import source_line
-from .._graph.spellings import called, unchanged_source
+from .._graph.spellings import called, read, unchanged_source
 from .._graph.values import example, tensors_in
 from .._ops import gathered
+from .._ops.jagged.padding import share_waits
 from .insertion import apply, redirect
 from .safety import hazard, position, waits
 from .trial import rejection
@@ -33,14 +34,23 @@ class Policy:
     skip: frozenset[str] = frozenset()
     # Whether dropout may take its masks from fusegrad's stream.
     draws: bool = True
+    # Whether a layer keeps less for backward, and computes it again.
+    recompute: bool = False
 
 
 def _drop_identities(module: GraphModule) -> None:
     sources: dict[Node, Node] = {}
+    parts: dict[tuple[Node, int], Node] = {}
     for node in module.graph.nodes:
         redirect(node, lambda each: sources.get(each, each))
+        source = unchanged_source(node)
+        # Dynamo takes a result out of its tuple once more, to assert something of its size.
+        if (call := read(node, "getitem")) and call.input.meta.get("unbacked_bindings"):
+            is_part = isinstance(example(call.input), tuple) and isinstance(call.other, int)
+            source = parts.setdefault((call.input, call.other), node) if is_part else None
         # A subgraph may not return one of its arguments.
-        if (source := unchanged_source(node)) and all(user.op != "output" for user in node.users):
+        is_returned = any(user.op == "output" for user in node.users)
+        if source and source is not node and not (is_returned and source not in parts.values()):
             sources[node] = source
     for node in sources:
         module.graph.erase_node(node)
@@ -157,6 +167,7 @@ def _rewrite_once(
     if module in done:
         return done[module]
     _drop_identities(module)
+    share_waits(module)
     graph = module.graph
     places = {node: place for place, node in enumerate(graph.nodes)}
     # Each with the call that it reports, which a later round may swallow.
@@ -164,7 +175,7 @@ def _rewrite_once(
     for stages in ROUNDS:
         selection = _select(module, policy, stages)
         before = set(graph.nodes)
-        calls = apply(graph, selection.chosen, selection.effects)
+        calls = apply(graph, selection.chosen, selection.effects, policy.recompute)
         gone = before.difference(graph.nodes)
         findings = [each for each in findings if each[2] not in gone]
         for node, finding, taken in selection.notes:

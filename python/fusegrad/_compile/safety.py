@@ -36,13 +36,14 @@ def _wrong_tensors(rewrite: Rewrite) -> str | None:
     tensors = list(tensors_in([example(node) for node in (*rewrite.inputs, *rewrite.covered)]))
     if not all(is_plain_fake(tensor) for tensor in tensors):
         return "a tensor is of a subclass, or inside a `torch.func` transform"
-    devices = {tensor.device for tensor in tensors}
+    own = [*rewrite.inputs, *rewrite.covered.difference(rewrite.repeats)]
+    devices = {tensor.device for tensor in tensors_in([example(node) for node in own])}
     if len(devices) > 1:
         return "its tensors are on different devices"
     if (kind := devices.pop().type) not in ("cpu", "cuda"):
         return f"fusegrad has no kernels for {kind}"
     results = tensors_in([example(node) for node in rewrite.replaces])
-    if not rewrite.makes_views and any(is_permuted(tensor) for tensor in results):
+    if not (rewrite.makes_views or rewrite.keeps_layout) and any(map(is_permuted, results)):
         return "its result is not laid out in rows, as fusegrad's would be"
     return None
 
@@ -84,15 +85,30 @@ def _other_use(rewrite: Rewrite, effects: Effects) -> str | None:
     return None
 
 
+def _writer(rewrite: Rewrite, effects: Effects, end: int) -> Node | None:
+    """A call that may change one of its tensors after a step has made it or first read it."""
+    # Autograd refuses a write to one of several views that a function returned, wherever it is.
+    if rewrite.makes_views:
+        return effects.writer_between([*rewrite.inputs, *rewrite.covered], 0, len(effects.nodes))
+    where, starts = position(rewrite, effects), {}
+    for step in sorted(rewrite.covered, key=effects.place.__getitem__):
+        for node in (step, *operands(step)):
+            starts.setdefault(node, min(effects.place[step], where))
+    writers = (effects.writer_between([node], start, end) for node, start in starts.items())
+    return min(filter(None, writers), key=effects.place.__getitem__, default=None)
+
+
+def _may_train(step: Node) -> bool:
+    return any(each.requires_grad for each in tensors_in([*map(example, operands(step))]))
+
+
 def _interference(rewrite: Rewrite, effects: Effects) -> str | None:
     involved = [*rewrite.inputs, *rewrite.covered]
-    places = [effects.place[node] for node in rewrite.covered]
+    # The mode makes no difference to a repeated step through which no gradient could pass.
+    idle = {node for node in rewrite.repeats if not _may_train(node)}
+    places = [effects.place[node] for node in rewrite.covered - idle]
     span = min(places), max(places)
-    # Autograd refuses a write to one of several views that a function returned, wherever it is.
-    writer = effects.writer_between(
-        involved, *((0, len(effects.nodes)) if rewrite.makes_views else span)
-    )
-    if writer := writer or effects.reshaper(involved):
+    if writer := _writer(rewrite, effects, span[1]) or effects.reshaper(involved):
         return f"{mention(writer)} may change one of its tensors in place"
     if rewrite.makes_views and effects.storages(rewrite.inputs) & effects.returned:
         return "a view is returned, and the caller may change it in place"

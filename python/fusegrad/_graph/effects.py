@@ -8,10 +8,10 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from .memo import remembering
-from .spellings import called, is_in_place, is_measure, overwrites_temporary, read, spelled_name
+from .memo import once, remembering
+from .spellings import called, is_in_place, overwrites_temporary, read, spelled_name
 from .torch_private import is_plain_fake, is_random, output_keywords, writes_arguments
-from .values import example, holds_tensors, is_tensor, tensors_in
+from .values import example, is_tensor, tensors_in
 
 # These update an argument, though their names do not say so.
 _WRITERS = ("batch_norm", "native_batch_norm", "instance_norm", "embedding_bag")
@@ -65,10 +65,8 @@ def is_pure(node: Node) -> bool:
     name = spelled_name(node)
     if name is None or example(node) is None or node.meta.get("unbacked_bindings"):
         return False
-    # Of the sizes' arithmetic, Dynamo's assertions may still need any.
-    is_step = holds_tensors(node) or is_measure(node)
     has_effect = is_random(name) or name in _CALLS_BACK
-    return is_step and not has_effect and not _written(node.graph.owning_module, node, {})
+    return not has_effect and not _written(node.graph.owning_module, node, {})
 
 
 def _changes_mode(node: Node) -> bool:
@@ -132,3 +130,14 @@ class Effects:
 
     def mode_change_between(self, start: int, end: int) -> Node | None:
         return self._first_between(self._mode_changes, start, end)
+
+
+@once
+def _effects_from(first: Node) -> Effects:
+    return Effects(first.graph.owning_module)
+
+
+def changes_later(node: Node) -> bool:
+    """Whether a later step writes to it, so that its own step no longer says what it holds."""
+    effects = _effects_from(next(iter(node.graph.nodes)))
+    return effects.is_written_after(node, effects.place[node])

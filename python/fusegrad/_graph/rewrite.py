@@ -25,6 +25,9 @@ class Builder:
         self._graph, self._origin, self._resolve, self._trains = graph, origin, resolve, trains
         self._fake_mode = next(tensors_in(example(origin))).fake_mode  # type: ignore[attr-defined]
         self.last_run: Node | None = None
+        self.shared: list[Node] = []
+        # Whether an operator that has the choice should save less, and compute more in backward.
+        self.recompute = False
 
     def call(self, target: Callable[..., Any] | str, *arguments: Any, **keywords: Any) -> Node:
         """A string names a method of the first argument."""
@@ -44,6 +47,16 @@ class Builder:
         """Calls one of our operators."""
         self.last_run = self.call(kind.kernel.overload, *kind(**arguments).arguments().values())
         return self.last_run
+
+    def share(self, node: Node) -> Node:
+        """Marks a value without a gradient, which other rewrites may make by the same steps."""
+        self.shared.append(node := self._resolve(node))
+        return node
+
+    def constant(self, value: torch.Tensor) -> Node:
+        node = self.call(torch.tensor, value.tolist(), dtype=value.dtype, device=value.device)
+        node.meta[KNOWN_VALUE] = value
+        return self.share(node)
 
     def parts(self, count: int, call: Node) -> list[Node]:
         """The first `count` of a call's outputs."""
@@ -79,6 +92,8 @@ class Rewrite:
     repeats: Sequence[Node] = ()
     # Whether it takes a dropout mask from fusegrad's random stream in place of PyTorch's.
     draws: bool = False
+    # Whether it lays its result out as the model did, though that is not in rows.
+    keeps_layout: bool = False
 
     @functools.cached_property
     def inputs(self) -> list[Node]:

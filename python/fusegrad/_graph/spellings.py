@@ -38,6 +38,16 @@ _SIGNATURES = {
     **dict.fromkeys(("expand_as", "getitem", "eq"), _signature("input other")),
     **dict.fromkeys(("sqrt", "rsqrt", "square", "reciprocal"), _signature("input")),
     **dict.fromkeys(("sigmoid", "mT", "neg"), _signature("input")),
+    **dict.fromkeys(
+        ("ne", "lt", "le", "gt", "ge", "minimum", "maximum"), _signature("input other")
+    ),
+    **dict.fromkeys(("logical_and", "logical_or", "logical_xor"), _signature("input other")),
+    **dict.fromkeys(("bitwise_and", "bitwise_or", "bitwise_xor"), _signature("input other")),
+    **dict.fromkeys(("logical_not", "bitwise_not", "abs", "exp", "diff"), _signature("input")),
+    **dict.fromkeys(("tril", "triu"), _signature("input", diagonal=0)),
+    "clamp_max": _signature("input max"),
+    "baddbmm": _signature("input batch1 batch2", beta=1, alpha=1),
+    "select": _signature("input dim index"),
     "unsqueeze": _signature("input dim"),
     **dict.fromkeys(("mean", "sum"), _signature("input", dim=None, keepdim=False, dtype=None)),
     "var": _VARIANCE,
@@ -95,6 +105,14 @@ _SYNONYMS = {
     **dict.fromkeys(("swapaxes", "swapdims"), "transpose"),
     **dict.fromkeys(("to", "type", "type_as", "float", "half", "bfloat16", "double"), "cast"),
     "linalg_vecdot": "vecdot",
+    **{f"__{name}__": name for name in ("ne", "lt", "le", "gt", "ge")},
+    **{
+        spelling.format(name): f"bitwise_{name}"
+        for name in ("and", "or", "xor")
+        for spelling in ("{}", "{}_", "__{}__")
+    },
+    **dict.fromkeys(("invert", "inv", "__invert__"), "bitwise_not"),
+    "absolute": "abs",
     **dict.fromkeys(("reshape", "view_as", "reshape_as"), "view"),
 }
 _KEYWORDS = {
@@ -110,6 +128,7 @@ _OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshi
 _AUGMENTED = {f"i{name}": f"{name}_" for name in _OPERATORS.split()}
 VIEWS = ("view", "flatten", "unflatten", "transpose", "mT", "unsqueeze", "squeeze", "getitem")
 ZEROS = ("zeros", "zeros_like", "new_zeros")
+_TEMPLATED = ("ones_like", "new_ones", "full_like", "new_full")
 # These read a tensor's sizes and nothing else.
 _MEASURES = ("size", "sym_size", "shape", "dim", "numel", "sym_numel")
 
@@ -236,6 +255,8 @@ def operands(node: Node) -> dict[Node, None]:
     """The nodes whose values it reads, in order. In `a.type_as(b)`, b is only a template."""
     if name_of(node) in ("cast", "expand_as", "view"):
         return {subject(node): None}
+    if name_of(node) in _TEMPLATED:
+        return {each: None for each in node.all_input_nodes if each is not subject(node)}
     return {} if name_of(node) in ZEROS else dict.fromkeys(node.all_input_nodes)
 
 
@@ -299,3 +320,32 @@ def dropout_at(node: Any) -> tuple[Node, float] | None:
     call = read(node, "dropout")
     ratio = number(call.p) if call and call.training is True else None
     return (call.input, float(ratio)) if ratio is not None and 0 <= ratio <= 1 else None
+
+
+def selection_at(node: Any) -> tuple[Node, Any, Any] | None:
+    """A condition, what is taken where it holds, and what is taken elsewhere."""
+    if call := read(node, "masked_fill"):
+        return call.mask, call.value, call.input
+    if name_of(node) == "where" and node.op == "call_method":
+        given = dict(zip(("input", "condition", "other"), node.args, strict=False)) | node.kwargs
+        return given["condition"], given["input"], given["other"]
+    call = read(node, "where")
+    return (call.condition, call.input, call.other) if call else None
+
+
+def uniform_value(argument: Any) -> float | None:
+    """The number that it is, or that all the elements of a new tensor are."""
+    name = name_of(argument)
+    if name == "cast" and is_float(argument) and is_float(subject(argument)):
+        return uniform_value(subject(argument))
+    if name in (*ZEROS, "ones", "ones_like", "new_ones"):
+        return 0 if name in ZEROS else 1
+    value = argument
+    if name in ("full", "full_like", "new_full"):
+        value = argument.kwargs.get("fill_value", argument.args[-1] if argument.args else None)
+    elif name in ("tensor", "scalar_tensor", "new_tensor") and argument.args:
+        value = argument.args[-1]
+    if not isinstance(value, (int, float)):
+        return None
+    is_exact = value is argument or is_float(argument) or value in (0, 1)
+    return value if is_exact else None

@@ -47,3 +47,22 @@ def is_random(name: str) -> bool:
     return is_tagged or any(
         word in name for word in ("dropout", "gumbel", "fractional", "attention")
     )
+
+
+def without_fakes() -> Any:
+    return torch._subclasses.fake_tensor.unset_fake_temporarily()
+
+
+def rename_size(old: torch.SymInt, new: torch.SymInt) -> None:
+    """From now on, every fake tensor that has the size `old` has `new`."""
+    old.node.shape_env._eliminate_unbacked(old.node.expr, new.node.expr)
+
+
+def operator_arguments(node: Any, name: str) -> list[Any] | None:
+    """In its schema's order and with its defaults, if `node` calls the dispatcher's `name`."""
+    target = getattr(node, "target", None)
+    packet = getattr(target, "overloadpacket", target)
+    if not isinstance(packet, torch._ops.OpOverloadPacket) or packet._qualified_op_name != name:
+        return None
+    rest = packet.default._schema.arguments[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]

@@ -19,6 +19,10 @@ from .torch_private import size_seen
 _READ = "fusegrad_read_as_constant"
 # In `node.meta`: the real tensor that the node gives in every call that the graph serves.
 KNOWN_VALUE = "fusegrad_known_value"
+# Likewise: all its elements are 0 or 1.
+KNOWN_BITS = "fusegrad_known_bits"
+# A rule has used one of those two, so the caller must make sure of it.
+RELIED_ON = "fusegrad_relied_on"
 
 
 def example(argument: Any) -> Any:
@@ -106,6 +110,13 @@ def _is_less(first: Any, second: Any) -> bool:
     """In the traced call, or for any data. It adds no guard."""
     seen = size_seen(first), size_seen(second)
     return statically_known_true(first < second) if None in seen else seen[0] < seen[1]
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its dimensions, from the longest stride to the shortest."""
+    strides = tensor.stride()
+    rank = [sum(_is_less(stride, other) for other in strides) for stride in strides]
+    return sorted(range(len(strides)), key=rank.__getitem__)
 
 
 def is_permuted(tensor: Tensor) -> bool:

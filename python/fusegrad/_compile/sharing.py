@@ -1,0 +1,52 @@
+"""Makes once what several rewrites each made for themselves, such as a mask for every layer."""
+
+from collections.abc import Collection
+from typing import Any
+
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate
+
+from .._graph.effects import Effects, is_pure
+from .._graph.sizes import expression
+from .._graph.spellings import is_in_place
+from .._graph.torch_private import writes_arguments
+from .._graph.values import example, is_tensor, trains
+
+
+def _steps_to(results: Collection[Node]) -> set[Node]:
+    found, pending = set(), list(results)
+    while pending:
+        node = pending.pop()
+        is_ours = getattr(node.target, "namespace", "") == "fusegrad"
+        is_plain = is_pure(node) or (
+            node in results and is_ours and not writes_arguments(node.target)
+        )
+        if node not in found and is_tensor(node) and is_plain and not trains(node):
+            found.add(node)
+            pending += node.all_input_nodes
+    return found
+
+
+def _spelling(node: Node) -> Any:
+    def name(argument: Any) -> Any:
+        is_size = isinstance(argument, Node) and hasattr(example(argument), "node")
+        return str(expression(example(argument))) if is_size else argument
+
+    return node.target, repr(map_aggregate((node.args, node.kwargs), name)), example(node).dtype
+
+
+def merge_equal_steps(module: GraphModule, results: Collection[Node]) -> None:
+    """Of those that lead to `results`."""
+    steps, effects = _steps_to(results), Effects(module)
+    firsts: dict[Any, Node] = {}
+    for node in effects.nodes:
+        if node not in steps or is_in_place(node) or any(map(is_in_place, node.users)):
+            continue
+        if effects.is_written_after(node, 0) or effects.storages([node]) & effects.returned:
+            continue
+        first = firsts.setdefault(key := _spelling(node), node)
+        if effects.writer_between(node.all_input_nodes, effects.place[first], effects.place[node]):
+            firsts[key] = node
+        elif first is not node:
+            node.replace_all_uses_with(first)
+            module.graph.erase_node(node)
