@@ -1,15 +1,19 @@
 """The backend finds a whole HSTU layer around its attention, and leaves its near misses."""
 
+import copy
 import types
 
+import hstu_models
 import pytest
 import torch
 import torch.nn.functional as F
 from compiling import Rewritten, leaves
+from layering import assert_near
 from oracle import normalize
 
 import fusegrad
 from fusegrad._compile.passes import Policy, rewrite_graph
+from fusegrad._graph.spellings import spelled_name
 from fusegrad._ops.hstu_layer import Layer
 
 ROWS, WIDTH, HEADS, SIZE, LENGTH = 11, 6, 2, 4, 5
@@ -194,8 +198,12 @@ def test_a_near_miss_is_left_with_its_reason(reason, layer):
     assert "hstu_layer" not in rewritten.report.replaced
 
 
+def calls_in(graph):
+    return [Layer(*node.args) for node in graph.nodes if node.target is Layer.kernel.overload]
+
+
 def rewritten_graph(function, *given, **policy):
-    """Its result, the names of its steps, and its calls of the layer."""
+    """Its result, and its calls of the layer."""
     graphs = []
 
     def backend(module, _):
@@ -205,18 +213,16 @@ def rewritten_graph(function, *given, **policy):
 
     torch.compiler.reset()
     out = torch.compile(function, backend=backend, fullgraph=True)(*given)
-    steps = [node for node in graphs[0].nodes if node.op.startswith("call")]
-    calls = [Layer(*node.args) for node in steps if node.target is Layer.kernel.overload]
-    return out, [getattr(node.target, "__name__", node.target) for node in steps], calls
+    return out, calls_in(graphs[0])
 
 
 def test_dropout_joins_the_layer_unless_its_stream_must_stay(device):
     layer = program(PRODUCTION, end=lambda y, x, p: torch.addmm(x, F.dropout(y, 1.0), p.out))
     given = arguments(device)
-    out, _, (call,) = rewritten_graph(layer, *given)
-    assert (call.dropout_ratio, call.recompute) == (1, False)
+    out, (call,) = rewritten_graph(layer, *given, recompute=True)
+    assert (call.dropout_ratio, call.recompute) == (1, True)
     assert torch.equal(out, given[0])
-    assert rewritten_graph(layer, *given, draws=False)[2] == []
+    assert rewritten_graph(layer, *given, draws=False)[1] == []
 
 
 def test_any_number_of_rows():
@@ -224,3 +230,98 @@ def test_any_number_of_rows():
     for rows, offsets in [(1, (0, 1)), (7, (0, 3, 7))]:
         rewritten.assert_same(*arguments("cpu", rows, offsets))
     assert rewritten.report.replaced == ["hstu_layer"] * 2
+
+
+def trained(model, run, given):
+    """By name: the output, and each parameter's gradient."""
+    out = run(*given)
+    incoming = torch.arange(out.numel()).sin().view(out.shape).to(out)
+    names, parameters = zip(*model.named_parameters(), strict=True)
+    gradients = torch.autograd.grad(out, parameters, incoming)
+    return dict(zip(("out", *names), (out.detach(), *gradients), strict=True))
+
+
+def layer_calls(rewritten):
+    """None of the layers' own steps may be left beside them."""
+    (module,) = rewritten.modules
+    steps = {spelled_name(node) for node in module.graph.nodes}
+    assert not steps & {"layer_norm", "group_norm", "mm", "addmm", "linear", "silu", "split"}
+    assert rewritten.report.replaced.count("hstu_layer") == 2, rewritten.report
+    return calls_in(module.graph)
+
+
+def assert_as_accurate(model, rewritten, given, exact):
+    """In 16 bits, over all the results: one tensor's error varies too much."""
+    errors = [
+        sum((found[name] - truth).norm() / truth.norm() for name, truth in exact.items())
+        for found in (trained(model, run, given) for run in (rewritten, model))
+    ]
+    assert errors[0] < 1.5 * errors[1]
+
+
+def encoder(device, **options):
+    model = hstu_models.ResearchEncoder(**options).to(device, torch.float64).eval()
+    lengths, ids, times = hstu_models.research_batch(device=device)
+    del model.items
+    return model, [lengths, ids, torch.randn(4, 7, 12).to(model.positions.weight), {"times": times}]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"heads": 1, "dropout": 0.2}, {"heads": 8, "concat": True, "relative_bias": False}],
+    ids=str,
+)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_research_model_whose_rows_depend_on_data(device, options):
+    model, given = encoder(device, **options)
+    rewritten = Rewritten(model)
+    assert_near(trained(model, rewritten, given), trained(model, model, given), 1e-10)
+    assert not any(call.production or call.dropout_ratio for call in layer_calls(rewritten))
+
+
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_a_research_model_under_autocast(device):
+    model, given = encoder(device, autocast_dtype=torch.bfloat16, concat=True)
+    exact = trained(model, model, given)
+    rewritten, given[2] = Rewritten(model.float()), given[2].float()
+    assert_as_accurate(model, rewritten, given, exact)
+    assert [call.inner_dtype for call in layer_calls(rewritten)] == [torch.bfloat16] * 2
+
+
+@pytest.mark.parametrize(
+    ("dtype", "autocasts", "options"),
+    [
+        (torch.float64, False, {"per_head_norm": True, "window": 3, "context": 2}),
+        (torch.bfloat16, False, {}),
+        (torch.float32, True, {"per_head_norm": True, "heads": 1}),
+    ],
+    ids=str,
+)
+def test_a_production_stack_keeps_its_parameters_uncast(device, dtype, autocasts, options):
+    model = hstu_models.ProductionStack(**options).to(device)
+    x, *others = hstu_models.production_batch(device=device)
+    twin, given = copy.deepcopy(model).double(), [x.to(dtype), *others]
+    exact = trained(twin, twin, [given[0].double(), *others])
+    if dtype == torch.float64:
+        rewritten = Rewritten(twin)
+        assert_near(trained(twin, rewritten, given), exact, 1e-10)
+    else:
+        rewritten = Rewritten(model)
+        with torch.autocast(device, torch.bfloat16, autocasts):
+            assert_as_accurate(model, rewritten, given, exact)
+    first, second = layer_calls(rewritten)
+    assert second.x.args[0].target is Layer.kernel.overload
+    assert first.inner_dtype == (torch.bfloat16 if autocasts else None)
+    for name in ("x", "in_weight", "in_bias", "out_weight", "in_norm_bias", "out_norm_weight"):
+        assert getattr(first, name).op == "placeholder"
+
+
+def test_two_layers_may_share_the_casts_of_their_parameters():
+    def twice(x, offsets, *parameters):
+        narrow = [each.bfloat16() for each in parameters]
+        return LAYERS["research"](
+            LAYERS["research"](x.bfloat16(), offsets, *narrow), offsets, *narrow
+        )
+
+    _, calls = rewritten_graph(twice, *arguments("cpu", dtype=torch.float32))
+    assert [call.in_weight.op for call in calls] == ["placeholder"] * 2

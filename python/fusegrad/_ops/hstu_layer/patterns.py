@@ -117,7 +117,7 @@ class _Call:
             per_head_norm=found.per_head_norm,
             eps=float(found.in_norm.eps),
             dropout_ratio=found.dropout_ratio,
-            recompute=False,
+            recompute=builder.recompute,
             clears_spare_rows=False,
             inner_dtype=None if self.inner == self.rows else self.inner,
             seed=None,
