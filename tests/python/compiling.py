@@ -2,6 +2,7 @@
 
 import torch
 
+from fusegrad._compile.mask_inputs import checking_masks
 from fusegrad._compile.passes import Policy, rewrite_graph
 from fusegrad._core.report import Report
 
@@ -13,6 +14,9 @@ class Rewritten:
         self.graphs, self.modules = [], []
 
         def backend(module, inputs):
+            return checking_masks(module, inputs, lambda: rewrite(module, inputs))
+
+        def rewrite(module, inputs):
             findings = rewrite_graph(module, Policy(always, frozenset(skip)))
             self.modules.append(module)
             compiled = torch._dynamo.lookup_backend(then)(module, inputs)

@@ -48,7 +48,7 @@ def test_research_layers_keep_their_tables_and_share_the_rest(device):
     assert first.position_bias.op == first.time_bias.op == "placeholder"
     assert first.scale is None
     assert (count(compiled, "dense_to_jagged"), count(compiled, "to_padded_dense")) == (1, 1)
-    assert not count(compiled, "index_select") and not count(compiled, "repeat")
+    assert count(compiled, "index_select") == count(compiled, "repeat") == 0
 
 
 def test_a_mask_of_known_value_is_evaluated(device):
@@ -71,7 +71,9 @@ def test_a_mask_of_known_value_is_evaluated(device):
         compiled = Attending(function)
 
         def backend(module, inputs, compiled=compiled, visible=visible):
-            (node,) = [n for n, x in zip(module.graph.nodes, inputs) if x.shape == (7, 7)]
+            (node,) = [
+                n for n, x in zip(module.graph.nodes, inputs, strict=False) if x.shape == (7, 7)
+            ]
             node.meta[KNOWN_VALUE] = visible
             rewrite_graph(module, Policy(skip=frozenset(["hstu_layer"])))
             compiled.modules.append(module)
@@ -106,7 +108,9 @@ def jagged_batch(lengths, targets, device):
 
 @pytest.mark.parametrize(("window", "context"), [(0, 0), (2, 0), (0, 1), (3, 4)])
 def test_a_mask_from_lengths_and_targets_serves_every_length(window, context, device):
-    seen = lambda n, lengths, targets: hstu_models.seen_pairs(n, lengths, targets, window, context)
+    def seen(n, lengths, targets):
+        return hstu_models.seen_pairs(n, lengths, targets, window, context)
+
     compiled = Attending(attend_as_in_production(seen), dynamic=True)
     # Some have more targets than items, or fewer items than the context.
     compiled.assert_same(*jagged_batch([11, 7, 0, 2, 5], [3, 0, 0, 1, 9], device))
@@ -115,7 +119,8 @@ def test_a_mask_from_lengths_and_targets_serves_every_length(window, context, de
     )
     (call,) = compiled.calls
     assert (call.causal, call.window, call.context, call.scale) == (True, window, context, None)
-    assert call.targets is not None and call.mask is None
+    assert call.targets is not None
+    assert call.mask is None
     assert not compiled.has_pairs(call.max_length.meta["example_value"])
 
 

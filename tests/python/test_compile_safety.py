@@ -27,8 +27,9 @@ def mean_is_used(x, u):
 
 def norm_is_written(x, u):
     normed = norm(x)
+    total = normed.sum()
     normed.add_(1)
-    return normed * u
+    return normed * u, total
 
 
 def norm_is_written_through_a_view(x, u):

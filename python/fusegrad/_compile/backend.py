@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from .mask_inputs import checking_masks
 from .passes import OPERATORS, Policy, rewrite_graph
 from .torch_private import inductor, inductor_draws_as_eager, reset_cuda_graphs
 
@@ -28,8 +29,13 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     options = dict(options or {})
-    rewrite_graph(module, _take_policy(options))
-    return inductor(mode, options)(module, inputs)
+    policy = _take_policy(options)
+
+    def compile_it() -> Callable[..., Any]:
+        rewrite_graph(module, policy)
+        return inductor(mode, options)(module, inputs)
+
+    return checking_masks(module, inputs, compile_it)
 
 
 # `torch.compiler.reset` calls this, as it does Inductor's.

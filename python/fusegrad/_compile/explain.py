@@ -36,6 +36,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     # Imported here because they load the compiler, which takes seconds.
     from .._graph.source import innermost_line
     from .isolation import run_compiled
+    from .mask_inputs import checking_masks
     from .passes import Policy, rewrite_graph
     from .torch_private import inductor_draws_as_eager, watching_graph_breaks
     from .undo import undoing_changes
@@ -43,12 +44,18 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     runs: list[list[Finding]] = []
     breaks: dict[str, GraphBreak] = {}
 
-    def record(module: torch.fx.GraphModule, _: object) -> Callable[..., Any]:
-        findings = rewrite_graph(module, Policy(draws=not inductor_draws_as_eager({})))
+    def record(module: torch.fx.GraphModule, examples: Any) -> Callable[..., Any]:
+        findings: list[Finding] = []
+
+        def rewrite() -> Callable[..., Any]:
+            findings.extend(rewrite_graph(module, Policy(draws=not inductor_draws_as_eager({}))))
+            return module.forward
+
+        forward = checking_masks(module, examples, rewrite)
 
         def run(*inputs: Any) -> Any:
             runs.append(findings)
-            return module.forward(*inputs)
+            return forward(*inputs)
 
         return run
 

@@ -14,12 +14,13 @@ from .._graph.effects import Effects, subgraphs
 from .._graph.memo import remembering
 from .._graph.rewrite import ROUNDS, Pattern, Rewrite, Stage
 from .._graph.source import source_line
-from .._graph.spellings import called, read, unchanged_source
+from .._graph.spellings import called
 from .._graph.values import example, tensors_in
 from .._ops import gathered
 from .._ops.jagged.padding import share_waits
-from .insertion import apply, redirect
+from .insertion import apply
 from .safety import hazard, position, waits
+from .tidying import tidy
 from .trial import rejection
 
 # Other subgraphs, such as FlexAttention's, must stay as Inductor can lower them.
@@ -36,24 +37,6 @@ class Policy:
     draws: bool = True
     # Whether a layer keeps less for backward, and computes it again.
     recompute: bool = False
-
-
-def _drop_identities(module: GraphModule) -> None:
-    sources: dict[Node, Node] = {}
-    parts: dict[tuple[Node, int], Node] = {}
-    for node in module.graph.nodes:
-        redirect(node, lambda each: sources.get(each, each))
-        source = unchanged_source(node)
-        # Dynamo takes a result out of its tuple once more, to assert something of its size.
-        if (call := read(node, "getitem")) and call.input.meta.get("unbacked_bindings"):
-            is_part = isinstance(example(call.input), tuple) and isinstance(call.other, int)
-            source = parts.setdefault((call.input, call.other), node) if is_part else None
-        # A subgraph may not return one of its arguments.
-        is_returned = any(user.op == "output" for user in node.users)
-        if source and source is not node and not (is_returned and source not in parts.values()):
-            sources[node] = source
-    for node in sources:
-        module.graph.erase_node(node)
 
 
 class _Note(NamedTuple):
@@ -166,7 +149,7 @@ def _rewrite_once(
 ) -> list[Finding]:
     if module in done:
         return done[module]
-    _drop_identities(module)
+    tidy(module.graph)
     share_waits(module)
     graph = module.graph
     places = {node: place for place, node in enumerate(graph.nodes)}

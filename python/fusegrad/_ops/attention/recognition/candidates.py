@@ -24,9 +24,10 @@ def follows_product(node: Node) -> bool:
     return equation_of(node) is not None or any(map(follows_product, earlier_steps(node)))
 
 
+@from_first_node
 def _is_weight(node: Node) -> bool:
-    while name_of(node) in (*MOVES, "cast") and is_float(subject(node)):
-        node = subject(node)
+    if name_of(node) in (*MOVES, "cast") and is_float(subject(node)):
+        return _is_weight(subject(node))
     return isinstance(example(node), torch.nn.Parameter)
 
 

@@ -16,7 +16,7 @@ from ...._graph.axes import Placed, runs_over, unmoved
 from ...._graph.values import dtype_of
 from .factors import Mask, Triangle
 from .frame import Frame, Mismatch
-from .terms import KEY, QUERY, Terms, truth
+from .terms import KEY, QUERY, Terms
 
 # Our kernels' longest sequence. No window or context that matters comes near a quarter of it.
 _LONGEST = 2**30 - 1
@@ -132,14 +132,10 @@ class Masks:
 
 def _truth(mask: Mask | Triangle, terms: Terms) -> Term:
     if isinstance(mask, Mask):
-        term = terms.of(mask.placed)
-        seen = term and (~truth(term) if mask.hides else truth(term))
-    else:
-        frame = terms.frame
-        orders = ((frame.query, frame.key), (frame.key, frame.query))
-        fits = any(runs_over(mask.rows, [a]) and runs_over(mask.columns, [b]) for a, b in orders)
-        seen = terms.kept_by(mask) if fits else None
-    if seen is None:
+        return ~terms.is_set(mask.placed) if mask.hides else terms.is_set(mask.placed)
+    orders = itertools.permutations([terms.frame.query, terms.frame.key])
+    fits = any(runs_over(mask.rows, [a]) and runs_over(mask.columns, [b]) for a, b in orders)
+    if not (seen := terms.kept_by(mask) if fits else None):
         raise Mismatch("a triangle is cut from other dimensions than the queries and the keys")
     return seen
 

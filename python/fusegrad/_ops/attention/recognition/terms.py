@@ -17,12 +17,13 @@ from ...._graph.sizes import expression
 from ...._graph.spellings import name_of, read, selection_at, subject, uniform_value
 from ...._graph.values import KNOWN_BITS, RELIED_ON, dtype_of, example, is_tensor, trains
 from ...jagged.padding import lengths_behind
-from .factors import MOST_STEPS, Triangle, is_cast, triangle_at
+from .factors import Triangle, is_cast, triangle_at
 from .frame import Frame, setting
 
 QUERY, KEY, SIZE, LENGTH, START = map(variable, ("query", "key", "size", "length", "start"))
 # Every float dtype holds the integers up to here.
 _SMALL = 127
+_DEEPEST, _MOST_READ = 40, 300
 _COMPARISONS: dict[str, Callable[[Term, Term], Term]] = {
     "eq": Term.equals,
     "ne": lambda a, b: ~a.equals(b),
@@ -59,11 +60,12 @@ def truth(term: Term) -> Term:
 class Terms:
     """What it cannot see into becomes a variable, which stands for one of the `leaves`."""
 
-    def __init__(self, frame: Frame) -> None:
-        self.frame, self.leaves = frame, dict[str, Placed]()
+    def __init__(self, frame: Frame, *, trusts_inputs: bool = False) -> None:
+        self.frame, self.leaves, self._trusts_inputs = frame, dict[str, Placed](), trusts_inputs
         self.size = Term(frame.length) if isinstance(frame.length, int) else SIZE
         self.length = LENGTH if frame.offsets else self.size
         self._known: dict[Any, Term | None] = {}
+        self._depth = 0
 
     def of(self, placed: Placed) -> Term | None:
         """None unless it is known to hold integers."""
@@ -76,8 +78,22 @@ class Terms:
         return self._known[key]
 
     def is_mask(self, placed: Placed) -> bool:
-        term = self.of(placed) if is_tensor(placed.node) else None
-        return term is not None and lies_within(term, 0, 1)
+        """Whether it holds only 0 and 1. An input's promise costs a check, so it counts last."""
+        if not is_tensor(placed.node):
+            return False
+        trusting = [Terms(self.frame, trusts_inputs=True)] * self.frame.is_per_pair(placed)
+        for terms in (self, *trusting):
+            if (term := terms.of(placed)) and lies_within(term, 0, 1):
+                promised = (leaf.node for leaf in terms.leaves.values() if terms is not self)
+                for node in (each for each in promised if KNOWN_BITS in each.meta):
+                    node.meta[RELIED_ON] = True
+                return True
+        return False
+
+    def is_set(self, placed: Placed) -> Term:
+        """Whether it is not 0."""
+        term = self.of(placed)
+        return truth(term) if term else self._variable(placed) > 0
 
     def kept_by(self, triangle: Triangle) -> Term | None:
         row, column = self._index(triangle.rows), self._index(triangle.columns)
@@ -105,23 +121,28 @@ class Terms:
         node, dtype = placed.node, dtype_of(placed.node)
         if term := self._of_sequence(placed):
             return term
-        if len(self._known) < 3 * MOST_STEPS and not changes_later(node):
+        if self._depth < _DEEPEST and len(self._known) < _MOST_READ and not changes_later(node):
+            self._depth += 1
             term = self._step(placed)
+            self._depth -= 1
         if term and dtype == torch.bool:
             term = truth(term)
         elif term and dtype not in (torch.int32, torch.int64):
             term = term if lies_within(term, -_SMALL * dtype.is_signed, _SMALL) else None
         if term and term.variables.isdisjoint(self.leaves):
             return term
-        return self._evaluated(placed) or term or self._leaf(placed, dtype == torch.bool)
+        return self._evaluated(placed) or term or self._leaf(placed)
 
-    def _leaf(self, placed: Placed, holds_bits: bool) -> Term | None:
-        if KNOWN_BITS in placed.node.meta and not changes_later(placed.node):
-            holds_bits = placed.node.meta[RELIED_ON] = True
-        if not holds_bits and dtype_of(placed.node) not in (torch.int32, torch.int64):
-            return None
+    def _variable(self, placed: Placed) -> Term:
         self.leaves[name := f"leaf {len(self.leaves)}"] = placed
-        return variable(name) > 0 if holds_bits else variable(name)
+        return variable(name)
+
+    def _leaf(self, placed: Placed) -> Term | None:
+        node = placed.node
+        is_promised = self._trusts_inputs and KNOWN_BITS in node.meta and not changes_later(node)
+        if is_promised or dtype_of(node) == torch.bool:
+            return self._variable(placed) > 0
+        return self._variable(placed) if dtype_of(node) in (torch.int32, torch.int64) else None
 
     def _of_sequence(self, placed: Placed) -> Term | None:
         """Its length, where it starts or where it ends."""
@@ -157,7 +178,7 @@ class Terms:
             is_band = bool((seen == torch.ones_like(seen[0]).triu(low).tril(high)).all())
         band = (low <= KEY - QUERY) if low > 1 - frame.length else Term(1)
         band = band & (high >= KEY - QUERY) if high < frame.length - 1 else band
-        return band if is_band else band & (self._leaf(placed, True) or Term(1))
+        return band if is_band else band & (self._variable(placed) > 0)
 
     def _step(self, placed: Placed) -> Term | None:
         node, name = placed.node, name_of(placed.node) or ""

@@ -1,0 +1,51 @@
+"""Serves a graph that is given its mask as numbers, which may or may not all be 0 or 1."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from .._graph.memo import remembering
+from .._graph.values import KNOWN_BITS, RELIED_ON
+from .._ops.attention.recognition.candidates import weights_of
+
+Compiled = Callable[..., Any]
+
+
+def _holds_bits(tensor: Tensor) -> bool:
+    """It waits for a GPU, which a stream that is being captured must not."""
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    return not ((tensor != 0) & (tensor != 1)).any()
+
+
+def _may_be_mask(value: object) -> bool:
+    if type(value) is not Tensor or value.requires_grad or value.dtype == torch.bool:
+        return False
+    is_plain = value.layout == torch.strided and not (value.is_nested or value.is_meta)
+    return is_plain and value.dim() > 1 and _holds_bits(value)
+
+
+def checking_masks(
+    module: GraphModule, inputs: Sequence[Any], compile_it: Callable[[], Compiled]
+) -> Compiled:
+    """If `compile_it` takes an input for a mask, a call where it is none runs the plain graph."""
+    with remembering(module.graph):
+        attends = any(map(weights_of, module.graph.nodes))
+    pairs = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False) if attends else ()
+    masks: dict[int, Node] = {at: node for at, (node, x) in enumerate(pairs) if _may_be_mask(x)}
+    if not masks:
+        return compile_it()
+    plain = GraphModule(module, copy.deepcopy(module.graph))
+    for node in masks.values():
+        node.meta[KNOWN_BITS] = True
+    compiled = compile_it()
+    places = [at for at, node in masks.items() if RELIED_ON in node.meta]
+
+    def run(*given: Any) -> Any:
+        return (compiled if all(_holds_bits(given[at]) for at in places) else plain)(*given)
+
+    return run if places else compiled

@@ -1,0 +1,44 @@
+"""Gives each value of a graph one node, before the patterns look at it."""
+
+from torch.fx import Graph, Node
+
+from .._graph.spellings import is_in_place, is_measure, read, subject, unchanged_source
+from .._graph.values import example, is_tensor
+from .insertion import redirect
+
+
+def _is_statement(node: Node) -> bool:
+    """As `x.mul_(2)` on a line of its own, if it is the first step to read x."""
+    target = subject(node) if is_in_place(node) and not node.users else None
+    if not (isinstance(target, Node) and is_tensor(target) and example(target) is example(node)):
+        return False
+    is_made_here = target.op in ("call_function", "call_method")
+    return is_made_here and not any(user < node and not is_measure(user) for user in target.users)
+
+
+def tidy(graph: Graph) -> None:
+    copies: dict[Node, Node] = {}
+    parts: dict[tuple[Node, int], Node] = {}
+    # The step that last changed a tensor in place, and whose result is that same tensor.
+    changed: dict[Node, Node] = {}
+    originals: dict[Node, Node] = {}
+
+    def current(node: Node) -> Node:
+        node = copies.get(node, node)
+        return changed.get(originals.get(node, node), node)
+
+    for node in graph.nodes:
+        redirect(node, current)
+        # A subgraph may not return one of its arguments.
+        if (source := unchanged_source(node)) and all(user.op != "output" for user in node.users):
+            copies[node] = source
+        # Dynamo takes a result out of its tuple once more, to assert something of its size.
+        elif (call := read(node, "getitem")) and call.input.meta.get("unbacked_bindings"):
+            is_part = isinstance(example(call.input), tuple) and isinstance(call.other, int)
+            if is_part and (first := parts.setdefault((call.input, call.other), node)) is not node:
+                copies[node] = first
+        elif _is_statement(node):
+            originals[node] = originals.get(subject(node), subject(node))
+            changed[originals[node]] = node
+    for node in copies:
+        graph.erase_node(node)
