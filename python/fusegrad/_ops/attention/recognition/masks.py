@@ -62,12 +62,7 @@ def _guessed(seen: Term, targets: Term, no_targets: Mapping[str, int]) -> Rule:
         return bisect.bisect(range(middle // 2), False, key=lambda n: not holds(n)) % (middle // 2)
 
     causal, window = not sees(middle, middle + 1), count(lambda n: sees(middle, middle - n - 1))
-    if causal or window:
-        return Rule(causal, window, count(lambda n: sees(n, _LONGEST - 1)), targets)
-    # Here the context differs from the other items only in not seeing a target.
-    for name, sign in sorted((str(name), sign) for name, sign in targets.parts)[:1]:
-        values[name] += sign
-    return Rule(False, 0, count(lambda n: not sees(n, _LONGEST - 1)), targets)
+    return Rule(causal, window, count(lambda n: sees(n, _LONGEST - 1)), targets)
 
 
 def _guesses(truths: Sequence[Term], terms: Terms) -> Iterator[Rule]:
