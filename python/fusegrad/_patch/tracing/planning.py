@@ -78,7 +78,7 @@ def _switches(trace: Trace, base: Override, suspects: Suspects) -> Iterator[Over
 
 def _is_all_layers(reading: Reading) -> bool:
     """With any padding left, the plain route would cost more than the model's own kernels."""
-    if not (reading.graph and reading.graph.count(LAYER)):
+    if not (reading.graph and reading.graph.uses_of(LAYER)):
         return False
     return all(node.target is not Pad.kernel.overload for node in reading.graph.module.graph.nodes)
 

@@ -1,6 +1,7 @@
 """Puts our operators into a trace's graph, and makes that a function to be run eagerly."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -30,11 +31,11 @@ class Rewritten(NamedTuple):
     nodes: dict[Node, Node]
     findings: list[Finding]
 
-    def count(self, operator: str) -> int:  # type: ignore[override]
-        return sum(each.operator == operator and each.reason is None for each in self.findings)
+    def uses_of(self, name: str) -> int:
+        return sum(each.operator == name and each.reason is None for each in self.findings)
 
     def gains(self) -> bool:
-        return any(map(self.count, _GOALS))
+        return any(map(self.uses_of, _GOALS))
 
 
 def _copy_before_saving(graph: Graph, overwritable: set[object]) -> None:
@@ -70,7 +71,7 @@ def rewritten(trace: Trace) -> Rewritten:
     if not separate_by_products(graph):
         return rewrite(graph, nodes)
     apart = rewrite(graph, nodes)
-    return apart if apart.count(LAYER) else rewrite(*copied(trace.recorder.graph))
+    return apart if apart.uses_of(LAYER) else rewrite(*copied(trace.recorder.graph))
 
 
 def _operators(base: type[Operator] = Operator) -> Iterator[type[Operator]]:
@@ -92,7 +93,8 @@ def _direct(kind: type[Operator]) -> Callable[..., Any]:
 def _direct_calls() -> dict[object, Callable[..., Any]]:
     """What the dispatcher would call, after a trip that costs more than that."""
     calls = {kind.kernel.overload: _direct(kind) for kind in _operators()}
-    return {**calls, visible_lookup: _direct(Embedding)}
+    # FX would write a power of -2 as `-2 ** x`.
+    return {**calls, visible_lookup: _direct(Embedding), operator.pow: pow}
 
 
 def runnable(module: GraphModule, given: list[Node]) -> tuple[Callable[..., Any], list[Node]]:
