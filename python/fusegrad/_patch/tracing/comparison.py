@@ -140,7 +140,7 @@ class Comparison:
                     steps = [
                         self._step(each, changed, leaves) for each in (theirs, ours(self._calm))
                     ]
-                self._require_close(*steps, on_real_inputs=scale is None)
+                self._require_close(steps[0], steps[1], on_real_inputs=scale is None)
                 if self._dropouts and scale == _HARSH_SCALES[0]:
                     self._require_same_noise(theirs, ours(self._plan), changed, steps[0][0])
 

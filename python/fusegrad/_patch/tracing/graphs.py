@@ -68,7 +68,8 @@ def erase_unused(graph: Graph, among: Container[Node]) -> None:
 
 def copied(graph: Graph) -> tuple[Graph, dict[Node, Node]]:
     """A copy, and what each node has become in it."""
-    copy, copies = Graph(), {}
+    copy = Graph()
+    copies: dict[Node, Node] = {}
     for node in graph.nodes:
         copies[node] = copy.node_copy(node, copies.__getitem__)
     return copy, copies

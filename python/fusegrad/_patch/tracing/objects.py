@@ -60,7 +60,7 @@ def _special(name: str) -> Callable[..., Any]:
 class _ModelStandIn(StandIn):
     __bool__, __eq__, __hash__ = _special("__bool__"), _special("__eq__"), _special("__hash__")
     __len__, __iter__, __reversed__ = map(_special, ("__len__", "__iter__", "__reversed__"))
-    __getitem__, __contains__, __add__ = map(_special, ("__getitem__", "__contains__", "__add__"))  # type: ignore[assignment]
+    __getitem__, __contains__, __add__ = map(_special, ("__getitem__", "__contains__", "__add__"))
     __setattr__ = _special("__setattr__")
     __setitem__ = __delitem__ = __iadd__ = refuse_use
 

@@ -45,7 +45,7 @@ def _traced_line() -> str:
     frame: Any = sys._getframe()
     while frame and type(frame.f_globals) is not Globals:
         frame = frame.f_back
-    lines = []
+    lines: list[str] = []
     while frame and len(lines) < 2:
         if type(frame.f_globals) is Globals:
             lines.insert(0, f'File "{frame.f_code.co_filename}", line {frame.f_lineno}')

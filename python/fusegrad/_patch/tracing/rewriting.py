@@ -99,8 +99,9 @@ def _direct_calls() -> dict[object, Callable[..., Any]]:
 
 def runnable(module: GraphModule, given: list[Node]) -> tuple[Callable[..., Any], list[Node]]:
     """The graph's function, and the nodes whose values it takes: placeholders, or some `given`."""
-    graph, inputs, direct = Graph(), [], _direct_calls()
-    owner, copies = Module(), {}
+    graph, owner, direct = Graph(), Module(), _direct_calls()
+    inputs: list[Node] = []
+    copies: dict[Node, Node] = {}
     needed = _needed(module.graph, set(given))
     for node in sorted(needed, key=lambda each: each.op != "placeholder" and each not in given):
         if node.op == "placeholder" or node in given:

@@ -8,9 +8,10 @@ from torch.compiler import is_compiling
 from torch.nn import Module
 
 from ..._core.routing import portable_requested
-from ..._core.torch_private import transforms_active
+from ..._core.torch_private import outside_compile, transforms_active
 from ..._layers.interception import is_recomputing, is_watched
 from ..._layers.scripting import Run
+from ..assumptions import ABSENT
 from ..refusal import Refusal
 from .calls import Call, original_code_only
 from .inputs import History
@@ -69,28 +70,33 @@ def _must_yield(module: Module) -> bool:
     return is_capturing or original_code_only.get() or "_is_replica" in module.__dict__
 
 
-def traced_run(original: type[Module]) -> Run:
-    def ready(module: Module, args: Any, kwargs: Any) -> "tuple[Plan, list[Any]] | None":
-        try:
-            call = Call(args, kwargs)
-        except Refusal:
-            return None
-        if (plans := plans_of(module)) is None:
-            plans = module.__dict__[PLANS] = Plans(module)
-        if (found := plans.find(original, module, call)) is None:
-            return None
-        plan, values = found
-        if plan.compare and not plan.reason:
-            plan.reason = plan.compare(module, call, values)
-        return None if plan.reason else found
+def _ready(kind: type, module: Module, args: Any, kwargs: Any) -> "tuple[Plan, list[Any]] | None":
+    try:
+        call = Call(args, kwargs)
+    except Refusal:
+        return None
+    if (plans := plans_of(module)) is None:
+        plans = module.__dict__[PLANS] = Plans(module)
+    if (found := plans.find(kind, module, call)) is None:
+        return None
+    plan, values = found
+    if plan.compare and not plan.reason:
+        plan.reason = plan.compare(module, call, values)
+    return None if plan.reason else found
 
+
+@outside_compile
+def _fused(kind: type, module: Module, args: Any, kwargs: Any) -> Any:
+    found = None if _must_yield(module) else _ready(kind, module, args, kwargs)
+    return ABSENT if found is None else found[0].run(found[1])
+
+
+def traced_run(original: type[Module]) -> Run:
     def run(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if (
-            not is_compiling()
-            and not _must_yield(module)
-            and (found := ready(module, args, kwargs))
-        ):
-            return found[0].run(found[1])
+        if not is_compiling() and (result := _fused(original, module, args, kwargs)) is not ABSENT:
+            return result
         return original.forward(module, *args, **kwargs)
 
+    # The compiler counts recompilations by code object.
+    run.__code__ = run.__code__.replace()
     return run

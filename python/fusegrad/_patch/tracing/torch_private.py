@@ -16,7 +16,8 @@ from torch.nn import Module
 ASSERTIONS = (torch._assert, torch._check)
 # All False whenever a recorded graph runs.
 TRACING_TESTS = (
-    *(torch.jit.is_scripting, torch.jit.is_tracing, is_fx_tracing),
+    *filter(None, (getattr(torch.jit, name, None) for name in ("is_scripting", "is_tracing"))),
+    is_fx_tracing,
     *(torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting),
 )
 OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
@@ -26,7 +27,7 @@ GLOBAL_HOOKS = vars(torch.nn.modules.module), [f"_global{name}" for name in HOOK
 # The steps from a call to `forward`, and the names under which PyTorch wrote them.
 CALL_STEPS = {"__call__": "_wrapped_call_impl", "_call_impl": "_call_impl"}
 COMPILED_CALL = "_compiled_call_impl"
-_NATIVE_HOMES = torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._special
+_NATIVE_HOMES = [getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special")]
 _PURE_NAMESPACES = ("aten", "prim", "prims", "fusegrad")
 
 
