@@ -32,7 +32,11 @@ LAYER_FORKS = {
     "scaling": ("F.silu(scores) / n", "F.silu(scores / 2) / (n + 1)", ATTENTION),
     "one eps": ("[self.width], eps=self.eps", "[self.width], eps=0.1", ATTENTION),
     "residual": (")) + x", ")) + 0.5 * x", ATTENTION),
-    "in training": ("u * attended\n", "(u + 1 if self.training else u) * attended.tanh()\n", ATTENTION),
+    "in training": (
+        "u * attended\n",
+        "(u + 1 if self.training else u) * attended.tanh()\n",
+        ATTENTION,
+    ),
 }
 
 

@@ -65,7 +65,10 @@ def test_a_batch_of_one_item(pair):
 
 
 def test_parameters_are_fetched_at_each_call(pair):
-    state = {name: 0.9 * t if t.is_floating_point() else t for name, t in pair.theirs.state_dict().items()}
+    state = {
+        name: 0.9 * t if t.is_floating_point() else t
+        for name, t in pair.theirs.state_dict().items()
+    }
     for each in pair:
         each.load_state_dict(copy.deepcopy(state), assign=True)
     assert pair.same(*research_batch(), call=train) == FUSED

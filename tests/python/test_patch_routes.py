@@ -69,7 +69,9 @@ def test_equal_routes_are_compared_once_and_again_after_a_change(device, monkeyp
     assert not runs_its_own(pair.ours, *batch)
 
     flags, prepare = [], Layer.prepare_for_tracing
-    monkeypatch.setattr(Layer, "prepare_for_tracing", lambda c: flags.append(c.recompute) or prepare(c))
+    monkeypatch.setattr(
+        Layer, "prepare_for_tracing", lambda c: flags.append(c.recompute) or prepare(c)
+    )
     pair.ours(*batch)
     assert flags == [True]
 
@@ -98,7 +100,9 @@ FORKS = {
     "gradient": {"gradient_gain": 1.001},
     "large inputs": {"in_kernel": clamping},
     "a parameter that is still zero": {
-        "in_kernel": lambda self, *given: ProductionLayer.forward(self, *given) + self.first_shift**2
+        "in_kernel": lambda self, *given: (
+            ProductionLayer.forward(self, *given) + self.first_shift**2
+        )
     },
     "dropout": {"in_kernel": with_setting("dropout", lambda self: 2 * self.dropout)},
 }

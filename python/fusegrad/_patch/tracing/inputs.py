@@ -41,11 +41,14 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and _LAYOUT(tensor) in _DENSE
 
 
+def holds_bits(tensor: Tensor) -> bool:
+    return torch.equal(tensor, tensor.bool().to(tensor.dtype))
+
+
 def may_be_a_mask(tensor: Tensor) -> bool:
-    is_square = tensor.dim() >= 2 and tensor.numel() == tensor.shape[-1] ** 2
-    is_square = is_square and tensor.shape[-1] == tensor.shape[-2]
+    is_square = tensor.dim() >= 2 and tensor.shape[-1] == tensor.shape[-2]
     has_flags = tensor.dtype == torch.bool or tensor.is_floating_point()
-    return is_square and has_flags and not tensor.requires_grad
+    return is_square and has_flags and not tensor.requires_grad and not tensor.is_meta
 
 
 def symbolic_strides(

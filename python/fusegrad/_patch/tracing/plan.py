@@ -1,5 +1,6 @@
 """What a trace has decided for the calls that are like its own."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._core.report import Finding
-from ..._graph.values import KNOWN_VALUE, example, is_tensor
+from ..._graph.values import KNOWN_VALUE, RELIED_ON, example, is_tensor
 from .calls import Call, mapped
 from .graphs import ancestors, extracted, memory_of
-from .inputs import History
+from .inputs import History, holds_bits
 from .modes import leaving_all
 from .rewriting import Rewritten, runnable
 from .trace import Result, Trace
@@ -47,7 +48,7 @@ class Plan:
         self._readers = [each.read for each in measures]
         self._early, inputs = extracted([*measured, *early])
         self._early_inputs = [at[node] for node in inputs]
-        self._constants: list[tuple[int, object, Tensor]] = []
+        self._constants: list[tuple[int, object, Callable[[Tensor], bool]]] = []
         self._conditions: Callable[[list[Any]], bool] = lambda _: True
         try:
             self._conditions = recorder.mode.conditions([example(node) for node in numbers])
@@ -60,8 +61,12 @@ class Plan:
         self, trace: Trace, graph: Rewritten, early: list[Node], at: dict[Node, int]
     ) -> None:
         for node, key in trace.keys.items():
-            if KNOWN_VALUE in node.meta:
-                self._constants.append((at[node], key, node.meta[KNOWN_VALUE].clone()))
+            if RELIED_ON in (meta := graph.nodes[node].meta):
+                known = meta.get(KNOWN_VALUE)
+                test = (
+                    holds_bits if known is None else functools.partial(torch.equal, known.clone())
+                )
+                self._constants.append((at[node], key, test))
         at = {graph.nodes[node]: index for node, index in at.items() if node in graph.nodes}
         given = [graph.nodes[node] for node in early if node in graph.nodes]
         self._graph, inputs = runnable(graph.module, given)
@@ -95,8 +100,8 @@ class Plan:
         if not self._conditions(values[self.tensor_count :]):
             return None
         # By value, since neither a write through `.data` nor a broadcast between ranks is counted.
-        for index, key, before in self._constants:
-            if not torch.equal(values[index], before):
+        for index, key, test in self._constants:
+            if not test(values[index]):
                 self._history.changes[key] += 1
                 return None
         values += early[len(self._readers) :]

@@ -13,7 +13,6 @@ from ..._core.operator import Operator
 from ..._core.report import Finding
 from ..._graph.values import KNOWN_VALUE
 from ..._ops.embedding import Embedding, visible_lookup
-from ..._ops.hstu_layer import Layer
 from ..._ops.jagged import Pad, Unpad
 from .graphs import copied, erase_unused, memory_of, separate_by_products
 from .suspects import ATTENTION, LAYER, LOSS
@@ -57,11 +56,8 @@ def rewritten(trace: Trace) -> Rewritten:
 
     def rewrite(graph: Graph, nodes: dict[Node, Node]) -> Rewritten:
         module = GraphModule(Module(), graph)
-        findings = rewrite_graph(module, Policy(always=True, skip=_SKIPPED))
+        findings = rewrite_graph(module, Policy(always=True, skip=_SKIPPED, recompute=recomputes))
         erase_unused(graph, set(nodes.values()))
-        for node in graph.nodes:
-            if recomputes and node.target is Layer.kernel.overload:
-                node.update_arg(Layer.names.index("recompute"), True)
         _copy_before_saving(graph, trace.overwritable())
         return Rewritten(
             module, nodes, [each for each in findings if each.operator not in _SKIPPED]

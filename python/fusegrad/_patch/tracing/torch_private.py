@@ -27,7 +27,9 @@ GLOBAL_HOOKS = vars(torch.nn.modules.module), [f"_global{name}" for name in HOOK
 # The steps from a call to `forward`, and the names under which PyTorch wrote them.
 CALL_STEPS = {"__call__": "_wrapped_call_impl", "_call_impl": "_call_impl"}
 COMPILED_CALL = "_compiled_call_impl"
-_NATIVE_HOMES = [getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special")]
+_NATIVE_HOMES = [
+    getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special")
+]
 _PURE_NAMESPACES = ("aten", "prim", "prims", "fusegrad")
 
 

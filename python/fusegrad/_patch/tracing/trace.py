@@ -11,13 +11,13 @@ from torch.fx import Node
 from torch.nn import Module
 
 from ..._graph.effects import Effects
-from ..._graph.values import KNOWN_VALUE, is_tensor, trains
+from ..._graph.values import KNOWN_BITS, KNOWN_VALUE, is_tensor, trains
 from ..refusal import Refusal, require
 from ..sandbox import behind, is_stand_in
 from .calls import Call, mapped
 from .graphs import erase_unused, settle_sizes
 from .guards import Guards
-from .inputs import History, Signature, is_plain, may_be_a_mask, symbolic_strides
+from .inputs import History, Signature, holds_bits, is_plain, may_be_a_mask, symbolic_strides
 from .library import Library
 from .objects import ModelSandbox, Setting
 from .proxies import Number, Proxy, TensorProxy, node_of
@@ -143,8 +143,9 @@ class Trace:
             self._trial or is_plain(tensor), f"it meets a {type(tensor).__name__} that is not plain"
         )
         is_mask = may_be_a_mask(tensor)
+        is_shared = is_mask and tensor.numel() == tensor.shape[-1] ** 2
         # An argument's first size is nearly always that of a batch.
-        is_batch = position < len(self.call.tensors) and tensor.dim() > 0 and not is_mask
+        is_batch = position < len(self.call.tensors) and tensor.dim() > 0 and not is_shared
         varying = self._history.varying(key, tensor.shape, is_batch and not self._trial)
         symbol = self.recorder.mode.symbol
         sizes = [symbol(n) if each else n for n, each in zip(tensor.shape, varying, strict=True)]
@@ -157,8 +158,10 @@ class Trace:
         with self.recorder.mode:
             fake = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=device)
         node = self.recorder.placeholder(fake.requires_grad_(tensor.requires_grad), tensor)
-        if is_mask and not any(varying) and not tensor.is_meta and self._history.is_steady(key):
+        if is_shared and not any(varying) and self._history.is_steady(key):
             node.meta[KNOWN_VALUE] = tensor.to(device)
+        elif is_mask and tensor.is_floating_point() and holds_bits(tensor):
+            node.meta[KNOWN_BITS] = True
         self.positions[node], self.keys[node] = position, key
         self._proxies[id(tensor)] = TensorProxy(self.recorder, node, type(tensor))
         return self._proxies[id(tensor)]

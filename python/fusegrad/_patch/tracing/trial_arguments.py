@@ -120,5 +120,11 @@ class Arguments:
             "offsets": lambda: torch.tensor([0, *_LENGTHS], device="cpu").cumsum(0),
             "sampler": lambda: Sampler(width, self._dtype, self._methods),
         }
-        constants: dict[str, Any] = {"length": length, "none": None, "false": False, "one": 1.0, "payloads": {}}
+        constants: dict[str, Any] = {
+            "length": length,
+            "none": None,
+            "false": False,
+            "one": 1.0,
+            "payloads": {},
+        }
         return makers[role]() if role in makers else constants[role]
