@@ -9,17 +9,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import leaves
-from test_compile_losses import (
-    INF,
-    apart,
-    arguments,
-    collisions,
-    first,
-    joined_dots,
-    masked_by,
-    mean,
-    usual,
-)
 from torch import nn
 
 import fusegrad
@@ -266,43 +255,3 @@ def test_it_says_where_and_why_each_graph_broke():
     assert "Data-dependent branching" in branch.reason
     assert "print" in printing.reason
     assert all(words in str(report) for words in ("Graph breaks", *branch, *printing))
-
-
-def guarded(logits, weights):
-    return (-logits.log_softmax(1)[:, 0] * weights).sum() / weights.sum().clamp(min=1)
-
-
-def corrected(q, w, p, n):
-    logits = joined_dots(q, w, p, n) - (1 + torch.cat([p[:, None], n], 1)).log()
-    return logits.masked_fill(collisions(p, n), -INF)
-
-
-NEAR_MISSES = {
-    "does not fill in the constant `-inf`": (masked_by(collisions, -5e4), mean),
-    "no mask": (joined_dots, mean),
-    "log-Q": (corrected, mean),
-    "guarded mean": (usual, guarded),
-    "`tanh`": (lambda *given: usual(*given).tanh(), mean),
-    "different temperatures": (lambda *given: apart(*given, own_scale=2), mean),
-    "`negatives == positives`": (masked_by(lambda p, n: F.pad(n > p[:, None], (1, 0))), mean),
-    "does not take the mean": (usual, lambda x, _: x.log_softmax(1)[:, 0].sum()),
-    "the last dimension": (usual, lambda x, _: x.log_softmax(0)[:, 0].mean()),
-    "the first column": (usual, lambda x, _: x.log_softmax(1)[:, 1].mean()),
-    "not a plain mean": (usual, lambda x, _: F.cross_entropy(x, first(x), label_smoothing=0.1)),
-}
-
-
-def reasons_for_the_loss(logits, loss):
-    report = fusegrad.explain(lambda *given: loss(logits(*given[:4]), given[4]), *arguments())
-    return [each.reason for each in report.left_alone if each.operator == "sampled_softmax_loss"]
-
-
-@pytest.mark.parametrize("words", NEAR_MISSES)
-def test_it_names_the_step_that_stopped_a_loss(words):
-    (reason,) = reasons_for_the_loss(*NEAR_MISSES[words])
-    assert words in reason
-
-
-@pytest.mark.parametrize("logits", [usual, lambda q, w, p, n: F.embedding(p, w) @ w.T])
-def test_a_match_and_a_full_softmax_are_no_near_misses(logits):
-    assert reasons_for_the_loss(logits, mean) == []

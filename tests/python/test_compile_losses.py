@@ -1,5 +1,7 @@
 """The backend finds a whole sampled softmax, and only one that is fusegrad's."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -147,47 +149,115 @@ def masked_by(mask, value=-INF):
     return lambda q, w, p, n: joined_dots(q, w, p, n).masked_fill(mask(p, n), value)
 
 
-OTHERS = {
-    "no mask": (joined_dots, mean),
-    "a finite fill": (masked_by(collisions, -2.0), mean),
-    "the mask's column last": (masked_by(lambda p, n: F.pad(n == p[:, None], (0, 1))), mean),
-    "positives along the row": (masked_by(lambda p, n: F.pad(n == p[None], (1, 0))), mean),
-    "other positives": (masked_by(lambda p, n: collisions(p[[1, 0, 2, 3, 5, 4]], n)), mean),
-    "a negative temperature": (
-        lambda q, w, p, n: (joined_dots(q, w, p, n) / -2).masked_fill(collisions(p, n), -INF),
+def off_the_positive(q, w, p, n):
+    return usual(q, w, p, (p[:, None] + 1 + n % 6) % 7)
+
+
+def filled(q, w, p, n):
+    return masked_by(collisions, -2.0)(q, w, p, n)
+
+
+def shared(q, w, p, n):
+    return torch.cat([(q * F.embedding(p, w)).sum(1, True), q @ F.embedding(n[0], w).T], 1)
+
+
+def shared_by_index(q, w, p, n):
+    others = (q @ w[n[0] - 7].T).masked_fill(n[0] - 7 == p[:, None], -INF)
+    return torch.cat([(q * w[p]).sum(1, True), others], 1)
+
+
+def only_the_negatives_scaled(q, w, p, n):
+    return torch.cat([(q * F.embedding(p, w)).sum(1, True), dots(q, w, n)], 1)
+
+
+def with_an_alias_written(x, weights):
+    labels = first(x)
+    labels[1:][:2] = 1
+    return F.cross_entropy(x, labels)
+
+
+# Each with some words of its reason.
+NEAR_MISSES = {
+    "the mask's column last": (
+        masked_by(lambda p, n: F.pad(n == p[:, None], (0, 1)), -2.0),
         mean,
+        "may hide a positive",
     ),
-    "two temperatures": (lambda *given: apart(*given, own_scale=2), mean),
-    "two queries": (lambda q, *given: apart(q, *given, own_query=q.flip(0)), mean),
-    "two tables": (lambda q, w, p, n: apart(q, w, p, n, own_table=w * 2), mean),
-    "softmax down the columns": (usual, lambda x, _: x.log_softmax(0)[:, 0].mean()),
-    "a class weight": (usual, lambda x, _: F.cross_entropy(x, first(x), x.new_ones(7).cumsum(0))),
+    "a mask of whole rows": (
+        masked_by(lambda p, n: F.pad(n[:5, 0] > 2, (1, 0))[:, None], -2.0),
+        mean,
+        "may hide a positive",
+    ),
+    "two fills": (
+        lambda q, w, p, n: filled(q, w, p, n).masked_fill(F.pad(n == 0, (1, 0)), -1.0),
+        mean,
+        "another fill",
+    ),
+    "a term after a finite fill": (
+        lambda q, w, p, n: filled(q, w, p, n) - p[:, None],
+        mean,
+        "also changes the finite fill",
+    ),
+    "a learned temperature after one": (
+        lambda q, w, p, n: filled(q, w, p, n) * w[0, 0],
+        mean,
+        "a temperature that varies",
+    ),
+    "a learned term": (lambda q, *given: usual(q, *given) + q[:, :1], mean, "needs a gradient"),
+    "a negative temperature": (lambda *given: joined_dots(*given) / -2, mean, "positive number"),
+    "another step": (lambda *given: usual(*given).tanh(), mean, "`tanh`"),
+    "two temperatures": (lambda *given: apart(*given, own_scale=2), mean, "different temperatures"),
+    "two queries": (lambda q, *given: apart(q, *given, own_query=q.flip(0)), mean, "their query"),
+    "one side of unit length": (only_the_negatives_scaled, mean, "unit length"),
+    "another mask of shared negatives": (
+        lambda q, w, p, n: shared(q, w, p, n).masked_fill(F.pad(n[0] == p, (1, 0)), -INF),
+        mean,
+        "`negatives == positives`",
+    ),
+    "shared ids that count from the end": (shared_by_index, mean, "negative id"),
+    "a term of shared negatives alone": (
+        lambda q, w, p, n: shared(q, w, p, n) - torch.cat([p[:1], n[0]]),
+        mean,
+        "follow from the ids",
+    ),
+    "down the columns": (usual, lambda x, _: x.log_softmax(0)[:, 0].mean(), "the last dimension"),
+    "the second column": (filled, lambda x, _: x.log_softmax(1)[:, 1].mean(), "the first column"),
+    "less another logit": (filled, lambda x, w: x.logsumexp(1) - w, "not the logit of the first"),
+    "any targets": (
+        filled,
+        lambda x, w: F.cross_entropy(x, (7 * w).long()),
+        "may not be the first",
+    ),
+    "targets written through a view": (filled, with_an_alias_written, "may not be the first"),
+    "a class weight": (
+        usual,
+        lambda x, _: F.cross_entropy(x, first(x), x.new_ones(7).cumsum(0)),
+        "class weights",
+    ),
     "smoothing": (
-        lambda q, w, p, n: usual(q, w, p, (p[:, None] + 1 + n % 6) % 7),
+        off_the_positive,
         lambda x, _: F.cross_entropy(x, first(x), label_smoothing=0.1),
+        "smoothing",
     ),
-    "other rows": (usual, lambda x, _: mean(x.view(3, 14), _)),
-    "a sum": (usual, lambda x, _: x.log_softmax(1)[:, 0].sum()),
-    "another divisor": (usual, lambda x, w: (x.log_softmax(1)[:, 0] * w).sum() / (w + 1).sum()),
-    "logits that are returned": (usual, lambda x, _: (mean(x, _), x.exp())),
+    "other rows": (filled, lambda x, _: mean(x.view(3, 14), _), "may hide|no negatives"),
+    "logits that are returned": (usual, lambda x, _: (mean(x, _), x.exp()), "also used"),
 }
 
 
-@pytest.mark.parametrize("name", OTHERS)
-def test_other_losses_keep_their_dots(name):
-    q, w, p, n, weights = arguments()
-    # One of the masks would else hide a positive.
-    n[:, 0] = (p + 1) % 7
-    replaced = rewritten(*OTHERS[name]).assert_same(q, w, p, n, weights).replaced
-    assert set(replaced) == {"embedding_dot"}
+def reasons_for_the_loss(report):
+    return [each.reason for each in report.left_alone if each.operator == FOUND[0]]
 
 
-def test_ids_that_may_count_from_the_end_are_left():
-    def logits(q, w, p, n):
-        rows = w[torch.cat([p[:, None], n], 1)]
-        return (rows * q[:, None]).sum(-1).masked_fill(collisions(p, n), -INF)
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_other_losses_are_left_with_a_reason(name):
+    *steps, words = NEAR_MISSES[name]
+    report = rewritten(*steps).assert_same(*arguments())
+    assert "embedding_dot" in report.replaced
+    assert FOUND[0] not in report.replaced
+    (reason,) = reasons_for_the_loss(report)
+    assert re.search(words, reason)
 
-    q, w, p, n, weights = arguments()
-    report = rewritten(logits, mean).assert_same(q, w, p, n - 7, weights)
-    assert report.replaced == ["embedding_dot"]
-    assert "negative id" in report.left_alone[0].reason
+
+def test_a_full_softmax_is_no_near_miss():
+    report = rewritten(lambda q, w, p, n: F.embedding(p, w) @ w.T, mean).assert_same(*arguments())
+    assert reasons_for_the_loss(report) == []

@@ -71,9 +71,9 @@ _SIGNATURES = {
     "nll_loss": _signature("input target", weight=None, size_average=None, ignore_index=-100)
     | {"reduce": None, "reduction": "mean"},
     "softmax": _signature("input dim", _stacklevel=3, dtype=None),
-    **dict.fromkeys(("log", "exp", "invert"), _signature("input")),
-    **dict.fromkeys(("ne", "logaddexp"), _signature("input other")),
-    **dict.fromkeys(("gather", "select"), _signature("input dim index")),
+    "log": _signature("input"),
+    "logaddexp": _signature("input other"),
+    "gather": _signature("input dim index"),
     "transpose": _signature("input dim0 dim1"),
     "vecdot": _signature("input other", dim=-1),
     "linear": _signature("input weight", bias=None),
@@ -95,8 +95,7 @@ _SYNONYMS = {
     "subtract": "sub",
     "negative": "neg",
     "__eq__": "eq",  # What PyTorch 2.11 and earlier record for `==`.
-    **dict.fromkeys(("__ne__", "not_equal"), "ne"),
-    **dict.fromkeys(("__invert__", "bitwise_not"), "invert"),
+    "not_equal": "ne",
     **dict.fromkeys(("truediv", "divide", "true_divide"), "div"),
     **dict.fromkeys(("mm", "bmm"), "matmul"),
     **dict.fromkeys(("concat", "concatenate"), "cat"),

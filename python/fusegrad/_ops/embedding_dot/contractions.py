@@ -1,0 +1,159 @@
+"""Reads a product of two tensors as dot products of queries with rows, however it is spelt."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from ..._graph.memo import once
+from ..._graph.reshapes import broadcast_source, permutation
+from ..._graph.spellings import either_way, name_of, read, squeezed, subject
+from ..._graph.values import equal_sizes, example, is_float, is_literal, shape_of
+
+# An axis is labelled with the dimension of the result that it becomes, or with this.
+_SUMMED = 1 << 16
+_MOST_VIEWS = 8
+
+
+class _Factor(NamedTuple):
+    node: Any
+    labels: Sequence[int]
+
+    def axes(self) -> list[tuple[int, Any]]:
+        """The label and size of each that is longer than one."""
+        pairs = zip(self.labels, shape_of(self.node), strict=True)
+        return [(label, size) for label, size in pairs if not is_literal(size, 1)]
+
+
+@dataclass(frozen=True)
+class Dots:
+    """In the order of their elements, `query` is [T, D] and the result is [T, count].
+
+    `rows` is [T, count, D], or [count, D] if the queries share them.
+    """
+
+    rows: Node
+    query: Node
+    count: Any
+    width: Any
+    is_shared: bool = False
+
+
+def _rank(node: Node) -> int:
+    return example(node).dim()
+
+
+def _letters(term: str, rank: int) -> list[str]:
+    """An ellipsis becomes a number for each of its dimensions, counted from the right."""
+    before, dots, after = term.partition("...")
+    count = rank - len(before) - len(after) if dots else 0
+    return [*before, *map(str, range(count, 0, -1)), *after]
+
+
+def _einsum_factors(node: Node) -> list[_Factor]:
+    equation, *tensors = node.args
+    if len(tensors) == 1 and isinstance(tensors[0], (tuple, list)):
+        tensors = list(tensors[0])
+    is_pair = len(tensors) == 2 and all(map(is_float, tensors))
+    if not isinstance(equation, str) or not is_pair or "->" not in equation:
+        return []
+    given, result = equation.replace(" ", "").split("->")
+    kept = _letters(result, _rank(node))
+    terms = [_letters(*pair) for pair in zip(given.split(","), map(_rank, tensors), strict=True)]
+    if len({*terms[0], *terms[1]}.difference(kept)) != 1:
+        return []
+    labels = [[kept.index(each) if each in kept else _SUMMED for each in term] for term in terms]
+    return list(map(_Factor, tensors, labels))
+
+
+def _summed_factors(node: Node, pair: Sequence[Any], dim: Any, keepdim: Any) -> list[_Factor]:
+    dim = dim[0] if isinstance(dim, (tuple, list)) and len(dim) == 1 else dim
+    if not all(map(is_float, pair)) or type(dim) is not int:
+        return []
+    rank = max(map(_rank, pair))
+    if not rank:
+        return []
+    labels = [each for each in range(_rank(node)) if not (keepdim and each == dim % rank)]
+    labels.insert(dim % rank, _SUMMED)
+    return [_Factor(each, labels[rank - _rank(each) :]) for each in pair]
+
+
+def _factors(node: Node) -> list[_Factor]:
+    """Both, if one sum over their products gives `node`."""
+    kept = list(range(_rank(node)))
+    if name_of(node) == "einsum" and node.args:
+        return _einsum_factors(node)
+    if (call := read(node, "sum")) and (pairs := either_way(call.input, "mul")):
+        return _summed_factors(node, pairs[0], call.dim, call.keepdim)
+    if call := read(node, "vecdot"):
+        return _summed_factors(node, (call.input, call.other), call.dim, False)
+    if (call := read(node, "linear")) and call.bias is None and _rank(call.weight) == 2:
+        return [
+            _Factor(call.input, [*kept[:-1], _SUMMED]),
+            _Factor(call.weight, [kept[-1], _SUMMED]),
+        ]
+    call = read(node, "matmul")
+    if not call or not all(is_float(each) and _rank(each) > 1 for each in (call.input, call.other)):
+        return []
+    left, right = [*kept[:-1], _SUMMED], [*kept[:-2], _SUMMED, kept[-1]]
+    return [
+        _Factor(call.input, left[-_rank(call.input) :]),
+        _Factor(call.other, right[-_rank(call.other) :]),
+    ]
+
+
+def _before_view(factor: _Factor) -> _Factor | None:
+    node, labels = factor
+    if order := permutation(node):
+        return _Factor(subject(node), [labels[order.index(dim)] for dim in range(len(order))])
+    if source := broadcast_source(node):
+        return _Factor(source, labels[len(labels) - _rank(source) :])
+    source = subject(node) if name_of(node) == "contiguous" else squeezed(node)
+    if source is node:
+        return None
+    long = (label for label, _ in factor.axes())
+    return _Factor(source, [-1 if is_literal(size, 1) else next(long) for size in shape_of(source)])
+
+
+def _in_order(factor: _Factor) -> list[_Factor]:
+    """It and the tensors that it is a view of, earliest first, whose rows are in their order."""
+    found: dict[tuple[int, ...], _Factor] = {}
+    for _ in range(_MOST_VIEWS):
+        labels = [label for label, _ in factor.axes()]
+        if labels[-1:] == [_SUMMED] and labels == sorted(set(labels)):
+            found[tuple(labels)] = factor
+        if not (source := _before_view(factor)):
+            break
+        factor = source
+    return list(found.values())[::-1]
+
+
+def _spans(factor: _Factor, axes: Sequence[tuple[int, Any]]) -> bool:
+    own = factor.axes()
+    is_alike = [label for label, _ in own] == [label for label, _ in axes]
+    return is_alike and equal_sizes([size for _, size in own], [size for _, size in axes])
+
+
+def _pairings(node: Node, rows: _Factor, query: _Factor) -> Iterator[Dots]:
+    kept, summed = _Factor(node, range(_rank(node))).axes(), rows.axes()[-1]
+    has_all_rows = _spans(rows, [*kept, summed])
+    if kept and _spans(query, [*kept[:-1], summed]):
+        if has_all_rows or _spans(rows, [kept[-1], summed]):
+            yield Dots(rows.node, query.node, kept[-1][1], summed[1], is_shared=not has_all_rows)
+    elif has_all_rows and _spans(query, [*kept, summed]):
+        yield Dots(rows.node, query.node, 1, summed[1])
+
+
+@once
+def dots_at(node: Any) -> list[Dots]:
+    """The ways to see `node` as dot products, best first."""
+    factors = [_in_order(each) for each in _factors(node)] if is_float(node) else []
+    return [
+        dots
+        for rows_views, query_views in ((factors, factors[::-1]) if factors else ())
+        for rows in rows_views
+        for query in query_views
+        if rows.node is not query.node
+        for dots in _pairings(node, rows, query)
+    ]
