@@ -225,6 +225,11 @@ def test_dropout_joins_the_layer_unless_its_stream_must_stay(device):
     assert rewritten_graph(layer, *given, draws=False)[1] == []
 
 
+def test_widths_that_may_vary_are_left():
+    report = Rewritten(LAYERS["production"], dynamic=True).assert_same(*arguments("cpu"))
+    assert "the width of u may vary" in [each.reason for each in report.left_alone]
+
+
 def test_any_number_of_rows():
     rewritten = Rewritten(LAYERS["research"])
     for rows, offsets in [(1, (0, 1)), (7, (0, 3, 7))]:

@@ -29,7 +29,17 @@ from ..._graph.values import (
 )
 from ..attention import Attention
 from ..layer_norm.recognition import Norm, norm_at
-from .columns import Columns, Product, chain, columns_of, fixed, plain, product_at, same_rows
+from .columns import (
+    Columns,
+    Product,
+    chain,
+    columns_of,
+    fixed,
+    plain,
+    product_at,
+    same_rows,
+    width_of,
+)
 
 # No layer has more steps from its attention to its output product, or from a norm to its end.
 _MOST_STEPS_TO_PRODUCT, _MOST_STEPS_IN_NORM = 48, 6
@@ -49,7 +59,8 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Found:
-    attention: Attention
+    # An `Attention` whose arguments are nodes.
+    attention: Any
     x: Node
     in_norm: Norm
     parts: list[Part]
@@ -82,6 +93,8 @@ def _projection(node: Node) -> tuple[Product, Node | None] | None:
 
 def _part(name: str, node: Node) -> Part:
     columns = columns_of(node)
+    if None in (columns.width, width_of(columns.whole)):
+        raise NoLayer(f"the width of {name} may vary")
     if (projection := _projection(columns.whole)) is None:
         raise NoLayer(f"{name} comes from {mention(columns.whole)}, and not from a product")
     return Part(columns, *projection)
