@@ -227,7 +227,9 @@ def test_dropout_joins_the_layer_unless_its_stream_must_stay(device):
 
 def test_widths_that_may_vary_are_left():
     report = Rewritten(LAYERS["production"], dynamic=True).assert_same(*arguments("cpu"))
-    assert "the width of u may vary" in [each.reason for each in report.left_alone]
+    assert "the width of the projection that gives u may vary" in [
+        each.reason for each in report.left_alone
+    ]
 
 
 def test_any_number_of_rows():

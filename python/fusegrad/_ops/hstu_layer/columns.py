@@ -58,6 +58,11 @@ def _viewed(node: Any) -> Node | None:
     return source if is_view else None
 
 
+def has_varying_width(node: Node) -> bool:
+    """Whether it has one, or is a view of a tensor that has."""
+    return any(is_float(each) and width_of(each) is None for each in chain(node, _viewed))
+
+
 def _has_dense_rows(node: Node) -> bool:
     shape, strides = shape_of(node), example(node).stride()
     return all(

@@ -35,10 +35,10 @@ from .columns import (
     chain,
     columns_of,
     fixed,
+    has_varying_width,
     plain,
     product_at,
     same_rows,
-    width_of,
 )
 
 # No layer has more steps from its attention to its output product, or from a norm to its end.
@@ -93,8 +93,8 @@ def _projection(node: Node) -> tuple[Product, Node | None] | None:
 
 def _part(name: str, node: Node) -> Part:
     columns = columns_of(node)
-    if None in (columns.width, width_of(columns.whole)):
-        raise NoLayer(f"the width of {name} may vary")
+    if has_varying_width(columns.whole):
+        raise NoLayer(f"the width of the projection that gives {name} may vary")
     if (projection := _projection(columns.whole)) is None:
         raise NoLayer(f"{name} comes from {mention(columns.whole)}, and not from a product")
     return Part(columns, *projection)
