@@ -269,6 +269,8 @@ def test_parameters_start_as_in_the_reference():
 def test_time_edges_stay_exact(device):
     expected = fusegrad.time_edges(logarithmic, 128).to(device)
     layer = HSTULayer(8, 1, 8, 4).to(device)
+    edges = layer.time_edges
+    assert layer.to(device).time_edges is edges
     for change in (layer.half, layer.bfloat16, lambda: layer.type(torch.float32)):
         assert torch.equal(change().time_edges.to(device), expected)
     assert torch.equal(layer.to("meta").to_empty(device=device).time_edges, expected)

@@ -177,7 +177,9 @@ class HSTULayer(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        self.time_edges = self._edges_on(next(self.parameters(), self.time_edges).device)
+        # Otherwise they stay where they are, since a CUDA graph may hold their address.
+        if (device := next(self.parameters(), self.time_edges).device) != self.time_edges.device:
+            self.time_edges = self._edges_on(device)
         return self
 
     def _edges_beside(self, x: Tensor) -> Tensor:
