@@ -41,6 +41,12 @@ def _only_value(tensor: Tensor) -> tuple[int]:
     return (int(tensor.item()),)
 
 
+def _save(storages: set[object], fake: Tensor) -> Tensor:
+    """Autograd holds this where the collector cannot see, so it must not lead to the model."""
+    storages.update([fake.untyped_storage()] if is_tensor(fake) else [])
+    return fake.detach()
+
+
 def _traced_line() -> str:
     frame: Any = sys._getframe()
     while frame and type(frame.f_globals) is not Globals:
@@ -98,7 +104,7 @@ class Recorder:
         before = list(map(writes_so_far, tensors))
         function = getattr(Tensor, target) if type(target) is str else target
         self.mode.drew = self.mode.had_effect = False
-        with self.mode, saved_tensors_hooks(self._save, Tensor.detach):
+        with self.mode, saved_tensors_hooks(functools.partial(_save, self.saved), Tensor.detach):
             value = function(*fakes, **named_fakes)
         node = self.add(target, args, kwargs, value)
         pairs = zip(given, tensors, before, strict=True)
@@ -114,10 +120,6 @@ class Recorder:
                     rebind(proxy, node)
                 return proxy
         return self._result(node, value)
-
-    def _save(self, fake: Tensor) -> Tensor:
-        self.saved.update([fake.untyped_storage()] if is_tensor(fake) else [])
-        return fake.detach()
 
     def add(self, target: Any, args: Any, kwargs: Any, value: Any) -> Node:
         kind = "call_method" if type(target) is str else "call_function"
