@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._subclasses import fake_tensor
 from torch.fx._symbolic_trace import is_fx_tracing
@@ -65,7 +66,9 @@ class FakeMode(fake_tensor.FakeTensorMode):
         self.drew |= torch.Tag.nondeterministic_seeded in func.tags
         is_foreign = func.namespace not in _PURE_NAMESPACES
         self.had_effect |= is_foreign or "batch_norm" in name or "assert" in name
-        return super().dispatch(func, *args, **kwargs)
+        # Some shape rules in C++ would turn a symbol into the number that it is in this call.
+        with enable_python_dispatcher():
+            return super().dispatch(func, *args, **kwargs)
 
     def symbol(self, value: int, shared: bool = True) -> Any:
         """A size that is `value` in this call. Equal ones are one symbol if they are `shared`."""
