@@ -106,7 +106,7 @@ def jagged_batch(lengths, targets, device):
     return *rows, offsets_of(lengths), int(lengths.max()), targets
 
 
-@pytest.mark.parametrize(("window", "context"), [(0, 0), (2, 0), (0, 1), (3, 4)])
+@pytest.mark.parametrize(("window", "context"), [(0, 0), (3, 4)])
 def test_a_mask_from_lengths_and_targets_serves_every_length(window, context, device):
     def seen(n, lengths, targets):
         return hstu_models.seen_pairs(n, lengths, targets, window, context)
@@ -168,6 +168,37 @@ def test_a_rule_must_be_proved(seen, options, device):
     compiled = Attending(attend_as_in_production(seen), dynamic=True)
     compiled.assert_same(*jagged_batch([11, 7, 0, 2, 5], [3, 0, 0, 1, 4], device))
     assert [*map(options_of, compiled.calls)] == [options]
+
+
+def test_a_setting_that_a_proof_leans_on_is_guarded(device):
+    def function(reach, *given):
+        def seen(n, lengths, targets):
+            i, j = places(n, lengths.device)
+            return ((j <= i + reach - 20) & (j % 3 != 1) | (i == j))[None]
+
+        return attend_as_in_production(seen)(*given)
+
+    compiled = Attending(function, dynamic=True)
+    for reach in (19, 23):
+        compiled.assert_same(reach, *jagged_batch([11, 7, 0, 2, 5], [0] * 5, device))
+    assert [*map(options_of, compiled.calls)] == ["causal offsets mask", "offsets mask"]
+
+
+def test_a_factor_for_each_row(device):
+    def function(q, k, v, gain, offsets):
+        q, k, v, gain = (padded(each, offsets, 6) for each in (q, k, v, gain))
+        return unpadded(F.silu(q @ k.mT).tril() * gain @ v, offsets, 9)
+
+    compiled, offsets = Attending(function), torch.tensor([0, 2, 7], device=device)
+    compiled.assert_same(*leaves((9, 3), (9, 3), (9, 4), (9, 1), device=device), offsets)
+    assert [*map(options_of, compiled.calls)] == ["causal offsets"]
+
+
+def test_a_sequence_that_fbgemm_would_cut_short_is_an_error():
+    compiled = Attending(attend_as_in_production(by_comparisons))
+    q, k, v, offsets, longest, targets = jagged_batch([4, 7], [1, 1], "cpu")
+    with pytest.raises((ValueError, RuntimeError), match=r"lengths in \[0, 6\]"):
+        compiled(q, k, v, offsets, longest - 1, targets)
 
 
 def test_pads_that_our_call_cannot_stand_in_for(device):

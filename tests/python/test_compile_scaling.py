@@ -108,6 +108,13 @@ def chains_of_views(count, x, w, ids):
     return y, losses.mean()
 
 
+def attentions_of_one_mask(count, x, w, ids):
+    seen = ids[:, :1] >= ids[:, 0]
+    for _ in range(count):
+        x = x + (F.silu(x @ x.mT + w[:4]) * seen).tril() @ x
+    return x
+
+
 def arguments(device="cpu"):
     return *leaves((4, 128), 128, device=device), torch.randint(4, (4, 3), device=device)
 
@@ -149,6 +156,11 @@ def lines_run(function, count, device):
 def test_each_further_step_costs_the_same(device, function):
     # Gains are weighed too, since `always` is off. The first run fills PyTorch's caches.
     _, few, more, most = (lines_run(function, count, device) for count in (10, 10, 20, 40))
+    assert most - more < 2.03 * (more - few)
+
+
+def test_each_further_attention_costs_the_same(device):
+    _, few, more, most = (lines_run(attentions_of_one_mask, n, device) for n in (1, 3, 6, 12))
     assert most - more < 2.03 * (more - few)
 
 

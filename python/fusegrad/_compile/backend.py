@@ -13,12 +13,14 @@ from .torch_private import inductor, inductor_draws_as_eager, reset_cuda_graphs
 def _take_policy(options: dict[str, Any]) -> Policy:
     """Removes fusegrad's own options, and leaves Inductor's."""
     always, skip = options.pop("fusegrad.always", False), options.pop("fusegrad.skip", ())
+    recompute = options.pop("fusegrad.recompute", False)
     skip = frozenset([skip] if isinstance(skip, str) else skip)
     if unknown := sorted(skip.difference(OPERATORS)):
         raise ValueError(f"fusegrad.skip must name some of {OPERATORS}, but names {unknown}")
     if unknown := [name for name in options if name.startswith("fusegrad")]:
-        raise ValueError(f"fusegrad's options are fusegrad.always and fusegrad.skip, not {unknown}")
-    return Policy(bool(always), skip, draws=not inductor_draws_as_eager(options))
+        known = "fusegrad.always, fusegrad.recompute and fusegrad.skip"
+        raise ValueError(f"fusegrad's options are {known}, not {unknown}")
+    return Policy(bool(always), skip, not inductor_draws_as_eager(options), bool(recompute))
 
 
 def backend(

@@ -11,7 +11,7 @@ from .._graph.memo import remembering
 from .._graph.precision import is_needless_widening
 from .._graph.rewrite import Builder, Rewrite
 from .._graph.sizes import first_holders, free_from_measures
-from .._graph.spellings import subject
+from .._graph.spellings import is_in_place, subject
 from .._graph.values import example, fix_numbers, holds_tensors, trains
 from .safety import position, waits
 from .sharing import merge_equal_steps
@@ -95,7 +95,8 @@ def _erase_unused(graph: Graph, covered: set[Node], effects: Effects) -> None:
     orphans: set[Node] = set()
     holders = first_holders(graph.nodes) if covered else {}
     for node in reversed(effects.nodes):
-        if node not in covered and not (node in orphans and is_pure(node)):
+        is_spare = node in orphans and not is_in_place(node) and is_pure(node)
+        if not (is_spare or node in covered):
             continue
         free_from_measures(graph, node, holders)
         if not node.users:

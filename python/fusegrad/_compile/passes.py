@@ -149,8 +149,6 @@ def _rewrite_once(
 ) -> list[Finding]:
     if module in done:
         return done[module]
-    tidy(module.graph)
-    share_waits(module)
     graph = module.graph
     places = {node: place for place, node in enumerate(graph.nodes)}
     # Each with the call that it reports, which a later round may swallow.
@@ -167,6 +165,8 @@ def _rewrite_once(
     for node in graph.nodes:
         if any(name in called(node) for name in _REGIONS):
             for inner in subgraphs(module, node):
+                if inner not in done:
+                    tidy(inner.graph)
                 inside = _rewrite_once(inner, policy, done)
                 findings += [(places[node], each, None) for each in inside]
     graph.lint()
@@ -180,4 +180,7 @@ def rewrite_graph(module: GraphModule, policy: Policy) -> list[Finding]:
 
     Those of a region that is run several times appear once for each use.
     """
+    tidy(module.graph)
+    # Not in a region, whose caller's node has named the sizes of its results.
+    share_waits(module)
     return _rewrite_once(module, policy, {})

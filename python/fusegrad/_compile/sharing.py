@@ -6,10 +6,9 @@ from typing import Any
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from .._graph.effects import Effects, is_pure
+from .._graph.effects import effects_of, is_pure
 from .._graph.sizes import expression
 from .._graph.spellings import is_in_place
-from .._graph.torch_private import writes_arguments
 from .._graph.values import example, is_tensor, trains
 
 
@@ -17,11 +16,9 @@ def _steps_to(results: Collection[Node]) -> set[Node]:
     found, pending = set(), list(results)
     while pending:
         node = pending.pop()
-        is_ours = getattr(node.target, "namespace", "") == "fusegrad"
-        is_plain = is_pure(node) or (
-            node in results and is_ours and not writes_arguments(node.target)
-        )
-        if node not in found and is_tensor(node) and is_plain and not trains(node):
+        if node in found or not is_tensor(node) or trains(node) or is_in_place(node):
+            continue
+        if is_pure(node) or (node in results and getattr(node.target, "namespace", "") == "fusegrad"):
             found.add(node)
             pending += node.all_input_nodes
     return found
@@ -37,10 +34,10 @@ def _spelling(node: Node) -> Any:
 
 def merge_equal_steps(module: GraphModule, results: Collection[Node]) -> None:
     """Of those that lead to `results`."""
-    steps, effects = _steps_to(results), Effects(module)
+    steps, effects = _steps_to(results), effects_of(module)
     firsts: dict[Any, Node] = {}
     for node in effects.nodes:
-        if node not in steps or is_in_place(node) or any(map(is_in_place, node.users)):
+        if node not in steps or any(map(is_in_place, node.users)):
             continue
         if effects.is_written_after(node, 0) or effects.storages([node]) & effects.returned:
             continue

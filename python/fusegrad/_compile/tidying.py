@@ -1,8 +1,10 @@
 """Gives each value of a graph one node, before the patterns look at it."""
 
+import operator
+
 from torch.fx import Graph, Node
 
-from .._graph.spellings import is_in_place, is_measure, read, subject, unchanged_source
+from .._graph.spellings import is_in_place, is_measure, subject, unchanged_source
 from .._graph.values import example, is_tensor
 from .insertion import redirect
 
@@ -16,9 +18,14 @@ def _is_statement(node: Node) -> bool:
     return is_made_here and not any(user < node and not is_measure(user) for user in target.users)
 
 
+def _is_part(node: Node) -> bool:
+    is_item = node.target is operator.getitem and isinstance(node.args[1], int)
+    return is_item and isinstance(example(subject(node)), tuple)
+
+
 def tidy(graph: Graph) -> None:
     copies: dict[Node, Node] = {}
-    parts: dict[tuple[Node, int], Node] = {}
+    parts: dict[object, Node] = {}
     # The step that last changed a tensor in place, and whose result is that same tensor.
     changed: dict[Node, Node] = {}
     originals: dict[Node, Node] = {}
@@ -33,9 +40,8 @@ def tidy(graph: Graph) -> None:
         if (source := unchanged_source(node)) and all(user.op != "output" for user in node.users):
             copies[node] = source
         # Dynamo takes a result out of its tuple once more, to assert something of its size.
-        elif (call := read(node, "getitem")) and call.input.meta.get("unbacked_bindings"):
-            is_part = isinstance(example(call.input), tuple) and isinstance(call.other, int)
-            if is_part and (first := parts.setdefault((call.input, call.other), node)) is not node:
+        elif _is_part(node) and subject(node).meta.get("unbacked_bindings"):
+            if (first := parts.setdefault(node.args, node)) is not node:
                 copies[node] = first
         elif _is_statement(node):
             originals[node] = originals.get(subject(node), subject(node))

@@ -141,3 +141,9 @@ def changes_later(node: Node) -> bool:
     """Whether a later step writes to it, so that its own step no longer says what it holds."""
     effects = _effects_from(next(iter(node.graph.nodes)))
     return effects.is_written_after(node, effects.place[node])
+
+
+def effects_of(module: GraphModule) -> Effects:
+    """For use while the graph is not being remembered."""
+    with remembering(module.graph):
+        return Effects(module)

@@ -81,11 +81,16 @@ def number(argument: Any) -> Any:
     return value if isinstance(value, (int, float)) else None
 
 
+def fix_number(value: Any) -> None:
+    """Holds later calls to its value in this one."""
+    (int if isinstance(value, torch.SymInt) else float)(value)
+
+
 def fix_numbers(steps: Iterable[Node]) -> None:
     """Guards the symbolic arguments that `number` has read, as ATen's norms guard theirs."""
     for step in steps:
         for value in (example(each) for each in step.all_input_nodes if _READ in each.meta):
-            (int if isinstance(value, torch.SymInt) else float)(value)
+            fix_number(value)
 
 
 def equal_sizes(first: Sequence[Any], second: Sequence[Any]) -> bool:

@@ -1,12 +1,12 @@
 """Reads padding and unpadding in a graph, whether fbgemm's or ours."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
-from ..._graph.effects import Effects
-from ..._graph.spellings import read
+from ..._graph.effects import effects_of
 from ..._graph.torch_private import operator_arguments, rename_size
 from ..._graph.values import depends_on_data, example
 
@@ -42,10 +42,10 @@ def unpadding_at(node: Any) -> Unpadding | None:
     """`node` is the jagged result."""
     if given := operator_arguments(node, "fusegrad::jagged_unpad"):
         return Unpadding(given[0], given[1], node)
-    part = read(node, "getitem")
-    given = operator_arguments(part.input, "fbgemm::dense_to_jagged") if part else None
-    if given and part.other == 0 and _is_one(given[1]):
-        return Unpadding(given[0], given[1][0], part.input)
+    call, part = node.args if getattr(node, "target", None) is operator.getitem else (None, None)
+    given = operator_arguments(call, "fbgemm::dense_to_jagged")
+    if call and given and part == 0 and _is_one(given[1]):
+        return Unpadding(given[0], given[1][0], call)
     return None
 
 
@@ -61,7 +61,7 @@ def share_waits(module: GraphModule) -> None:
     for node in list(graph.nodes):
         if not (later := unpadding_at(node)) or not later.call.meta.get("unbacked_bindings"):
             continue
-        effects, size = effects or Effects(module), example(node).shape[0]
+        effects, size = effects or effects_of(module), example(node).shape[0]
         source = lengths_behind(later.offsets) or later.offsets
         rows, first = firsts.setdefault(source, (node, later))
         # Offsets are made from their lengths some time before they are used.

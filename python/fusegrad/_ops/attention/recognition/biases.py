@@ -48,7 +48,7 @@ def _terms_of(addend: Addend, length: Any) -> list[Addend]:
 
 def _split(addend: Addend, terms: Terms, depth: int = 0) -> list[Addend]:
     inner = source_of(addend.placed) if is_tensor(addend.placed.node) else addend.placed
-    if fill_of(inner.node) == 0:
+    if is_tensor(inner.node) and fill_of(inner.node) == 0:
         return []
     if not is_float(inner.node) or changes_later(inner.node):
         return [addend]

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from ...._graph.axes import Dim, Placed, moved_from
 from ...._graph.effects import changes_later
+from ...._graph.evaluation import for_real
 from ...._graph.spellings import (
     is_in_place,
     name_of,
@@ -17,7 +18,7 @@ from ...._graph.spellings import (
     subject,
     uniform_value,
 )
-from ...._graph.values import dtype_of, example, is_float, is_tensor, trains
+from ...._graph.values import dtype_of, example, is_float, is_tensor, number, trains
 from .candidates import follows_product
 
 MOST_STEPS = 100
@@ -55,8 +56,13 @@ def triangle_at(placed: Placed) -> Triangle | None:
 
 
 def fill_of(argument: Any) -> float | None:
-    is_changed = is_tensor(argument) and changes_later(argument)
-    return None if is_changed else uniform_value(argument)
+    """The one number that it holds, as its dtype has rounded it."""
+    if not is_tensor(argument):
+        return None if isinstance(example(argument), torch.SymInt) else number(argument)
+    if changes_later(argument) or (value := uniform_value(argument)) is None:
+        return None
+    with for_real():
+        return float(torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype_of(argument)))
 
 
 def is_cast(node: Node) -> bool:

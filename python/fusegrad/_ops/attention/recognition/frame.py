@@ -25,6 +25,10 @@ class Frame:
     key: Axis
     offsets: Node | None = None
 
+    def __post_init__(self) -> None:
+        for axis in (*self.batch, *self.heads):
+            axis.may_split = False
+
     @property
     def length(self) -> Any:
         return self.key.size

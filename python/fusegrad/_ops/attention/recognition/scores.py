@@ -52,7 +52,10 @@ class Scores:
         self.fills = [each._replace(value=each.value * number) for each in self.fills]
 
     def add(self, placed: Placed, weight: float) -> None:
-        if weight != 0 and fill_of(placed.node) != 0:
+        is_zero = (
+            fill_of(placed.node) == 0 if is_tensor(placed.node) else is_literal(placed.node, 0)
+        )
+        if weight != 0 and not is_zero:
             self.addends.append(Addend(placed, weight))
             self.fills = [each._replace(has_later_bias=True) for each in self.fills]
 

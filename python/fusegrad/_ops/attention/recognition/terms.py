@@ -15,7 +15,15 @@ from ...._graph.effects import changes_later
 from ...._graph.evaluation import for_real, is_constant, on_values, value_of
 from ...._graph.sizes import expression
 from ...._graph.spellings import name_of, read, selection_at, subject, uniform_value
-from ...._graph.values import KNOWN_BITS, RELIED_ON, dtype_of, example, is_tensor, trains
+from ...._graph.values import (
+    KNOWN_BITS,
+    RELIED_ON,
+    dtype_of,
+    example,
+    fix_number,
+    is_tensor,
+    trains,
+)
 from ...jagged.padding import lengths_behind
 from .factors import Triangle, is_cast, triangle_at
 from .frame import Frame, setting
@@ -72,6 +80,8 @@ class Terms:
         if not is_tensor(placed.node):
             return self._scalar(placed.node)
         dims = [[(a, *map(expression, rest)) for a, *rest in refined(dim)] for dim in placed.dims]
+        if changes_later(placed.node):
+            return None if trains(placed.node) else self._leaf(placed)  # Two reads may differ.
         if (key := (placed.node, *map(tuple, dims))) not in self._known:
             self._known[key] = None
             self._known[key] = None if trains(placed.node) else self._tensor(placed)
@@ -108,7 +118,11 @@ class Terms:
             if beyond.is_Integer:
                 return SIZE + int(beyond)
         value = setting(argument, self.frame.length)
-        return Term(int(value)) if value is not None and value % 1 == 0 else None
+        if value is None or value % 1 != 0:
+            return None
+        # A proof may lean on a mask that stays dense, whose steps the rewrite does not cover.
+        fix_number(example(argument))
+        return Term(int(value))
 
     def _index(self, dim: Dim) -> Term | None:
         if not (dim := refined(dim)):
@@ -118,10 +132,10 @@ class Terms:
         return places[dim[0].axis] + dim[0].start if is_plain else None
 
     def _tensor(self, placed: Placed) -> Term | None:
-        node, dtype = placed.node, dtype_of(placed.node)
+        dtype = dtype_of(placed.node)
         if term := self._of_sequence(placed):
             return term
-        if self._depth < _DEEPEST and len(self._known) < _MOST_READ and not changes_later(node):
+        if self._depth < _DEEPEST and len(self._known) < _MOST_READ:
             self._depth += 1
             term = self._step(placed)
             self._depth -= 1

@@ -20,6 +20,9 @@ from .masks import Masks, read_masks
 from .scores import Scores, ScoresReader, constant_of, split_weights
 from .terms import Terms
 
+# The axes of the queries and of the keys.
+_Places = tuple[Axis, Axis]
+
 
 class Operand(NamedTuple):
     """q, k or v, times `number`. In a jagged batch, its first dimension runs over the rows."""
@@ -92,8 +95,7 @@ def _jagged(placed: Placed, dtype: torch.dtype, frame: Frame, place: Axis) -> Op
     return Operand(values, operand.number, padding, pad)
 
 
-def _places(weights: Placed, values: Placed, summed: list[Axis]) -> tuple[Axis, Axis]:
-    """The axes of the queries and of the keys."""
+def _places(weights: Placed, values: Placed, summed: list[Axis]) -> _Places:
     own = [axis for axis in weights.axes if axis not in values.axes]
     alike = [axis for axis in own if equal_sizes([axis.size], [key.size for key in summed])]
     if not alike:
@@ -102,12 +104,12 @@ def _places(weights: Placed, values: Placed, summed: list[Axis]) -> tuple[Axis, 
     return alike[-1], summed[0]
 
 
-def _padded_frame(q: Placed, rest: list[Axis], masks: list[Axis], places: Any) -> Frame:
-    """Any split into sequences and heads is right. The one in which q lies needs no copy."""
-    order = [*(axis for axis in q.axes if axis in rest), *(a for a in rest if a not in q.axes)]
-    after = q.axes[q.axes.index(places[0]) :]
-    heads = [axis for axis in order if axis in after] or order[1:]
-    heads = [axis for axis in heads if axis not in masks]
+def _padded_frame(q: Placed, weights: Placed, masks: list[Placed], places: _Places) -> Frame:
+    """Heads must share their masks. Beyond that, the split in which q lies needs no copy."""
+    axes = dict.fromkeys([*q.axes, *weights.axes])
+    order = [axis for axis in axes if axis in weights.axes and axis not in places]
+    heads = [axis for axis in q.axes[q.axes.index(places[0]) :] if axis in order] or order[1:]
+    heads = [axis for axis in heads if not any(axis in mask.axes for mask in masks)]
     return Frame([axis for axis in order if axis not in heads], heads, *places)
 
 
@@ -136,11 +138,19 @@ def _scale(number: float, factors: list[Factor], length: Any) -> tuple[float | N
     return (None if isinstance(length, int) and number == 1 / length else number), factors
 
 
+def _jagged_frame(weights: Placed, result: Placed, places: _Places, offsets: Node) -> Frame:
+    batch = axes_in(result.dims[0])
+    if not runs_over(result.dims[1], places[:1]) or not set(batch) <= set(weights.axes):
+        raise Mismatch("its result is not unpadded along its queries")
+    heads = [axis for axis in weights.axes if axis not in (*batch, *places)]
+    return Frame(batch, heads, *places, offsets)
+
+
 def read_attention(product: Node, which: int, end: Node, offsets: Node | None) -> Reading:
     """`product` weights the values with its operand `which`, and `end` holds its result."""
     result = Placed.anew(end)
-    outer = factors_of(result, whole=[product])
-    last = [each for each in outer.others if each.placed.node is product]
+    outer = factors_of(result, whole=[product]).others
+    last = [each for each in outer if each.placed.node is product]
     if len(last) != 1 or not (found := operands_of(last[0].placed)):
         raise Mismatch("its result is regrouped")
     weights, v = found[:2] if which == 0 else found[1::-1]
@@ -148,23 +158,16 @@ def read_attention(product: Node, which: int, end: Node, offsets: Node | None) -
     activated, factors, masks = split_weights(weights)
     scores = ScoresReader(query, key).read(activated)
     dtype, length = torch.promote_types(dtype_of(product), dtype_of(scores.product)), key.size
-    number, factors = constant_of(
-        [*factors, *(f for f in outer.others if f is not last[0])], length
-    )
+    number, factors = constant_of(factors + [f for f in outer if f is not last[0]], length)
     masks += scores.masks(dtype)
     if offsets is None:
         operands = [_padded(each, dtype, length) for each in (scores.q, scores.k, v)]
-        rest = [axis for axis in weights.axes if axis not in places]
-        frame = _padded_frame(operands[0].placed, rest, _mask_axes(masks, factors, places), places)
+        frame = _padded_frame(operands[0].placed, weights, _masking(masks, factors, places), places)
     else:
-        batch = axes_in(result.dims[0])
-        if not runs_over(result.dims[1], [query]) or not set(batch) <= set(weights.axes):
-            raise Mismatch("its result is not unpadded along its queries")
-        frame = Frame(batch, [], query, key, offsets)
+        frame = _jagged_frame(weights, result, places, offsets)
         sides = zip((scores.q, scores.k, v), (query, key, key), strict=True)
         operands = [_jagged(each, dtype, frame, place) for each, place in sides]
         _check_padding(operands)
-        frame.heads.extend(a for a in weights.axes if a not in (*axes_in(along(*batch)), *places))
     terms = Terms(frame)
     scale, after = _scale(number * operands[2].number, _take_masks(factors, masks, terms), length)
     scores.alpha *= operands[0].number * operands[1].number
@@ -183,10 +186,9 @@ def read_attention(product: Node, which: int, end: Node, offsets: Node | None) -
     )
 
 
-def _mask_axes(masks: list[Mask | Triangle], factors: list[Factor], places: Any) -> list[Axis]:
+def _masking(masks: list[Mask | Triangle], factors: list[Factor], places: _Places) -> list[Placed]:
     per_pair = [each.placed for each in factors if set(places) <= set(each.placed.axes)]
-    given = [source_of(each.placed) for each in masks if isinstance(each, Mask)]
-    return [axis for each in (*per_pair, *given) for axis in each.axes]
+    return per_pair + [source_of(each.placed) for each in masks if isinstance(each, Mask)]
 
 
 def _take_masks(factors: list[Factor], masks: list[Mask | Triangle], terms: Terms) -> list[Factor]:
@@ -205,8 +207,6 @@ def _take_masks(factors: list[Factor], masks: list[Mask | Triangle], terms: Term
 def _check_padding(operands: list[Operand]) -> None:
     """The keys past a sequence's end add nothing if their values are 0."""
     fills = [each.padding.fill for each in operands if each.padding]
-    if (
-        not all(isinstance(fill, (int, float)) and math.isfinite(fill) for fill in fills)
-        or fills[2]
-    ):
+    are_finite = all(isinstance(fill, (int, float)) and math.isfinite(fill) for fill in fills)
+    if not are_finite or fills[2] != 0:
         raise Mismatch("its values are not padded with zeros")
