@@ -21,7 +21,7 @@ from .calls import is_record
 from .fbgemm import Fbgemm
 from .graphs import HAS_EFFECT
 from .guards import Guards
-from .modes import enter_autocast, enter_grad_mode, leave_autocast, leave_grad_mode
+from .modes import enter_autocast, enter_no_grad, leave_autocast, leave_no_grad
 from .proxies import Number, Shape, TensorProxy, real_type, value_in
 from .recorder import Recorder
 from .torch_private import ASSERTIONS, OPERATOR_TYPES, TRACING_TESTS, is_native, operator_name
@@ -84,8 +84,7 @@ class Library:
             torch.autograd.profiler.record_function: lambda *_, **__: contextlib.nullcontext(),
             contextlib.nullcontext: contextlib.nullcontext,
             torch.autocast: self._autocast,
-            torch.no_grad: functools.partial(self._grad_mode, False),
-            torch.enable_grad: functools.partial(self._grad_mode, True),
+            torch.no_grad: self._no_grad,
         }
         self._substitutes = {id(function): each for function, each in substitutes.items()}
 
@@ -146,6 +145,5 @@ class Library:
         )
         return self._recorded(enter_autocast, leave_autocast, changes, *options)
 
-    def _grad_mode(self, enabled: bool) -> Any:
-        changes = enabled != torch.is_grad_enabled()
-        return self._recorded(enter_grad_mode, leave_grad_mode, changes, enabled)
+    def _no_grad(self) -> Any:
+        return self._recorded(enter_no_grad, leave_no_grad, torch.is_grad_enabled())

@@ -34,11 +34,11 @@ def leave_autocast() -> None:
     _leave()
 
 
-def enter_grad_mode(enabled: bool) -> None:
-    _enter(torch.set_grad_enabled(enabled))
+def enter_no_grad() -> None:
+    _enter(torch.no_grad())
 
 
-def leave_grad_mode() -> None:
+def leave_no_grad() -> None:
     _leave()
 
 

@@ -15,7 +15,7 @@ from ..refusal import Refusal, require
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift"
 _COMPARISONS = "eq ne lt le gt ge"
 # Those that depend only on what each call is checked for.
-_FACTS = "dtype device layout ndim is_cuda is_cpu is_meta is_sparse is_nested requires_grad"
+_FACTS = "dtype device layout ndim is_cuda is_cpu is_meta is_sparse is_nested"
 _QUESTIONS = "dim ndimension size stride numel nelement element_size get_device"
 _QUESTIONS += " is_contiguous is_floating_point is_complex"
 # The methods that ATen has no operator for, and its operators that look beyond a tensor's values.
@@ -110,7 +110,7 @@ class TensorProxy(Proxy):
         if name.startswith("__"):
             raise AttributeError(name)
         recorder.assume_own_method(name)
-        if name in _FACTS.split():
+        if name in _FACTS.split() or (name == "requires_grad" and torch.is_grad_enabled()):
             return getattr(value_in(self), name)
         if name == "shape":
             return recorder.question(self, "size")

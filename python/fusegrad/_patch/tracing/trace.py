@@ -157,7 +157,9 @@ class Trace:
         device = "cpu" if self._trial else tensor.device
         with self.recorder.mode:
             fake = torch.empty_strided(sizes, strides, dtype=tensor.dtype, device=device)
-        node = self.recorder.placeholder(fake.requires_grad_(tensor.requires_grad), tensor)
+        # Otherwise its views would claim a gradient that no later step has.
+        fake.requires_grad_(tensor.requires_grad and torch.is_grad_enabled())
+        node = self.recorder.placeholder(fake, tensor)
         if is_shared and not any(varying) and self._history.is_steady(key):
             node.meta[KNOWN_VALUE] = tensor.to(device)
         elif is_mask and tensor.is_floating_point() and holds_bits(tensor):
