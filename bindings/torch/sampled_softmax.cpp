@@ -3,29 +3,57 @@
 #include <tuple>
 
 #include "call.h"
+#include "gemm.h"
 
 namespace fusegrad::bindings {
 namespace {
+
+constexpr const char* kName = "sampled_softmax_loss";
+
+Reduction reduction_of(const TorchCall& call, int64_t number) {
+  call.check()(0 <= number && number <= 2, "reduction must be 0, 1 or 2, but is ", number);
+  return static_cast<Reduction>(number);
+}
+
+// `rank` is that of the negatives.
+SampledSoftmax loss_of(const TorchCall& call, size_t rank, const Tensor& queries,
+                       const Tensor& weight, const Tensor& positives, const Tensor& negatives,
+                       const OptionalTensor& weights, double temperature, bool normalize,
+                       int64_t padding_idx, double eps, const OptionalTensor& positive_rows,
+                       const OptionalTensor& log_q, bool remove_hits,
+                       std::optional<double> hit_logit, int64_t reduction) {
+  SampledSoftmax op{.queries = call.view("queries", queries),
+                    .weight = call.view("weight", weight),
+                    .positives = call.view("positives", positives),
+                    .negatives = call.view("negatives", negatives),
+                    .weights = call.view("weights", weights),
+                    .temperature = temperature,
+                    .normalize = normalize,
+                    .padding_idx = padding_idx,
+                    .eps = eps,
+                    .positive_rows = call.view("positive_rows", positive_rows),
+                    .log_q = call.view("log_q", log_q),
+                    .remove_hits = remove_hits,
+                    .reduction = reduction_of(call, reduction)};
+  call.check().rank("negatives", op.negatives, rank);
+  op.hit_logit = hit_logit.value_or(op.hit_logit);
+  op.allows_tf32 = rank == 1 && uses_tf32(call.context(), op.queries.dtype);
+  return op;
+}
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> sampled_softmax_forward(
     const Tensor& queries, const Tensor& weight, const Tensor& positives, const Tensor& negatives,
     const OptionalTensor& weights, double temperature, bool normalize, int64_t padding_idx,
     bool differentiates_queries, double eps, const OptionalTensor& positive_rows,
     const OptionalTensor& log_q, bool remove_hits, std::optional<double> hit_logit,
-    int64_t reduction) {
-  const TorchCall call("sampled_softmax_loss", queries);
-  call.check()(!positive_rows && !log_q && remove_hits && !hit_logit && reduction == 1,
-               "these options have no kernel");
-  const SampledSoftmax op{call.view("queries", queries),
-                          call.view("weight", weight),
-                          call.view("positives", positives),
-                          call.view("negatives", negatives),
-                          call.view("weights", weights),
-                          temperature,
-                          normalize,
-                          padding_idx,
-                          differentiates_queries,
-                          eps};
+    int64_t reduction, const OptionalTensor& hits, const OptionalTensor& candidate_log_q) {
+  const TorchCall call(kName, queries);
+  SampledSoftmax op =
+      loss_of(call, 2, queries, weight, positives, negatives, weights, temperature, normalize,
+              padding_idx, eps, positive_rows, log_q, remove_hits, hit_logit, reduction);
+  op.differentiates_queries = differentiates_queries;
+  op.hits = call.view_of_bools("hits", hits);
+  op.candidate_log_q = call.view("candidate_log_q", candidate_log_q);
   const auto specs = infer(op);
   const Output loss = call.output(specs.loss);
   const Output candidates = call.output(specs.saved.candidates);
@@ -41,16 +69,17 @@ std::tuple<Tensor, Tensor> sampled_softmax_backward(const Tensor& d_loss, const 
                                                     const Tensor& weight, const Tensor& candidates,
                                                     const Tensor& slopes, const Tensor& scales,
                                                     const Tensor& query_slopes, bool normalize,
-                                                    int64_t padding_idx, int64_t wanted,
-                                                    double eps, const OptionalTensor& positive_rows,
+                                                    int64_t padding_idx, int64_t wanted, double eps,
+                                                    const OptionalTensor& positive_rows,
                                                     int64_t reduction) {
-  const TorchCall call("sampled_softmax_loss", queries);
-  call.check()(!positive_rows && reduction == 1, "these options have no kernel");
+  const TorchCall call(kName, queries);
   const SampledSoftmax op{.queries = call.view("queries", queries),
                           .weight = call.view("weight", weight),
                           .normalize = normalize,
                           .padding_idx = padding_idx,
-                          .eps = eps};
+                          .eps = eps,
+                          .positive_rows = call.view("positive_rows", positive_rows),
+                          .reduction = reduction_of(call, reduction)};
   const auto d_queries = call.output_if(wants(wanted, 0), op.queries);
   const auto d_weight = call.output_if(wants(wanted, 1), op.weight);
   backward(call.context(), op, call.view("d_loss", d_loss),
@@ -60,9 +89,62 @@ std::tuple<Tensor, Tensor> sampled_softmax_backward(const Tensor& d_loss, const 
   return {d_queries.tensor, d_weight.tensor};
 }
 
+Tensor sampled_softmax_rows_backward(const Tensor& d_loss, const Tensor& queries,
+                                     const Tensor& positive_rows, const Tensor& slopes,
+                                     bool normalize, double eps, int64_t reduction) {
+  const TorchCall call(kName, queries);
+  const SampledSoftmax op{.queries = call.view("queries", queries),
+                          .normalize = normalize,
+                          .eps = eps,
+                          .positive_rows = call.view("positive_rows", positive_rows),
+                          .reduction = reduction_of(call, reduction)};
+  const Output d_rows = call.output(op.queries);
+  backward(call.context(), op, call.view("d_loss", d_loss), {.slopes = call.view("slopes", slopes)},
+           {}, d_rows.view);
+  return d_rows.tensor;
+}
+
+std::tuple<Tensor, Tensor> shared_softmax_forward(
+    const Tensor& queries, const Tensor& weight, const Tensor& positives, const Tensor& negatives,
+    const OptionalTensor& weights, double temperature, bool normalize, int64_t padding_idx,
+    double eps, const OptionalTensor& positive_rows, const OptionalTensor& log_q, bool remove_hits,
+    std::optional<double> hit_logit, int64_t reduction) {
+  const TorchCall call(kName, queries);
+  const SampledSoftmax op =
+      loss_of(call, 1, queries, weight, positives, negatives, weights, temperature, normalize,
+              padding_idx, eps, positive_rows, log_q, remove_hits, hit_logit, reduction);
+  const auto specs = infer(op);
+  const Output loss = call.output(specs.loss);
+  const Output slopes = call.output(specs.saved.slopes);
+  forward(call.context(), op, {loss.view, {.slopes = slopes.view}});
+  return {loss.tensor, slopes.tensor};
+}
+
+std::tuple<Tensor, Tensor, Tensor> shared_softmax_backward(
+    const Tensor& d_loss, const Tensor& slopes, const Tensor& queries, const Tensor& weight,
+    const Tensor& positives, const Tensor& negatives, const OptionalTensor& weights,
+    double temperature, bool normalize, int64_t padding_idx, double eps,
+    const OptionalTensor& positive_rows, const OptionalTensor& log_q, bool remove_hits,
+    std::optional<double> hit_logit, int64_t reduction, int64_t wanted) {
+  const TorchCall call(kName, queries);
+  const SampledSoftmax op =
+      loss_of(call, 1, queries, weight, positives, negatives, weights, temperature, normalize,
+              padding_idx, eps, positive_rows, log_q, remove_hits, hit_logit, reduction);
+  const auto d_queries = call.output_if(wants(wanted, 0), op.queries);
+  const auto d_weight = call.output_if(wants(wanted, 1), op.weight);
+  const auto d_rows =
+      call.parameter_gradient(wants(wanted, 2), op.positive_rows, op.queries.dtype, true);
+  backward(call.context(), op, call.view("d_loss", d_loss), {.slopes = call.view("slopes", slopes)},
+           {d_queries.view, d_weight.view}, d_rows.view);
+  return {d_queries.tensor, d_weight.tensor, d_rows.tensor};
+}
+
 }  // namespace
 
 FUSEGRAD_REGISTER(sampled_softmax_forward)
 FUSEGRAD_REGISTER(sampled_softmax_backward)
+FUSEGRAD_REGISTER(sampled_softmax_rows_backward)
+FUSEGRAD_REGISTER(shared_softmax_forward)
+FUSEGRAD_REGISTER(shared_softmax_backward)
 
 }  // namespace fusegrad::bindings

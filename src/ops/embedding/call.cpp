@@ -31,6 +31,10 @@ TableSum part_of(TableSum sum, int64_t begin, int64_t end) {
   };
   skip(sum.ids.data, sum.ids.is_int64 ? 8 : 4);
   skip(sum.factors.values, size_of(sum.factors.dtype));
+  if (const int64_t group = sum.factors.common_group; group > 0) {
+    sum.factors.common = static_cast<const char*>(sum.factors.common) +
+                         begin / group * size_of(accumulation_dtype(sum.factors.dtype));
+  }
   sum.ids.count = end - begin;
   sum.rows.data = sum.rows.at<void>(begin / sum.group);
   return sum;
@@ -81,20 +85,20 @@ void TableCall::sum_into_table(const TableSum& sum, void* table) {
   const Results whole = results_in(table, dtype_);
   const int64_t table_bytes = rows * whole.row_bytes;
   if (table_bytes == 0 || sum.ids.count == 0) return fill_zero(context_, table, table_bytes);
+  const DType wide = accumulation_dtype(dtype_);
   const Plan chosen =
-      plan({.dtype = dtype_,
+      plan({.dtype = sum.has_wide_rows ? wide : dtype_,
             .ids = sum.ids.count,
             .rows = rows,
             .width = width_,
             .address_bits = sum.rows.address_bits() | reinterpret_cast<uintptr_t>(table),
-            .plain = sum.factors.values == nullptr && !sum.divides_by_count,
+            .plain = sum.factors.values == nullptr && !sum.divides_by_count && !sum.ids.has_gaps &&
+                     !sum.has_wide_rows,
             .marks_rows = sum.normalized_table.has_value(),
-            .group = sum.group,
-            .has_gaps = sum.ids.has_gaps});
+            .group = sum.group});
   if (chosen.route == Route::kPrivate) return sum_privately(sum, chosen, table);
 
   // Sums that are yet to be projected must not be rounded.
-  const DType wide = accumulation_dtype(dtype_);
   Results results = sum.normalized_table && wide != dtype_
                         ? results_in(staging.allocate(rows * width_ * size_of(wide)), wide)
                         : whole;
@@ -116,26 +120,28 @@ void TableCall::sum_into_table(const TableSum& sum, void* table) {
   run(ClearUnwritten{{table, dtype_, whole.row_bytes, results.written}, rows});
 }
 
-void TableCall::sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int64_t bags,
-                              void* result, DType result_dtype) {
+void TableCall::sum_into_bags(const Ids& ids, Rows table, Rows own_rows, const Factors& factors,
+                              int64_t bags, void* result, DType result_dtype) {
   const Results results = results_in(result, result_dtype);
   if (width_ == 0 || ids.count == 0) return fill_zero(context_, result, bags * results.row_bytes);
   const int64_t bag = ids.count / bags;
-  sum_runs(
-      {.kind = Terms::Kind::kBags,
-       .count = ids.count,
-       .rows = table,
-       .ids = ids,
-       .group = bag,
-       .factors = factors},
-      plan({.dtype = dtype_,
-            .ids = ids.count,
-            .rows = bags,
-            .width = width_,
-            .address_bits = table.address_bits() | address_bits_as(dtype_, result_dtype, result),
-            .plain = false,
-            .bag = bag}),
-      results);
+  sum_runs({.kind = Terms::Kind::kBags,
+            .count = ids.count,
+            .rows = table,
+            .ids = ids,
+            .group = bag,
+            .factors = factors,
+            .own_rows = own_rows},
+           dtype_,
+           plan({.dtype = dtype_,
+                 .ids = ids.count,
+                 .rows = bags,
+                 .width = width_,
+                 .address_bits = table.address_bits() | own_rows.address_bits() |
+                                 address_bits_as(dtype_, result_dtype, result),
+                 .plain = false,
+                 .bag = bag}),
+           results);
 }
 
 void TableCall::sum_privately(const TableSum& sum, const Plan& plan, void* table) {
@@ -165,10 +171,11 @@ void TableCall::sort_and_sum(const TableSum& sum, const Plan& plan, const Result
   // One allocation, for the host's time. The counts come first, as they must be aligned.
   const int64_t counts = (tiles + 1) * pass.bins();
   Workspace workspace(context_);
-  pass.counts =
-      static_cast<int64_t*>(workspace.allocate(8 * (counts + (pass.digits > 1 ? 2 : 1) * count)));
+  const int64_t entries = (pass.digits > 1 ? 2 : 1) * count;
+  pass.counts = static_cast<int64_t*>(workspace.allocate(8 * (counts + entries + 1)));
   pass.sorted = pass.counts + counts;
   pass.spare = pass.sorted + count;
+  if (sum.ids.has_gaps) pass.kept = pass.sorted + entries;
   run(pass);
   sum_runs({.count = count,
             .rows = sum.rows,
@@ -177,16 +184,17 @@ void TableCall::sort_and_sum(const TableSum& sum, const Plan& plan, const Result
             .group = sum.group,
             .factors = sum.factors,
             .skipped_key = sum.padding_idx,
-            .gap_key = sum.ids.limit},
-           plan, results);
+            .kept = pass.kept},
+           sum.has_wide_rows ? accumulation_dtype(dtype_) : dtype_, plan, results);
 }
 
-void TableCall::sum_runs(const Terms& terms, const Plan& plan, const Results& results) {
+void TableCall::sum_runs(const Terms& terms, DType dtype, const Plan& plan,
+                         const Results& results) {
   const DType wide = accumulation_dtype(dtype_);
   const int64_t slot_bytes = width_ * size_of(wide);
   SumRuns pass{terms, terms, width_, plan.first.chunk, plan.first.access, results};
   if (pass.chunks() == 1 || (terms.kind == Terms::Kind::kBags && pass.chunk % terms.group == 0)) {
-    return run(pass);
+    return embedding::run(context_, dtype, pass);
   }
   int64_t all_slots = 0;
   for (int64_t chunks = pass.chunks(); chunks > 1;) {
@@ -196,7 +204,7 @@ void TableCall::sum_runs(const Terms& terms, const Plan& plan, const Results& re
   Workspace workspace(context_);
   pass.slot_entries = static_cast<int64_t*>(workspace.allocate(all_slots * (8 + slot_bytes)));
   pass.slots = pass.slot_entries + all_slots;
-  run(pass);
+  embedding::run(context_, dtype, pass);
   while (pass.slots != nullptr) {
     const int64_t count = 2 * pass.chunks();
     pass.terms = {.kind = Terms::Kind::kSlots,

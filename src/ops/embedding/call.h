@@ -21,6 +21,8 @@ struct TableSum {
   Factors factors;
   int64_t padding_idx = kNoPadding;
   bool divides_by_count = false;
+  // Whether `rows` have the accumulation dtype, and not the table's.
+  bool has_wide_rows = false;
 
   // If set, the sum is the gradient of this table's rows over max(|row|, eps), and the result is
   // that of the rows themselves.
@@ -47,9 +49,9 @@ class TableCall {
   // Each fills a contiguous result.
   void sum_into_table(const TableSum& sum, void* table);
   // result[b] = the sum of factors[p] * table[ids[p]] over the b-th of `bags` equal parts of the
-  // ids.
-  void sum_into_bags(const Ids& ids, Rows table, const Factors& factors, int64_t bags, void* result,
-                     DType result_dtype);
+  // ids. There `kOwnRow` names own_rows[b].
+  void sum_into_bags(const Ids& ids, Rows table, Rows own_rows, const Factors& factors,
+                     int64_t bags, void* result, DType result_dtype);
 
   template <class Pass>
   void run(const Pass& pass) const {
@@ -64,7 +66,7 @@ class TableCall {
   void sum_privately(const TableSum& sum, const Plan& plan, void* table);
   void sort_and_sum(const TableSum& sum, const Plan& plan, const Results& results, void* cleared,
                     int64_t cleared_bytes);
-  void sum_runs(const Terms& terms, const Plan& plan, const Results& results);
+  void sum_runs(const Terms& terms, DType dtype, const Plan& plan, const Results& results);
 
   Check check_;
   const Context& context_;

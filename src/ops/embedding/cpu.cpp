@@ -47,11 +47,10 @@ template <class Visit>
 void for_each_entry(const Sort sort, int digit, int64_t tile, Visit visit) {
   int64_t* counts = sort.counts + tile * sort.bins();
   const int64_t* input = sort.output_of(digit - 1);
-  const int64_t end = std::min((tile + 1) * Sort::kCpuTile, sort.ids.count);
-  const auto key_at = [&](int64_t i) { return sort.ids[i] == kGap ? sort.ids.limit : sort.ids[i]; };
+  const int64_t end = std::min((tile + 1) * Sort::kCpuTile, sort.count_before(digit));
   for (int64_t i = tile * Sort::kCpuTile; i < end; ++i) {
-    const int64_t entry = digit == 0 ? key_at(i) << sort.key_shift | i : input[i];
-    visit(entry, counts[sort.bin_of(entry, digit)]);
+    const int64_t entry = digit == 0 ? sort.ids[i] << sort.key_shift | i : input[i];
+    if (entry >= 0) visit(entry, counts[sort.bin_of(entry, digit)]);
   }
 }
 
@@ -114,6 +113,7 @@ void run(const Context& context, DType /*dtype*/, const Sort& pass) {
         start += count;
       }
     }
+    if (pass.kept != nullptr) *pass.kept = start;
     int64_t* output = pass.output_of(digit);
     for_each_task(context, tiles, [&](int64_t tile) {
       for_each_entry(pass, digit, tile,
@@ -145,9 +145,13 @@ void run(const Context& context, DType dtype, const Scale& pass) {
     with_float_type(dtype, [&](auto zero) {
       using T = decltype(zero);
       const auto* values = static_cast<const Wide<T>*>(pass.values);
-      const Wide<T> factor = *static_cast<const Wide<T>*>(pass.factor);
-      std::transform(values + begin, values + end, static_cast<T*>(pass.out) + begin,
-                     [=](Wide<T> value) { return narrow<T>(factor * value); });
+      const int64_t group = pass.group > 0 ? pass.group : pass.count;
+      for (int64_t from = begin, to = 0; from < end; from = to) {
+        to = std::min(end, (from / group + 1) * group);
+        const Wide<T> factor = static_cast<const Wide<T>*>(pass.factor)[from / group];
+        std::transform(values + from, values + to, static_cast<T*>(pass.out) + from,
+                       [=](Wide<T> value) { return narrow<T>(value == 0 ? 0 : factor * value); });
+      }
     });
   });
 }

@@ -29,13 +29,16 @@ dot_kernel(FUSEGRAD_CONSTANT Dot pass) {
   const int64_t end = lesser((query_index + 1) * pass.group, pass.ids.count);
   int64_t ids[kIds];
   load_ids(pass.ids, end, ids, [&](int i) { return first + i; });
-  const int64_t width = pass.ids.is_gap(ids[0]) ? 0 : pass.width;
+  const bool starts_with_gap = pass.ids.is_gap(ids[0]);
+  const bool has_own_row = starts_with_gap && ids[0] == kOwnRow;
+  const int64_t width = starts_with_gap && !has_own_row ? 0 : pass.width;
   check_ids(pass.ids, ids, 0);
 
   const int lane_column = cuda::thread_x() * kAccess;
   const T* query = pass.queries.at<T>(first < end ? query_index : 0) + lane_column;
   const T* rows[kIds];
   for (int i = 0; i < kIds; ++i) rows[i] = pass.table.at<T>(ids[i]) + lane_column;
+  if (has_own_row) rows[0] = pass.own_rows.at<T>(query_index) + lane_column;
   const int64_t position = first + cuda::thread_x();
   const bool records = cuda::thread_x() < kIds && position < end;
   const int stride = cuda::threads_x() * kAccess;

@@ -169,7 +169,7 @@ void run(const Dot& pass, int64_t begin, int64_t end) {
     const auto ahead = greater<int64_t>(pass.ids[lesser(i + kRowsAhead, pass.ids.count - 1)], 0);
     prefetch_row(pass.table.at<T>(ahead), pass.width * int64_t{sizeof(T)});
     const auto products =
-        products_of(pass.table.at<T>(pass.ids[i]), pass.queries.at<T>(query), pass.width);
+        products_of(pass.row_of<T>(pass.ids[i], query), pass.queries.at<T>(query), pass.width);
     pass.record(i, pass.scaled<T>(i, products));
   }
 }

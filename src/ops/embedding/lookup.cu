@@ -89,9 +89,11 @@ scale_kernel(FUSEGRAD_CONSTANT Scale pass) {
   for (int i = 0; i < kScaledPerThread; ++i) {
     values[i] = static_cast<const Real*>(pass.values)[lesser(first + i * kThreads, pass.count - 1)];
   }
-  const Real factor = *static_cast<const Real*>(pass.factor);
+  const auto* factors = static_cast<const Real*>(pass.factor);
+  Real factor = factors[0];
   for (int i = 0; i < kScaledPerThread && first + i * kThreads < pass.count; ++i) {
-    cuda::Run<T, 1>::rounded({factor * values[i]})
+    if (pass.group > 0) factor = factors[(first + i * kThreads) / pass.group];
+    cuda::Run<T, 1>::rounded({values[i] == 0 ? 0 : factor * values[i]})
         .store(static_cast<T*>(pass.out) + first + i * kThreads);
   }
 }

@@ -10,6 +10,8 @@ namespace fusegrad::embedding {
 
 // Stands for no id, among ids that may have gaps. Nothing is read or summed for it.
 inline constexpr int64_t kGap = -1;
+// A gap to the table, which stands for a row that its group of ids brings along.
+inline constexpr int64_t kOwnRow = -2;
 
 // Contiguous, and meant to lie in [0, limit).
 struct Ids {
@@ -28,7 +30,9 @@ struct Ids {
     return static_cast<uint64_t>(id) < static_cast<uint64_t>(limit);
   }
 
-  [[nodiscard]] FUSEGRAD_INLINE bool is_gap(int64_t id) const { return has_gaps && id == kGap; }
+  [[nodiscard]] FUSEGRAD_INLINE bool is_gap(int64_t id) const {
+    return has_gaps && (id == kGap || id == kOwnRow);
+  }
 };
 
 // Each row's elements are adjacent.
@@ -51,16 +55,19 @@ struct Rows {
 struct Factors {
   const void* values = nullptr;
   DType dtype = DType::kFloat32;
-  // Both of the accumulation type; `common` is one number for all ids.
+  // Both of the accumulation type; `common` is one number for all ids, or one for each
+  // `common_group` of them if that is positive.
   const void* scales = nullptr;
   const void* common = nullptr;
+  int64_t common_group = 0;
 
   template <class Real>
   [[nodiscard]] FUSEGRAD_INLINE Real at(int64_t position) const {
     Real factor = values != nullptr ? load_as<Real>(dtype, values, position) : 1;
     if (scales != nullptr) factor *= static_cast<const Real*>(scales)[position];
-    if (common != nullptr) factor *= *static_cast<const Real*>(common);
-    return factor;
+    if (common == nullptr) return factor;
+    return factor *
+           static_cast<const Real*>(common)[common_group > 0 ? position / common_group : 0];
   }
 };
 

@@ -26,8 +26,8 @@ struct ClearUnwritten {
   int64_t rows = 0;
 };
 
-// A stable radix sort of the entries `id << key_shift | position`, lowest digit first. A gap takes
-// the id after the last row.
+// A stable radix sort of the entries `id << key_shift | position`, lowest digit first. The first
+// digit drops the gaps.
 struct Sort {
   // The ids that a block or a task takes. The GPU sorts one tile in one launch.
   static constexpr int kGpuTile = 4096;
@@ -42,11 +42,17 @@ struct Sort {
   int64_t* spare = nullptr;
   // A row of counts for each tile, and one for their totals.
   int64_t* counts = nullptr;
+  // How many entries are left; null if the ids have no gaps.
+  int64_t* kept = nullptr;
   // Zeroed meanwhile, since a short sort leaves most of a GPU idle.
   void* cleared = nullptr;
   int64_t cleared_bytes = 0;
 
   [[nodiscard]] FUSEGRAD_INLINE int bins() const { return 1 << digit_bits; }
+
+  [[nodiscard]] FUSEGRAD_INLINE int64_t count_before(int digit) const {
+    return digit > 0 && kept != nullptr ? *kept : ids.count;
+  }
 
   [[nodiscard]] FUSEGRAD_INLINE int bin_of(int64_t entry, int digit) const {
     return static_cast<int>(entry >> (key_shift + digit * digit_bits)) & (bins() - 1);
@@ -98,11 +104,13 @@ FUSEGRAD_INLINE Products<Wide<T>> shrunk_products(const T* row, const Other* oth
   return {static_cast<Real>(dot), static_cast<Real>(squares), kShrink<Real>};
 }
 
-// Each query's dot products with the rows that its `group` ids name. Either all of those
-// are gaps or none is, and the results for gaps mean nothing.
+// Each query's dot products with the rows that its `group` ids name. Either all of those are
+// `kGap` or none is, and the results for those mean nothing. Only the first may be `kOwnRow`.
 struct Dot {
   Rows queries;
   Rows table;
+  // One for each query.
+  Rows own_rows;
   Ids ids;
   int64_t group = 0;
   int64_t width = 0;
@@ -119,14 +127,21 @@ struct Dot {
     Real scale;
   };
 
+  // A gap or a bad id gives the table's first row.
+  template <class T>
+  [[nodiscard]] FUSEGRAD_INLINE const T* row_of(int64_t id, int64_t query) const {
+    if (ids.has_gaps && id == kOwnRow) return own_rows.at<T>(query);
+    return table.at<T>(ids.allows(id) ? id : 0);
+  }
+
   // `products` are those of the id at `position`.
   template <class T, class Real>
   [[nodiscard]] FUSEGRAD_INLINE Scaled<Real> scaled(int64_t position,
                                                     Products<Real> products) const {
     if (scales == nullptr) return {products.dot, 1};
     if (products.squares > kLargest<Real>) [[unlikely]] {
-      const int64_t id = ids.allows(ids[position]) ? ids[position] : 0;
-      products = shrunk_products(table.at<T>(id), queries.at<T>(position / group), width);
+      const int64_t query = position / group;
+      products = shrunk_products(row_of<T>(ids[position], query), queries.at<T>(query), width);
     }
     const Real norm =
         greater(square_root(products.squares), static_cast<Real>(eps) * products.scale);
@@ -167,12 +182,14 @@ struct Unnormalize {
   }
 };
 
-// out = factor * values, of which the last two have the accumulation type.
+// out = factor * values, of which the last two have the accumulation type. A zero stays zero.
 struct Scale {
   const void* values = nullptr;
   const void* factor = nullptr;
   int64_t count = 0;
   void* out = nullptr;
+  // If positive, each group of this many values has a factor of its own.
+  int64_t group = 0;
 };
 
 namespace cpu {

@@ -118,8 +118,7 @@ Plan plan_for(const Problem& problem, const GpuProfile* gpu, const Choices& chos
     return plan;
   }
 
-  const int64_t last_key = problem.has_gaps ? problem.rows : problem.rows - 1;
-  const int key_bits = std::max<int>(std::bit_width<uint64_t>(last_key), 1);
+  const int key_bits = std::max<int>(std::bit_width<uint64_t>(problem.rows - 1), 1);
   const int most_bits = chosen.number("digit").value_or(Sort::kMaxDigitBits);
   plan.digits = ceil_div(key_bits, std::clamp(most_bits, 1, Sort::kMaxDigitBits));
   plan.digit_bits = ceil_div(key_bits, plan.digits);

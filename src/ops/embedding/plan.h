@@ -30,8 +30,6 @@ struct Problem {
   int64_t group = 1;
   // If positive, the terms already come in runs of this length.
   int64_t bag = 0;
-  // Whether the sort needs a key for gaps, after the last row's.
-  bool has_gaps = false;
 };
 
 enum class Route : uint8_t { kSorted, kPrivate };

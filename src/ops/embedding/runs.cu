@@ -51,7 +51,8 @@ struct Listed {
         steps(reinterpret_cast<Step<Real>*>(destinations + lists.places())),
         inverse_counts(reinterpret_cast<double*>(steps + lists.places())) {}
 
-  FUSEGRAD_DEVICE void list(const SumRuns& pass, int64_t chunk_index, int offset, int place) const {
+  // Returns whether the term has a key.
+  FUSEGRAD_DEVICE bool list(const SumRuns& pass, int64_t chunk_index, int offset, int place) const {
     const Chunk<Real> chunk(pass, chunk_index);
     const int64_t index = chunk.begin + offset;
     const int64_t key = index < chunk.end ? pass.terms.key(index) : kNoKey;
@@ -70,6 +71,7 @@ struct Listed {
       inverse_counts[place] = chunk.inverse_count(key);
     }
     if (offset == 0 && index < chunk.end) chunk.label_slots();
+    return key != kNoKey;
   }
 };
 
@@ -104,12 +106,13 @@ runs_kernel(FUSEGRAD_CONSTANT SumRuns pass, FUSEGRAD_CONSTANT Lists lists) {
   const int64_t skipped_lanes = first_thread - first_chunk * lists.lanes;
   const auto teams = static_cast<int>((skipped_lanes + kRunThreads - 1) / lists.lanes) + 1;
   const Listed<Real> listed(lists);
+  bool has_terms = false;
   for (int i = cuda::thread_x(); i < teams * lists.length; i += kRunThreads) {
     const int team = i / lists.length;
     const int offset = i - team * lists.length;
-    listed.list(pass, first_chunk + team, offset, team * lists.stride() + offset);
+    has_terms |= listed.list(pass, first_chunk + team, offset, team * lists.stride() + offset);
   }
-  cuda::sync_block();
+  if (!cuda::any_in_block(has_terms)) return;
 
   const auto team = static_cast<int>((skipped_lanes + cuda::thread_x()) / lists.lanes);
   const int64_t column = (skipped_lanes + cuda::thread_x() - team * lists.lanes) * kAccess;

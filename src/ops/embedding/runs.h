@@ -33,14 +33,16 @@ struct Terms {
   int64_t group = 1;
   Factors factors;
   int64_t skipped_key = kNoKey;
-  // What the sort made of gaps.
-  int64_t gap_key = kNoKey;
+  // If set, only this many entries are there, as the sort dropped the others.
+  const int64_t* kept = nullptr;
+  // Of bags: the row that `kOwnRow` names in each.
+  Rows own_rows;
 
   [[nodiscard]] FUSEGRAD_INLINE int64_t key(int64_t index) const {
-    if (index < 0 || index >= count) return kNoKey;
+    if (index < 0 || index >= (kept != nullptr ? *kept : count)) return kNoKey;
     if (kind == Kind::kBags) return index / group;
     const int64_t key = entries[index] >> key_shift;
-    return key == skipped_key || key == gap_key ? kNoKey : key;
+    return key == skipped_key ? kNoKey : key;
   }
 
   // The first of the sorted terms [begin, end) whose key is at least `key`.
@@ -120,8 +122,10 @@ class Chunk {
     const Terms& terms = pass_.terms;
     if (terms.kind == Terms::Kind::kBags) {
       const int64_t id = terms.ids[index];
-      if (!terms.ids.allows(id)) return {};
-      return {terms.rows.at<void>(id), terms.factors.at<Real>(index)};
+      const bool is_own = id == kOwnRow && terms.own_rows.data != nullptr;
+      if (!is_own && !terms.ids.allows(id)) return {};
+      return {is_own ? terms.own_rows.at<void>(index / terms.group) : terms.rows.at<void>(id),
+              terms.factors.at<Real>(index)};
     }
     const int64_t position = terms.entries[index] & ((int64_t{1} << terms.key_shift) - 1);
     if (terms.kind == Terms::Kind::kSlots) {

@@ -44,15 +44,15 @@ FUSEGRAD_DEVICE int place_in_tile(int item) {
   return (cuda::thread_x() / kWarpSize * kItems + item) * kWarpSize + cuda::thread_x() % kWarpSize;
 }
 
-// Entries past the end have every bit set, and so stay last.
+// Gaps, and entries past the end, are negative.
 FUSEGRAD_DEVICE void load_tile(const Sort& sort, int digit, int64_t (&entries)[kItems]) {
   const auto position = [](int item) {
     return int64_t{cuda::block_index()} * Sort::kGpuTile + place_in_tile(item);
   };
-  const int64_t count = sort.ids.count;
+  const int64_t count = sort.count_before(digit);
   if (digit == 0) {
     load_ids(sort.ids, count, entries, position);
-    check_ids(sort.ids, entries, sort.ids.limit);
+    check_ids(sort.ids, entries, kGap);
     for (int i = 0; i < kItems; ++i) {
       entries[i] = position(i) < count ? entries[i] << sort.key_shift | position(i) : -1;
     }
@@ -92,7 +92,7 @@ class TileSorter {
         sort_(sort),
         counts_(reinterpret_cast<uint16_t*>(offsets + sort.bins())) {}
 
-  // Leaves the sorted tile in `fixed.entries` after a barrier.
+  // Leaves the sorted tile, without its negative entries, in `fixed` after a barrier.
   FUSEGRAD_DEVICE void sort(const int64_t (&entries)[kItems], int digit) {
     uint16_t* warp_counts = counts_ + cuda::thread_x() / kWarpSize * sort_.bins();
     const int lane = cuda::thread_x() % kWarpSize;
@@ -103,7 +103,7 @@ class TileSorter {
     uint32_t peers[kItems];
     for (int i = 0; i < kItems; ++i) {
       bins[i] = sort_.bin_of(entries[i], digit);
-      peers[i] = ~0U;
+      peers[i] = cuda::ballot(entries[i] >= 0);
     }
     for (int bit = 1; bit < sort_.bins(); bit *= 2) {
       FUSEGRAD_UNROLL
@@ -123,17 +123,24 @@ class TileSorter {
     cuda::sync_block();
     turn_counts_into_starts();
     cuda::sync_block();
-    for (int i = 0; i < kItems; ++i) fixed.entries[warp_counts[bins[i]] + ranks[i]] = entries[i];
+    for (int i = 0; i < kItems; ++i) {
+      if (entries[i] >= 0) fixed.entries[warp_counts[bins[i]] + ranks[i]] = entries[i];
+    }
     cuda::sync_block();
+  }
+
+  [[nodiscard]] FUSEGRAD_DEVICE int64_t entry_at(int place) const {
+    return place < fixed.count ? fixed.entries[place] : -1;
   }
 
   // After `sort`, where a bin begins in the tile.
   [[nodiscard]] FUSEGRAD_DEVICE int start_of(int bin) const { return counts_[bin]; }
 
-  struct Fixed {
+  struct alignas(16) Fixed {
     int64_t entries[Sort::kGpuTile];
     int64_t totals_of_warps[kWarps];
     uint32_t counts_of_warps[kWarps];
+    int count;
   };
 
   Fixed& fixed;
@@ -150,6 +157,9 @@ class TileSorter {
     for (int warp = 0; has_pair && warp < kWarps; ++warp) totals += mine[warp * pairs];
     const uint32_t first = totals & 0xFFFFU;
     const uint32_t before = scan_block(first + (totals >> 16), fixed.counts_of_warps);
+    if (cuda::thread_x() == kThreads - 1) {
+      fixed.count = static_cast<int>(before + first + (totals >> 16));
+    }
     uint32_t starts = before | (before + first) << 16;
     for (int warp = 0; has_pair && warp < kWarps; ++warp) {
       const uint32_t counts = mine[warp * pairs];
@@ -173,11 +183,12 @@ one_tile_kernel(FUSEGRAD_CONSTANT Sort sort) {
   TileSorter sorter(sort);
   for (int digit = 0; digit < sort.digits; ++digit) {
     sorter.sort(entries, digit);
-    for (int i = 0; i < kItems; ++i) entries[i] = sorter.fixed.entries[place_in_tile(i)];
+    for (int i = 0; i < kItems; ++i) entries[i] = sorter.entry_at(place_in_tile(i));
   }
   for (int i = 0; i < kItems; ++i) {
-    if (place_in_tile(i) < sort.ids.count) sort.sorted[place_in_tile(i)] = entries[i];
+    if (entries[i] >= 0) sort.sorted[place_in_tile(i)] = entries[i];
   }
+  if (sort.kept != nullptr && cuda::thread_x() == 0) *sort.kept = sorter.fixed.count;
 }
 
 FUSEGRAD_KERNEL_FOR(kThreads, 3)
@@ -274,6 +285,10 @@ FUSEGRAD_DEVICE BinPair find_targets(const Sort& sort, const Step& step, int64_t
     }
   }
   const int64_t before = scan_block(totals.first + totals.second, of_warps);
+  const bool is_last = cuda::block_index() == 0 && cuda::thread_x() == kThreads - 1;
+  if (is_last && step.digit == 0 && sort.kept != nullptr) {
+    *sort.kept = before + totals.first + totals.second;
+  }
   earlier += {before, before + totals.first};
   return earlier;
 }
@@ -289,12 +304,17 @@ move_kernel(FUSEGRAD_CONSTANT Sort sort, Step step) {
   if (2 * cuda::thread_x() < sort.bins()) {
     reinterpret_cast<BinPair*>(sorter.offsets)[cuda::thread_x()] = targets;
   }
+  if (sort.kept != nullptr) {
+    bool has_entries = false;
+    for (const int64_t entry : entries) has_entries |= entry >= 0;
+    if (!cuda::any_in_block(has_entries)) return;
+  }
   sorter.sort(entries, step.digit);
   int64_t* output = sort.output_of(step.digit);
   FUSEGRAD_UNROLL
   for (int i = 0; i < kItems; ++i) {
     const int place = i * kThreads + cuda::thread_x();
-    const int64_t entry = sorter.fixed.entries[place];
+    const int64_t entry = sorter.entry_at(place);
     const int bin = sort.bin_of(entry, step.digit);
     if (entry >= 0) output[sorter.offsets[bin] + (place - sorter.start_of(bin))] = entry;
   }

@@ -53,8 +53,15 @@ void backward(const Check& check, const Context& context, const EmbeddingDot& op
                                       incoming.d_out.dtype},
                           .padding_idx = op.padding_idx,
                           .eps = op.eps};
-  if (incoming.common != nullptr)
-    sum.factors.common = staging.read("d_loss", *incoming.common, true);
+  const bool by_query = incoming.common != nullptr && incoming.common->sizes.size() == 1;
+  if (incoming.common != nullptr) {
+    sum.factors.common = staging.read_contiguous("d_loss", *incoming.common);
+    sum.factors.common_group = by_query ? sum.group : 0;
+  }
+  embedding::Rows own_rows;
+  if (d_queries && incoming.positive_rows != nullptr && incoming.query_slopes == nullptr) {
+    own_rows = call.read_rows("positive_rows", *incoming.positive_rows);
+  }
   embedding::Rows table;
   if (d_queries || op.normalize) table = call.read_rows("weight", op.weight);
   if (d_weight) sum.rows = call.read_rows("queries", op.queries);
@@ -69,9 +76,10 @@ void backward(const Check& check, const Context& context, const EmbeddingDot& op
   void* of_queries = d_queries ? staging.write_contiguous("d_queries", *d_queries) : nullptr;
   void* of_weight = d_weight ? staging.write_contiguous("d_weight", *d_weight) : nullptr;
   if (known != nullptr) {
-    call.run(embedding::Scale{known, sum.factors.common, op.queries.numel(), of_queries});
+    call.run(embedding::Scale{known, sum.factors.common, op.queries.numel(), of_queries,
+                              by_query ? op.queries.sizes[1] : 0});
   } else if (d_queries) {
-    call.sum_into_bags(sum.ids, table, scaled, op.queries.sizes[0], of_queries, dtype);
+    call.sum_into_bags(sum.ids, table, own_rows, scaled, op.queries.sizes[0], of_queries, dtype);
   }
   if (d_weight) call.sum_into_table(sum, of_weight);
   staging.deliver();

@@ -13,7 +13,8 @@ EmbeddingDot::Outputs<TensorSpec> infer(const Check& check, const EmbeddingDot& 
 // Stages the queries and the table, and leaves the ids and the outputs to the caller.
 embedding::Dot prepare(embedding::TableCall& call, const EmbeddingDot& op);
 
-// The gradient of the dots is `d_out`, times the scalar `common` if that is given.
+// The gradient of the dots is `d_out`, times `common` if that is given: a scalar, or a number for
+// each query.
 struct Incoming {
   const char* indices_name;
   const char* d_out_name;
@@ -23,6 +24,8 @@ struct Incoming {
   // If given, the queries' gradient but for `common`, in the accumulation dtype.
   const TensorView* query_slopes = nullptr;
   bool has_gaps = false;
+  // If given, the rows that `kOwnRow` names.
+  const TensorView* positive_rows = nullptr;
 };
 
 void backward(const Check& check, const Context& context, const EmbeddingDot& op,

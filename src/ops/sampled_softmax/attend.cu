@@ -1,7 +1,7 @@
 // The dot products and the queries' gradient from one read of the candidates' rows.
 //
 // That gradient is the rows' sum under the softmax. As in attention, a team keeps the sum relative
-// to the largest logit so far, and rescales it when a larger one comes.
+// to the largest score so far, and rescales it when a larger one comes.
 #include "core/cuda/reduce.h"
 #include "core/cuda/run.h"
 #include "ops/sampled_softmax/softmax.h"
@@ -45,11 +45,12 @@ attend_kernel(FUSEGRAD_CONSTANT Attend pass) {
   cuda::admit_next_kernel();
   const embedding::Dot& dot = pass.dot;
   const int64_t team = int64_t{cuda::block_index()} * cuda::threads_y() + cuda::thread_y();
-  const int64_t query_index = team < pass.softmax.queries ? team : 0;
+  const Rule& rule = pass.softmax.rule;
+  const int64_t query_index = team < rule.positives.count ? team : 0;
   const int64_t origin = query_index * dot.group;
   const auto group = static_cast<int>(dot.group);
   const auto width = static_cast<int>(dot.width);
-  const auto sharpness = static_cast<float>(pass.softmax.inverse_temperature);
+  const auto sharpness = rule.sharpness.as<float>();
   const int mine = cuda::thread_x() % kIds;
   const int first_lane = (cuda::thread_y() * cuda::threads_x()) % kWarpSize;
   // A team with nothing to do keeps in step with its warp's others, on the table's first row.
@@ -67,11 +68,12 @@ attend_kernel(FUSEGRAD_CONSTANT Attend pass) {
 
   Row query;
   query.load(dot.queries.at<T>(query_index), width);
-  const int64_t positive = id_at(0);
+  const int64_t positive = rule.positives[query_index];
+  const auto positive_row = [&] { return dot.row_of<T>(dot.ids[origin], query_index); };
   float sums[Row::kCount]{};
   float others = 0;
   float top = 0;
-  float positive_dot = 0;
+  float positive_score = 0;
   float positive_scale = 1;
   int64_t next_id = id_at(mine);
   for (int first = 0; first < group; first += kIds) {
@@ -79,9 +81,12 @@ attend_kernel(FUSEGRAD_CONSTANT Attend pass) {
     Row rows[kIds];
     FUSEGRAD_UNROLL
     for (int i = 0; i < kIds; ++i) {
-      rows[i].load(dot.table.at<T>(cuda::shuffle_from(id, first_lane + i)), width);
+      const T* row = dot.table.at<T>(cuda::shuffle_from(id, first_lane + i));
+      rows[i].load(i == 0 && first == 0 ? positive_row() : row, width);
     }
     const int candidate = first + mine;
+    const int index = lesser(candidate, group - 1);
+    const auto correction = pass.softmax.correction<float>(query_index, index, id, positive);
     next_id = id_at(candidate + kIds);
     float dots[kIds]{};
     float squares[kIds]{};
@@ -94,27 +99,28 @@ attend_kernel(FUSEGRAD_CONSTANT Attend pass) {
     }
     const float product = cuda::sum_four_across(dots);
     const float square = dot.scales != nullptr ? cuda::sum_four_across(squares) : 0;
-    const auto [logit, scale] = dot.scaled<T>(origin + lesser(candidate, group - 1),
-                                              embedding::Products<float>{product, square});
+    const auto scaled = dot.scaled<T>(origin + index, embedding::Products<float>{product, square});
     if (live && cuda::thread_x() < kIds && candidate < group) {
-      dot.record(origin + candidate, embedding::Dot::Scaled<float>{logit, scale});
+      dot.record(origin + candidate, scaled);
     }
+    const float score = pass.softmax.score(scaled.dot, correction);
     if (first == 0) {
-      top = positive_dot = cuda::shuffle_from(logit, first_lane);
-      positive_scale = cuda::shuffle_from(scale, first_lane);
+      top = positive_score = cuda::shuffle_from(score, first_lane);
+      positive_scale = cuda::shuffle_from(scaled.scale, first_lane);
     }
 
-    const bool is_negative = candidate < group && id != positive;
-    float new_top = is_negative ? greater(top, logit) : top;
+    const bool is_negative = candidate < group && candidate > 0;
+    float new_top = is_negative ? greater(top, score) : top;
     for (const int mask : {1, 2}) new_top = greater(new_top, cuda::shuffle_xor(new_top, mask));
     const float decay = std::exp((top - new_top) * sharpness);
-    const float odds = is_negative ? std::exp((logit - new_top) * sharpness) : 0;
+    const float odds = is_negative ? std::exp((score - new_top) * sharpness) : 0;
     top = new_top;
     others = std::fma(others, decay, odds);
+    const float weight = correction.is_hit ? 0 : odds * scaled.scale;
     float batch[Row::kCount]{};
     FUSEGRAD_UNROLL
     for (int i = 0; i < kIds; ++i) {
-      const float factor = cuda::shuffle_from(odds * scale, first_lane + i);
+      const float factor = cuda::shuffle_from(weight, first_lane + i);
       for (int j = 0; j < Row::kCount; ++j) batch[j] = std::fma(rows[i][j], factor, batch[j]);
     }
     for (int j = 0; j < Row::kCount; ++j) sums[j] = std::fma(sums[j], decay, batch[j]);
@@ -122,10 +128,10 @@ attend_kernel(FUSEGRAD_CONSTANT Attend pass) {
 
   for (const int mask : {1, 2}) others += cuda::shuffle_xor(others, mask);
   if (!live) return;
-  const float total = std::exp((positive_dot - top) * sharpness) + others;
-  const float slope = pass.softmax.share_of<float>(query_index) * sharpness / total;
+  const float total = std::exp((positive_score - top) * sharpness) + others;
+  const float slope = rule.share_of<float>(query_index) * sharpness / total;
   Row row;
-  row.load(dot.table.at<T>(positive), width);
+  row.load(positive_row(), width);
   FUSEGRAD_UNROLL
   for (int run = 0; run < kRuns; ++run) {
     if (Row::column(run) >= width) break;
@@ -142,7 +148,8 @@ attend_kernel(FUSEGRAD_CONSTANT Attend pass) {
 }  // namespace
 
 bool can_attend(DType dtype, const embedding::Dot& dot) {
-  return dtype != DType::kFloat64 && dot.group <= kMostCandidates &&
+  // A batch is filled up with the last negative, so there must be one.
+  return dtype != DType::kFloat64 && dot.group > 1 && dot.group <= kMostCandidates &&
          dot.width <= kWarpSize * kRuns * dot.access;
 }
 
@@ -157,7 +164,8 @@ void run(const Context& context, DType dtype, const Attend& pass) {
         }
       });
   const auto lanes = greater<int64_t>(ceil_div<int64_t>(dot.width, kRuns * dot.access), kIds);
-  cuda::launch(context, kernel, cuda::launch_of_teams(pass.softmax.queries, lanes, kThreads), pass);
+  cuda::launch(context, kernel,
+               cuda::launch_of_teams(pass.softmax.rule.positives.count, lanes, kThreads), pass);
 }
 
 }  // namespace fusegrad::sampled_softmax::gpu

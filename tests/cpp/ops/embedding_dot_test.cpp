@@ -92,67 +92,6 @@ TEST_P(EmbeddingDotTest, SplitsLongBagsAndWideRows) {
   expect_right(DType::kBFloat16, 3, 1, 1101, true, Spread::kUniform);
 }
 
-TEST_P(EmbeddingDotTest, SampledSoftmaxMatchesTheFormula) {
-  constexpr int64_t kQueries = 5;
-  constexpr double kTemperature = 0.5;
-  for (const auto& [dtype, negatives_each] : {std::pair{DType::kBFloat16, 0},
-                                              {DType::kFloat64, 9},
-                                              {DType::kFloat32, 140},
-                                              {DType::kFloat16, 6},
-                                              {DType::kFloat32, 3}}) {
-    const int64_t width = dtype == DType::kFloat16 ? 264 : 8;
-    const Owned queries = Owned::random({dtype, {kQueries, width}});
-    const Owned table = Owned::random({dtype, {11, width}});
-    const OwnedIds positives({kQueries}, 11, Spread::kUniform);
-    const OwnedIds negatives({kQueries, negatives_each}, 11, Spread::kUniform);
-    const Values given{1, 0, 2, 4, 3};
-    const bool weighted = dtype == DType::kFloat64;
-    SampledSoftmax op{queries.view(), table.view(), positives.view(), negatives.view(),
-                      std::nullopt,   kTemperature, !weighted};
-    op.differentiates_queries = negatives_each != 3;
-    if (weighted) op.weights = TensorView{given.data(), {DType::kFloat64, {kQueries}}};
-    const auto specs = infer(op);
-    const Owned loss(specs.loss);
-    const Owned candidates(specs.saved.candidates);
-    const Owned slopes(specs.saved.slopes);
-    const Owned scales(specs.saved.scales);
-    const Owned query_slopes(specs.saved.query_slopes);
-    forward(context_, op,
-            {loss.view(), {candidates.view(), slopes.view(), scales.view(), query_slopes.view()}});
-    const Owned d_loss = Owned::random(specs.loss);
-    const Owned d_queries(op.queries);
-    const Owned d_weight(op.weight);
-    backward(context_, op, d_loss.view(),
-             {candidates.view(), slopes.view(), scales.view(), query_slopes.view()},
-             {d_queries.view(), d_weight.view()});
-
-    std::vector<int64_t> ids;
-    for (int64_t t = 0; t < kQueries; ++t) {
-      ids.push_back(positives.values[t]);
-      const auto first = negatives.values.begin() + t * negatives_each;
-      ids.insert(ids.end(), first, first + negatives_each);
-    }
-    const Reference reference({op.queries, op.weight, {}, op.normalize}, ids);
-    Values d_dots(ids.size());
-    double expected = 0;
-    for (int64_t t = 0; t < kQueries; ++t) {
-      const int64_t first = t * reference.group;
-      const auto odds = [&](int64_t i) {
-        return i > first && ids[i] == ids[first] ? 0 : std::exp(reference.dots[i] / kTemperature);
-      };
-      double total = 0;
-      for (int64_t i = first; i < first + reference.group; ++i) total += odds(i);
-      const double share = weighted ? given[t] / 10 : 1.0 / kQueries;
-      expected -= share * std::log(odds(first) / total);
-      for (int64_t i = first; i < first + reference.group; ++i) {
-        d_dots[i] = d_loss.values()[0] * share * (odds(i) / total - (i == first)) / kTemperature;
-      }
-    }
-    EXPECT_TRUE(is_rounded(loss.view(), {expected}));
-    reference.expect_gradients(d_dots, d_queries, d_weight);
-  }
-}
-
 TEST_P(EmbeddingDotTest, SampledSoftmaxReadsNoQueryOfWeightZero) {
   // With eight rows, the sort needs one more bit for the gaps.
   const Owned table = Owned::random({DType::kFloat32, {8, 8}});

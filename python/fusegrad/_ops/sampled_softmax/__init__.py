@@ -21,9 +21,8 @@ __all__ = ["REDUCTIONS", "SampledSoftmax", "SharedSoftmax", "sampled_softmax_los
 def _with_rows(queries: Tensor, weight: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """As `in_one_dtype`: the rows may have any dtype that the table may."""
     CHECK.tensors(queries=queries, weight=weight, positive_rows=rows)
-    if queries.dtype in AUTOCAST_DTYPES and rows.dtype not in (queries.dtype, torch.float32):
-        if not (rows.dtype in HALVES and autocasts(queries)):
-            CHECK.dtype("positive_rows", rows, queries.dtype, torch.float32)
+    if queries.dtype in AUTOCAST_DTYPES and not (rows.dtype in HALVES and autocasts(queries)):
+        CHECK.dtype("positive_rows", rows, queries.dtype, torch.float32)
     queries, weight = in_one_dtype(CHECK, queries, weight)
     if rows.dtype == queries.dtype or queries.dtype not in AUTOCAST_DTYPES:
         return queries, weight, rows

@@ -23,9 +23,10 @@ CHECK = Check("sampled_softmax_loss")
 
 
 class Softmax(NamedTuple):
-    """The last two are `[T, N + 1]`, and mean nothing for a query that is ignored."""
+    """All but the first are `[T, N + 1]`, and mean nothing for a query that is ignored."""
 
     losses: Tensor
+    logits: Tensor
     log_probabilities: Tensor
     scales: Tensor
 
@@ -74,9 +75,7 @@ class Loss(Operator):
 
     def uses_node(self) -> bool:
         """The formula gives the gradients of `weights` and `log_q`."""
-        weights, log_q = self.weights, self.log_q
-        trains_weights = weights is not None and weights.requires_grad
-        return not (trains_weights or (log_q is not None and log_q.requires_grad))
+        return not records_gradients(self.weights, self.log_q)
 
     def read_in_backward(self) -> tuple[str, ...]:
         return self.names
@@ -113,16 +112,32 @@ class Loss(Operator):
 
     def softmax_without(self, ignored: Tensor | None) -> Softmax:
         dots, scales = self.dots(ignored)
-        logits = dots / self.temperature
-        if self.log_q is not None:
-            logits = logits - self._log_q_of_candidates(self.log_q, ignored)
+        logits = self.corrected(dots / self.temperature, ignored)
         if self.remove_hits:
             fill = -torch.inf if self.hit_logit is None else self.hit_logit
-            logits = torch.where(functional.pad(self.hits(), (1, 0)), fill, logits)
+            logits = torch.where(functional.pad(self.is_hit(), (1, 0)), fill, logits)
         log_probabilities = zeroed(logits, ignored).log_softmax(1)
-        return Softmax(zeroed(-log_probabilities[:, 0], ignored), log_probabilities, scales)
+        return Softmax(zeroed(-log_probabilities[:, 0], ignored), logits, log_probabilities, scales)
 
-    def hits(self) -> Tensor:
+    def corrected(self, logits: Tensor, ignored: Tensor | None) -> Tensor:
+        if self.log_q is None:
+            return logits
+        own, others = zeroed(self.positives, ignored), self.negatives
+        others = others if others.dim() == 1 else zeroed(others, ignored)
+        # Our lookup, whose gradient has the same bits every run.
+        first, rest = [Embedding(self.log_q[:, None], ids).run() for ids in (own, others)]
+        return logits - torch.cat([first, rest[..., 0].expand(first.shape[0], -1)], 1)
+
+    def slopes_of(self, derivatives: Tensor) -> Tensor:
+        """The reduced loss's by dot products, from each query's own by its logits."""
+        slopes, weights = derivatives / self.temperature, self.weights
+        if weights is None:
+            return slopes / slopes.shape[0] if self.reduction == MEAN else slopes
+        if self.reduction == MEAN:
+            weights = (weights / weights.sum()).masked_fill(weights == 0, 0)
+        return slopes * weights[:, None]
+
+    def is_hit(self) -> Tensor:
         return self.negatives == self.positives[:, None]
 
     def reduced(self, losses: Tensor) -> Tensor:
@@ -151,13 +166,6 @@ class Loss(Operator):
         if self.positive_rows is not None and self.log_q is None:
             return {"negatives": self.negatives}
         return {"positives": self.positives, "negatives": self.negatives}
-
-    def _log_q_of_candidates(self, log_q: Tensor, ignored: Tensor | None) -> Tensor:
-        own, others = zeroed(self.positives, ignored), self.negatives
-        others = others if others.dim() == 1 else zeroed(others, ignored)
-        # Our lookup, whose gradient has the same bits every run.
-        first, rest = [Embedding(log_q[:, None], ids).run() for ids in (own, others)]
-        return torch.cat([first, rest[..., 0].expand(first.shape[0], -1)], 1)
 
     def _unusable(self) -> Tensor:
         """Which queries have an id outside the table, or a loss that is not finite."""

@@ -5,17 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.declaration import Labels
 from ..._core.declare import SymInt, declare
 from ..._core.dtypes import widen
-from ..._core.fields import FLOAT, IDS, Sizes, bind, like, result, tensor, wide
+from ..._core.fields import FLOAT, IDS, Sizes, bind, like, one_of, result, tensor, wide
 from ..._core.gradients import Gradients
 from ..._core.node import as_bits, only
-from ..._core.operator import Operator
+from ..._core.operator import Operator, records_gradients
 from ..embedding_dot.backward import DotGradients, inverse_lengths
 from .loss import CHECK, MEAN, NONE, Loss, stand_ins, zeroed
 
-# What `candidates` holds where no row of the table is read.
-_GAP = -1
+# What `candidates` holds for a query of weight 0, and for one of the positive rows.
+_IGNORED, _OWN_ROW = -1, -2
 
 
 @declare("sampled_softmax_forward")
@@ -35,6 +36,9 @@ class SampledSoftmax(Loss):
     remove_hits: bool = True
     hit_logit: float | None = None
     reduction: int = MEAN
+    # For models that find the hits, or look up log Q, in a way of their own.
+    hits: Tensor | None = tensor("t n", one_of(torch.bool), default=None)
+    candidate_log_q: Tensor | None = tensor("t c", wide("queries"), default=None)
 
     loss: Tensor = result("*losses", wide("queries"))
     candidates: Tensor = result("t c", like("positives"), grad=False)
@@ -44,7 +48,7 @@ class SampledSoftmax(Loss):
         "t d", wide("queries"), grad=False, only_if=lambda call: call.differentiates_queries
     )
 
-    saves = ("positives", "weights", "log_q")
+    saves = ("positives", "weights", "log_q", "hits", "candidate_log_q")
 
     class Backward(Gradients):
         takes = """d_loss queries weight candidates slopes scales query_slopes normalize
@@ -63,18 +67,18 @@ class SampledSoftmax(Loss):
             )
 
         def formula(self) -> Any:
-            ignored = self.candidates[:, -1] == _GAP
+            ignored = self.candidates[:, 0] == _IGNORED
             d_dots = zeroed(self.d_loss[..., None] * self.slopes, ignored)
             return _through_dots(self, d_dots, ignored, self.wanted)
 
     def formula(self) -> Any:
         """Also the way to a gradient for `weights`; the dots then still come from their kernels."""
-        losses, log_probabilities, scales = self.softmax()
+        losses, _, log_probabilities, scales = self.softmax()
         ignored, has_rows = self.ignored(), self.positive_rows is not None
-        first = torch.full_like(self.positives, _GAP) if has_rows else self.positives
+        first = torch.full_like(self.positives, _OWN_ROW) if has_rows else self.positives
         candidates = torch.cat([first[:, None], self.negatives], 1)
         if ignored is not None:
-            candidates = candidates.masked_fill(ignored[:, None], _GAP)
+            candidates = candidates.masked_fill(ignored[:, None], _IGNORED)
         scales = zeroed(scales, ignored) if self.normalize else scales
         slopes, query_slopes = self._slopes(log_probabilities).detach(), None
         if self.differentiates_queries:
@@ -93,12 +97,22 @@ class SampledSoftmax(Loss):
         scales = torch.cat([scale, scales], 1) if self.normalize else scales
         return torch.cat([first, rest], 1), scales
 
+    def is_hit(self) -> Tensor:
+        return super().is_hit() if self.hits is None else self.hits
+
+    def corrected(self, logits: Tensor, ignored: Tensor | None) -> Tensor:
+        logits = super().corrected(logits, ignored)
+        return logits if self.candidate_log_q is None else logits - self.candidate_log_q
+
+    def uses_node(self) -> bool:
+        return super().uses_node() and not records_gradients(self.candidate_log_q)
+
     def sizes(self) -> Sizes:
         self.check.dimensions("negatives", self.negatives, 2)
         return super().sizes() | {"c": self.negatives.shape[1] + 1}
 
     def attach(self, outputs: Any, arguments: tuple[Any, ...] = ()) -> Any:
-        """Does not save the positives if `candidates` has them, so the caller may change its ids."""
+        """Saves no positives if `candidates` has them, so the caller may change its ids."""
         queries, weight, positives, *rest = arguments or self.kernel.arguments_of(self)
         positives = None if self.positive_rows is None else positives
         return super().attach(outputs, (queries, weight, positives, *rest))
@@ -122,23 +136,11 @@ class SampledSoftmax(Loss):
         return gradients
 
     def _slopes(self, log_probabilities: Tensor) -> Tensor:
-        negative, weights = log_probabilities[:, 1:].exp(), self.weights
+        negative = log_probabilities[:, 1:].exp()
         # The positive's probability less one, without the cancellation.
         positive = -negative.sum(1, keepdim=True)
-        negative = negative.masked_fill(self.hits(), 0) if self.remove_hits else negative
-        slopes = torch.cat([positive, negative], 1) / self.temperature
-        if weights is None:
-            return slopes / slopes.shape[0] if self.reduction == MEAN else slopes
-        if self.reduction == MEAN:
-            weights = (weights / weights.sum()).masked_fill(weights == 0, 0)
-        return slopes * weights[:, None]
-
-    def route(self) -> Any:
-        is_plain = self.positive_rows is None and self.log_q is None and self.remove_hits
-        if is_plain and self.hit_logit is None and self.reduction == MEAN:
-            return super().route()
-        self.check_tensors()
-        return self.evaluate()
+        negative = negative.masked_fill(self.is_hit(), 0) if self.remove_hits else negative
+        return self.slopes_of(torch.cat([positive, negative], 1))
 
 
 @declare("sampled_softmax_rows_backward")
@@ -146,7 +148,6 @@ class RowsGradient(Operator):
     d_loss: Tensor = tensor("*losses", wide("queries"))
     queries: Tensor = tensor("t d", FLOAT)
     positive_rows: Tensor = tensor("t d", like("queries"))
-    candidates: Tensor = tensor("t c", IDS)
     slopes: Tensor = tensor("t c", wide("queries"))
     normalize: bool = False
     eps: float = 1e-6
@@ -161,8 +162,14 @@ class RowsGradient(Operator):
         self.check.dimensions("queries", self.queries, 2)
         return {"*losses": [self.queries.shape[0]] if self.reduction == NONE else []}
 
+    def labels(self) -> dict[str, Labels]:
+        return super().labels() | {"d_loss": [("t", 0)] if self.reduction == NONE else []}
+
+    def check_options(self) -> None:
+        self.check.eps(self.eps)
+
     def formula(self) -> Tensor:
-        ignored = self.candidates[:, -1] == _GAP
+        ignored = self.slopes[:, 0] == 0
         d_dots = (self.d_loss * self.slopes[:, 0])[:, None]
         d_unit = zeroed(d_dots, ignored) * widen(zeroed(self.queries, ignored))
         if not self.normalize:

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..._core.declare import SymInt, declare
 from ..._core.dtypes import in_own_dtype, widen
-from ..._core.fields import FLOAT, IDS, like, result, tensor, wide
+from ..._core.fields import FLOAT, IDS, Sizes, like, result, tensor, wide
 from ..._core.gradients import Gradients
 from ..embedding import Embedding
 from ..embedding_dot.backward import inverse_lengths
@@ -32,15 +33,22 @@ class SharedSoftmax(Loss):
     reduction: int = MEAN
 
     loss: Tensor = result("*losses", wide("queries"))
+    # The positive's slope; the greatest logit of a negative, times the temperature; and its slope.
+    slopes: Tensor = result("t summary", wide("queries"), grad=False)
 
     class Backward(Gradients):
-        takes = """d_loss queries weight positives negatives weights temperature normalize
-                   padding_idx eps positive_rows log_q remove_hits hit_logit reduction wanted"""
+        takes = """d_loss slopes queries weight positives negatives weights temperature
+                   normalize padding_idx eps positive_rows log_q remove_hits hit_logit reduction
+                   wanted"""
 
     def formula(self) -> Any:
         # Widened once, so that the terms of each gradient are added before it is rounded.
         call = self.but(queries=widen(self.queries), weight=widen(self.weight))
-        return call.reduced(call.softmax().losses)
+        losses, logits, log_probabilities, _ = call.softmax()
+        return call.reduced(losses), self._summary(logits.detach(), log_probabilities.detach())
+
+    def sizes(self) -> Sizes:
+        return super().sizes() | {"summary": 3}
 
     def dots(self, ignored: Tensor | None) -> tuple[Tensor, Tensor]:
         if self.positive_rows is None:
@@ -54,6 +62,9 @@ class SharedSoftmax(Loss):
             rest = zeroed(self.queries, ignored) @ rows.mT
         return torch.cat([first, rest], 1), rest.new_empty(0)
 
-    def route(self) -> Any:
-        self.check_tensors()
-        return self.evaluate()
+    def _summary(self, logits: Tensor, log_probabilities: Tensor) -> Tensor:
+        top = functional.pad(logits[:, 1:], (1, 0), value=-torch.inf).amax(1, keepdim=True)
+        negative = functional.pad(log_probabilities[:, 1:].exp(), (1, 0))
+        slopes = self.slopes_of(torch.stack([-negative.sum(1), negative.amax(1)], 1)).detach()
+        score = top.masked_fill(top == -torch.inf, 0) * self.temperature
+        return zeroed(torch.cat([slopes[:, :1], score, slopes[:, 1:]], 1), self.ignored())
