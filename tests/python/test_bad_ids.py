@@ -92,6 +92,7 @@ def test_bad_id_is_a_device_assert_on_the_gpu(gpu):
         ("fusegrad.embedding_dense_backward(g[..., :1], ids, 64, -1, False)", -1),
         ("fusegrad.embedding_dot(q, w, ids)", 64),
         ("fusegrad.sampled_softmax_loss(q, w, ids[:, -1], ids[:, :-1])", -1),
+        ("fusegrad.sampled_softmax_loss(q, w, ids[:, 0], ids[-1])", -1),
         # Offsets and lengths, with ids[-1, -2:] as the offsets of one sequence.
         ("fusegrad.jagged.pad(g, ids[-1, -2:], 63)", 64),
         ("fusegrad.jagged.unpad(g[:1], ids[-1, -2:], 63)", 64),

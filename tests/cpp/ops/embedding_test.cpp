@@ -112,6 +112,7 @@ TEST_P(EmbeddingTest, SortsSeveralTilesStably) {
                         sorted.data(),
                         spare.data(),
                         counts.data(),
+                        nullptr,
                         cleared.data() + 3,
                         69997});
     std::vector<int64_t> expected(count);

@@ -58,7 +58,20 @@ def _loss(variant, *weights, weigh=lambda weights: weights, unread=(), **options
     )
 
 
+def _with_every_option(variant, negatives, roundings=0, **options):
+    def call(f, queries, table, positives, negatives, rows, weights, log_q):
+        given = {"positive_rows": rows, "weights": weights, "log_q": log_q, "hit_logit": -0.5}
+        return f(queries, table, positives, negatives, normalize=True, **given, **options)
+
+    operands = [ROWS, TABLE, Operand("r", "ids"), negatives, ROWS]
+    operands += [Operand("r", "counts"), Operand("v", "counts")]
+    return Sample("sampled_softmax_loss", operands, call, variant, roundings=roundings)
+
+
 SAMPLES = [
+    _with_every_option("unreduced", IDS, reduction="none"),
+    # Tensor cores take the slopes in 16 bits.
+    _with_every_option("shared", Operand("n", "ids"), roundings=1, reduction="sum"),
     _loss(""),
     _loss("normalized", Operand("r", "counts"), normalize=True),
     _loss("padded", normalize=True, padding_idx=1),
@@ -83,6 +96,15 @@ BAD_CALLS = bad_calls(
         ({"negatives": ZEROS[:2]}, "negatives must have shape [3, 2], but has [2, 2]"),
         ({"negatives": QUERIES}, "negatives must be int32 or int64, but is float32"),
         ({"weights": torch.ones(2)}, "weights must have shape [3], but has [2]"),
+        ({"negatives": QUERIES[0]}, "negatives must be int32 or int64, but is float32"),
+        ({"positive_rows": QUERIES[:2]}, "positive_rows must have shape [3, "),
+        ({"positive_rows": QUERIES.double()}, "positive_rows must be float32, but is float64"),
+        ({"positive_rows": 1}, "'positive_rows' must be a tensor, but is int"),
+        ({"log_q": torch.ones(99)}, "log_q must have shape ["),
+        ({"log_q": torch.ones(99), "negatives": ZEROS[0]}, "log_q must have shape ["),
+        ({"hit_logit": math.inf}, "hit_logit must be finite or -inf, but is inf"),
+        ({"hit_logit": math.nan}, "hit_logit must be finite or -inf, but is nan"),
+        ({"reduction": "max"}, "reduction must be 'mean', 'sum' or 'none', but is 'max'"),
         ({"temperature": None}, "temperature must be a number, but is NoneType"),
         ({"temperature": 0.0}, "temperature must be positive, but is 0"),
         ({"temperature": torch.nan}, "temperature must be positive, but is nan"),

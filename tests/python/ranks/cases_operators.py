@@ -94,6 +94,20 @@ def test_sampled_softmax_loss(mesh, weights, table):
     assert (run.outputs, run.collectives) == ([R], 1 if table == R else 3)
 
 
+@pytest.mark.parametrize(("reduction", "at"), [("mean", R), ("sum", R), ("none", S0)])
+@pytest.mark.parametrize("shares", [False, True])
+def test_sampled_softmax_loss_with_positive_rows_and_log_q(mesh, shares, reduction, at):
+    def loss(operators):
+        return lambda *given: operators.sampled_softmax_loss(
+            *given[:4], positive_rows=given[4], log_q=given[5], reduction=reduction
+        )
+
+    operands = [(leaf(5, 4), S0), (leaf(7, 4), R), (torch.randint(7, (5,)), S0)]
+    operands += [(torch.randint(7, (3,)), R) if shares else (torch.randint(7, (5, 3)), S0)]
+    operands += [(leaf(5, 4), S0), (leaf(7).detach(), R)]
+    assert assert_matches(loss(fusegrad), loss(oracle), mesh, *operands).outputs == [at]
+
+
 # Shapes, placements, the product's placement and the number of collectives.
 PRODUCTS = [
     ((3, 5), (5, 4), S0, R, S0, 0),

@@ -112,9 +112,8 @@ def sampled_softmax_loss(
         hit_logit=None if hit_logit == -math.inf else hit_logit,
         reduction=REDUCTIONS[reduction],
     )
-    if not isinstance(call, SampledSoftmax):
-        return call.run()
     # The GPU kernel takes the queries' gradient while it holds the rows.
-    if queries.is_cuda and records_gradients(queries) and call.uses_node():
+    takes_gradient = queries.is_cuda and records_gradients(queries) and call.uses_node()
+    if takes_gradient and isinstance(call, SampledSoftmax):
         call.differentiates_queries = is_compiling() or not needs_formula(queries)
     return call.run()[0]
