@@ -259,7 +259,16 @@ def test_the_operator_takes_hits_and_log_q_by_candidate(device, route):
     given = {"hits": negatives == positives[:, None], "candidate_log_q": log_q[ids]}
     with taking(route):
         loss, *_ = torch.ops.fusegrad.sampled_softmax_forward(
-            queries, table.repeat(2, 1), positives, negatives + 6, None, 0.5, True, -1, True, **given
+            queries,
+            table.repeat(2, 1),
+            positives,
+            negatives + 6,
+            None,
+            0.5,
+            True,
+            -1,
+            True,
+            **given,
         )
     expected = oracle.sampled_softmax_loss(
         queries, table, positives, negatives, temperature=0.5, normalize=True, log_q=log_q

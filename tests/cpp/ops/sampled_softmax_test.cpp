@@ -277,14 +277,14 @@ TEST_P(LargeSampledSoftmaxTest, MultipliesSeveralTilesInEachArithmetic) {
            {kFloat16, 70, 9, 131, kNormalized | kWeighted},
            {kFloat32, 37, 35, 34, kNormalized | kRows | kTf32},
            {kFloat32, 133, 131, 133, kLogQ | kFilled},
-           {kFloat64, 210, 67, 66, kNormalized | kWeighted, Reduction::kNone},
+           {kFloat64, 210, 67, 66, kNormalized | kWeighted, Reduction::kNone, 90},
        }) {
     expect_right(each, true);
   }
 }
 
 INSTANTIATE_TEST_SUITE_P(Backends, LargeSampledSoftmaxTest,
-                         ::testing::Values(Backend{Device::kCpu, ""},
+                         ::testing::Values(Backend{Device::kCpu, "isa=avx2"},
                                            Backend{Device::kCpu, "isa=baseline rounds=2 splits=2"},
                                            Backend{Device::kCuda, ""},
                                            Backend{Device::kCuda, "rounds=2 splits=2", true}),

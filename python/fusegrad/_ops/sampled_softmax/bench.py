@@ -62,7 +62,9 @@ def _loss_in_chunks(
 def _loss(case: Case) -> Problem:
     rows, width, count, negatives = case.shape
     items = torch.randperm(rows)[: math.ceil(rows * _SHARE_THAT_OCCURS)]
-    ids = items[torch.randint(len(items), (count, 1 if "shared" in case.variant else negatives + 1))]
+    ids = items[
+        torch.randint(len(items), (count, 1 if "shared" in case.variant else negatives + 1))
+    ]
     queries = case.leaf(count, width)
     queries = functional.normalize(queries, dim=-1).detach().requires_grad_()
     weight = case.leaf(rows, width)
