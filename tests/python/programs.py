@@ -221,36 +221,70 @@ class _Writer:
             )
         )
 
-    def loss(self):
+    def corrected(self, logits, ids, term):
+        """After a log-Q term of the kind `term`, or one that only looks like it."""
+        ids = self.usually(ids, f"{ids}.flip(-1)")
+        return self.step(f"{logits} {term.format(ids)}") if term else logits
+
+    def masked(self, logits, mask):
+        fill = self.pick("-torch.inf", "-torch.inf", -3.0)
+        return self.step(
+            self.pick(
+                f"{logits}.masked_fill({mask}, {fill})",
+                f"torch.where({mask}, {fill}, {logits})",
+                f"{logits}.where(~({mask}), {fill})",
+                f"{logits} + ({mask}) * {self.pick(-2.0, -1e4)}",
+                logits,
+            )
+        )
+
+    def logits(self):
         query, table = self.matrix(), self.floats(5, self.width)
         positives, negatives = self.batch(self.ids), self.batch(self.ids, self.count)
-        column = self.usually(f"{positives}[:, None]", f"{positives}[None]", f"{negatives}[:, :1]")
+        is_shared, own_ids = self.chance(0.3), self.name(f"{positives}[:, None]")
+        negatives = self.ids(self.count) if is_shared else negatives
+        column = self.usually(own_ids, f"{positives}[None]", f"{negatives}[..., :1]")
         mask = self.name(f"{negatives} {self.usually('==', '>')} {column}")
-        fill, unit = self.usually("-torch.inf", -3.0), self.pick("none", "rows")
+        unit = self.pick("none", "rows")
         scale = self.pick("/ 0.5", "* 2", f"/ {self.argument(0.7)}", f"* {self.floats()}", "* 1")
-        if self.chance(0.6):
-            ids = self.name(f"torch.cat([{positives}[:, None], {negatives}], 1)")
+        term = self.pick("", "", f"- {self.floats(5)}.detach()[{{}}]", "+ ({} + 2).log()", "+ 1")
+        if self.chance(0.5) and not is_shared:
+            ids = self.name(f"torch.cat([{own_ids}, {negatives}], 1)")
             logits = self.step(f"{self.dots(query, table, ids, 1, unit)} {scale}")
             mask = f"F.pad({mask}, {self.usually((1, 0), (0, 1))})"
-            logits = self.step(f"{logits}.masked_fill({mask}, {fill})")
+            return self.masked(self.corrected(logits, ids, term), mask)
+        scaled = self.unit if unit == "rows" else str
+        own = self.dots(query, table, own_ids, 1, unit)
+        if self.chance(0.4):
+            own = self.step(f"({query} * {scaled(self.matrix())}).sum(1, keepdim=True)")
+        query = self.usually(query, f"{query}.flip(0)")
+        if is_shared:
+            others = self.step(f"{query} @ {scaled(self.lookup(table, negatives, 1))}.T")
         else:
-            own = self.dots(query, table, self.name(f"{positives}[:, None]"), 1, unit)
-            others = self.dots(self.usually(query, f"{query}.flip(0)"), table, negatives, 1, unit)
-            others = self.step(f"torch.where({mask}, {fill}, {others} {scale})")
-            logits = self.step(f"torch.cat([{own} {self.usually(scale, '* 3')}, {others}], -1)")
+            others = self.dots(query, table, negatives, 1, unit)
+        others = self.masked(self.corrected(self.step(f"{others} {scale}"), negatives, term), mask)
+        own = self.step(f"{own} {self.usually(scale, '* 3')}")
+        own = self.corrected(own, own_ids, self.usually(term, ""))
+        return self.step(f"torch.cat([{own}, {others}], -1)")
+
+    def loss(self):
+        logits = self.logits()
         first, dim = self.usually("[:, 0]", "[0]", "[:, :1]"), self.usually(-1, 0)
         zeros = f"{logits}.new_zeros({logits}.shape[0], dtype=torch.long)"
+        ids = self.batch(self.ids)
+        targets = self.pick(zeros, f"({ids} > 2) * -100", f"torch.where({ids} > 2, 1, 0)")
         losses = self.step(
             self.pick(
                 f"-{logits}.log_softmax({dim}){first}",
                 f"{logits}.logsumexp({dim}) - {logits}{first}",
-                f"F.cross_entropy({logits}, {zeros}, reduction='none')",
+                f"F.cross_entropy({logits}, {targets}, reduction='none')",
             )
         )
         weights = self.name(f"{self.batch(self.ids)} + 0.5")
         weights = self.usually(weights, f"{weights}[:, None]", f"{weights}[:1]")
-        total = self.usually(f"{weights}.sum()", f"{weights}.sum().clamp(min=9)")
-        return self.name(self.pick(f"{losses}.mean()", f"({losses} * {weights}).sum() / {total}"))
+        total = self.pick(f"{weights}.sum()", f"{weights}.sum().clamp(min=9)")
+        mean = f"({losses} * {weights}).sum() / {total}"
+        return self.name(self.pick(f"{losses}.mean()", mean, mean, f"{losses} * {weights}"))
 
     def slices(self):
         x = self.matrix()

@@ -5,8 +5,10 @@ from typing import Any
 
 from torch.fx import Node
 
+from .arranging import calls_of
 from .memo import from_first_node
 from .rewrite import Builder
+from .sizes import expression
 from .spellings import name_of, read, squeezed, subject, unwidened
 from .values import equal_sizes, example, is_literal, is_tensor, shape_of
 
@@ -107,16 +109,6 @@ def as_rows(builder: Builder, node: Node, width: Any) -> Node:
 
 def shaped_as(builder: Builder, value: Node, model: Node, sources: Sequence[Node]) -> Node:
     """With the shape of `model`, which is going away. `sources` lend their symbolic sizes."""
-
-    def lent(size: Any) -> Any:
-        if isinstance(size, int):
-            return size
-        axes = [(each, *axis) for each in sources for axis in enumerate(shape_of(each))]
-        # Of equal sizes that depend on data, the one of the same name comes first.
-        axes.sort(key=lambda axis: str(axis[2]) != str(size))
-        fitting = (builder.size(each, dim) for each, dim, its in axes if equal_sizes([its], [size]))
-        return next(fitting, -1)
-
-    if str(shape_of(value)) == str(shape_of(model)):
+    if [*map(expression, shape_of(value))] == [*map(expression, shape_of(model))]:
         return value
-    return builder.call("view", value, [lent(size) for size in shape_of(model)])
+    return calls_of(builder, sources)("view", value, shape_of(model))

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ..._graph.memo import once
+from ..._graph.products import equation_of
 from ..._graph.reshapes import broadcast_source, permutation
 from ..._graph.spellings import either_way, name_of, read, squeezed, subject
 from ..._graph.values import equal_sizes, example, is_float, is_literal, shape_of
@@ -44,27 +45,17 @@ def _rank(node: Node) -> int:
     return example(node).dim()
 
 
-def _letters(term: str, rank: int) -> list[str]:
-    """An ellipsis becomes a number for each of its dimensions, counted from the right."""
-    before, dots, after = term.partition("...")
-    count = rank - len(before) - len(after) if dots else 0
-    return [*before, *map(str, range(count, 0, -1)), *after]
-
-
-def _einsum_factors(node: Node) -> list[_Factor]:
-    equation, *tensors = node.args
-    if len(tensors) == 1 and isinstance(tensors[0], (tuple, list)):
-        tensors = list(tensors[0])
-    is_pair = len(tensors) == 2 and all(map(is_float, tensors))
-    if not isinstance(equation, str) or not is_pair or "->" not in equation:
+def _product_factors(node: Node) -> list[_Factor]:
+    equation = equation_of(node) if name_of(node) in ("einsum", "matmul") else None
+    if not equation:
         return []
-    given, result = equation.replace(" ", "").split("->")
-    kept = _letters(result, _rank(node))
-    terms = [_letters(*pair) for pair in zip(given.split(","), map(_rank, tensors), strict=True)]
-    if len({*terms[0], *terms[1]}.difference(kept)) != 1:
+    kept, (first, second) = equation.output, equation.inputs
+    if len({*first, *second}.difference(kept)) != 1:
         return []
-    labels = [[kept.index(each) if each in kept else _SUMMED for each in term] for term in terms]
-    return list(map(_Factor, tensors, labels))
+    return [
+        _Factor(operand, [kept.index(each) if each in kept else _SUMMED for each in labels])
+        for operand, labels in zip(equation.operands, equation.inputs, strict=True)
+    ]
 
 
 def _summed_factors(node: Node, pair: Sequence[Any], dim: Any, keepdim: Any) -> list[_Factor]:
@@ -82,8 +73,6 @@ def _summed_factors(node: Node, pair: Sequence[Any], dim: Any, keepdim: Any) -> 
 def _factors(node: Node) -> list[_Factor]:
     """Both, if one sum over their products gives `node`."""
     kept = list(range(_rank(node)))
-    if name_of(node) == "einsum" and node.args:
-        return _einsum_factors(node)
     if (call := read(node, "sum")) and (pairs := either_way(call.input, "mul")):
         return _summed_factors(node, pairs[0], call.dim, call.keepdim)
     if call := read(node, "vecdot"):
@@ -93,14 +82,7 @@ def _factors(node: Node) -> list[_Factor]:
             _Factor(call.input, [*kept[:-1], _SUMMED]),
             _Factor(call.weight, [kept[-1], _SUMMED]),
         ]
-    call = read(node, "matmul")
-    if not call or not all(is_float(each) and _rank(each) > 1 for each in (call.input, call.other)):
-        return []
-    left, right = [*kept[:-1], _SUMMED], [*kept[:-2], _SUMMED, kept[-1]]
-    return [
-        _Factor(call.input, left[-_rank(call.input) :]),
-        _Factor(call.other, right[-_rank(call.other) :]),
-    ]
+    return _product_factors(node)
 
 
 def _before_view(factor: _Factor) -> _Factor | None:
@@ -141,8 +123,8 @@ def _pairings(node: Node, rows: _Factor, query: _Factor) -> Iterator[Dots]:
     if kept and _spans(query, [*kept[:-1], summed]):
         if has_all_rows or _spans(rows, [kept[-1], summed]):
             yield Dots(rows.node, query.node, kept[-1][1], summed[1], is_shared=not has_all_rows)
-    elif has_all_rows and _spans(query, [*kept, summed]):
-        yield Dots(rows.node, query.node, 1, summed[1])
+    elif _spans(query, [*kept, summed]) and (has_all_rows or _spans(rows, [summed])):
+        yield Dots(rows.node, query.node, 1, summed[1], is_shared=not has_all_rows)
 
 
 @once
