@@ -60,7 +60,7 @@ def _order(node: Node, rank: int) -> Any:
     if name == "permute":
         return node.kwargs.get("dims", node.args[1] if len(node.args) == 2 else node.args[1:])
     call = read(node, "transpose")
-    dims = (call.dim0, call.dim1) if call else (-1, -2) if name == "mT" else node.args[1:]
+    dims: Any = (call.dim0, call.dim1) if call else (-1, -2) if name == "mT" else node.args[1:]
     if len(dims) != 2 or not all(isinstance(dim, int) for dim in dims):
         return None
     first, second = (dim % rank for dim in dims)
@@ -75,7 +75,7 @@ def permutation(node: Any) -> list[int] | None:
     """For each dimension of a transposed `node`, the one of its subject that it is."""
     is_one = name_of(node) in (*_REVERSALS, "mT", "transpose", "permute", "movedim")
     rank = example(node).dim() if is_one and is_tensor(node) else 0
-    order = _order(node, rank) if rank else None
+    order: Any = _order(node, rank) if rank else None
     is_known = isinstance(order, (tuple, list)) and all(isinstance(dim, int) for dim in order)
     return [dim % rank for dim in order] if is_known and len(order) == rank else None
 

@@ -25,7 +25,7 @@ def _mismatch(found: FoundLoss, rewrite: Rewrite) -> str | None:
         return "its temperature is not a constant, and would round the 16-bit queries"
     # A constant may have been made from anything, as by a product with zero.
     foreign = min((step for step in rewrite.covered if not is_pure(step)), default=None)
-    return foreign and f"one of its constants is made from {mention(foreign)}"
+    return f"one of its constants is made from {mention(foreign)}" if foreign else None
 
 
 def _rewrite(found: FoundLoss, reduced: Reduced) -> Rewrite:

@@ -54,7 +54,8 @@ class Corrections:
         ids = [each.source for each in (self.negatives, self.positives) if each]
         return [
             *ids,
-            *(each.node for each in (*self.masks, *self.terms)),
+            *(mask.node for mask in self.masks),
+            *(term.node for term in self.terms),
             *filter(is_tensor, vectors),
         ]
 

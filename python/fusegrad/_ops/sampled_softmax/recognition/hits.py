@@ -32,7 +32,7 @@ def _without_negations(mask: Mask) -> Mask:
 def _has_first_column_set(mask: Mask) -> bool:
     """As by `mask[:, 0] = False`, straight after the comparison."""
     node, users = mask.node, sorted(value_readers(mask.node))
-    if name_of(node) not in ("eq", "ne") or written(node) != {not mask.marks}:
+    if name_of(node) not in ("eq", "ne") or written(node) != frozenset([not mask.marks]):
         return False
     is_set = bool(users) and is_assignment(users[0], node)
     return is_set and side_of_index(users[0].args[1], example(node).dim()) is Side.POSITIVE

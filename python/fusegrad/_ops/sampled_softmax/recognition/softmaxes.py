@@ -44,8 +44,8 @@ class Softmax:
 
     def target_to_read(self) -> Node | None:
         """Plain zeros go with the softmax, which they may take their shape from."""
-        is_needless = name_of(self.target) in ZEROS and self.targets() == {0} != {self.ignore_index}
-        return None if is_needless else self.target
+        is_plain = self.is_of_first_column() and not self.ignores_rows()
+        return None if is_plain and name_of(self.target) in ZEROS else self.target
 
     def ignores_rows(self) -> bool:
         targets = self.targets()
