@@ -152,7 +152,7 @@ class FoundLoss:
         if weights:
             common["weights"] = functools.reduce(functools.partial(builder.call, "mul"), weights)
         if self.corrections.is_shared:
-            return builder.run(SharedSoftmax, **common)
+            return builder.parts(1, builder.run(SharedSoftmax, **common))[0]
         sources = filter(is_tensor, [self.query, *(factor for _, factor in logits.scalings)])
         ahead = example(queries).is_cuda and trains(reduced.node) and any(map(trains, sources))
         call = builder.run(SampledSoftmax, **common, differentiates_queries=ahead)

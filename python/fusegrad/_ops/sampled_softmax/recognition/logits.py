@@ -21,7 +21,16 @@ from ...._graph.spellings import (
     read,
     selection_at,
 )
-from ...._graph.values import equal_sizes, example, has_shape, is_float, is_tensor, number, shape_of
+from ...._graph.values import (
+    equal_sizes,
+    example,
+    has_shape,
+    is_float,
+    is_literal,
+    is_tensor,
+    number,
+    shape_of,
+)
 from ...embedding_dot.contractions import dots_at
 from ...embedding_dot.rows import Rows, gathered_at, plain_rows
 from . import NearMiss
@@ -107,7 +116,7 @@ def spread_of(node: Node, over: Node, width: Any) -> Spread | None:
     if equal_sizes(long_sizes(sizes), long_sizes(whole)):
         return Spread.ELEMENT
     if not long_sizes(sizes):
-        return Spread.NOTHING
+        return Spread.COLUMN if is_literal(width, 1) else Spread.NOTHING
     if not has_width(over, width):
         return None
     if has_width(node, width) and not long_sizes(sizes[:-1]):
