@@ -353,6 +353,18 @@ def test_a_mask_that_is_only_compared_needs_no_check(device):
     assert not any(RELIED_ON in node.meta for node in compiled.nodes)
 
 
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)
+def test_sizes_that_depend_on_data(device):
+    def function(q, k, v, kept):
+        q, k, v = q[:, kept], k[:, kept], v[:, kept]
+        weights = F.silu(torch.einsum("bihd,bjhd->bhij", q, k)).tril() / q.shape[1]
+        return torch.einsum("bhij,bjhd->bihd", weights, v)
+
+    compiled, kept = Attending(function, then="aot_eager"), torch.arange(N, device=device) != 2
+    compiled.assert_same(*arguments(device)[:3], kept)
+    assert [*map(options_of, compiled.calls)] == ["causal"]
+
+
 def test_autocast_and_casts(device):
     def function(*given):
         p = Parts(*given)

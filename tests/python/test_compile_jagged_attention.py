@@ -10,8 +10,10 @@ from hstu_models import offsets_of, padded, unpadded
 from torch.func import functional_call
 
 import fusegrad
+from fusegrad._compile.backend import backend
 from fusegrad._compile.passes import Policy, rewrite_graph
 from fusegrad._graph.values import KNOWN_VALUE, RELIED_ON
+from fusegrad._ops.hstu_layer import Layer
 
 one_graph = torch._dynamo.config.patch(
     capture_dynamic_output_shape_ops=True, capture_scalar_outputs=True
@@ -51,6 +53,22 @@ def test_research_layers_keep_their_tables_and_share_the_rest(device):
     assert count(compiled, "index_select") == count(compiled, "repeat") == 0
 
 
+def test_an_option_lets_layers_recompute(monkeypatch):
+    graphs, stack = [], hstu_models.ProductionStack(layers=1)
+
+    def compiler(module, _):
+        graphs.append(module.graph)
+        return module.forward
+
+    monkeypatch.setattr("fusegrad._compile.backend.inductor", lambda *_: compiler)
+    torch.compiler.reset()
+    options = {"fusegrad.recompute": True}
+    torch.compile(stack, backend=backend, options=options)(*hstu_models.production_batch())
+    target = torch.ops.fusegrad.hstu_layer_forward.default
+    (call,) = graphs[0].find_nodes(op="call_function", target=target)
+    assert Layer(*call.args).recompute is True
+
+
 def test_a_mask_of_known_value_is_evaluated(device):
     layer = hstu_models.ResearchLayer(12, 2, 4, 6).to(device, torch.float64)
     offsets, x = torch.tensor([0, 3, 10], device=device), leaves((10, 12), device=device)[0]
@@ -70,7 +88,7 @@ def test_a_mask_of_known_value_is_evaluated(device):
     for options, visible in cases.items():
         compiled = Attending(function)
 
-        def backend(module, inputs, compiled=compiled, visible=visible):
+        def knowing(module, inputs, compiled=compiled, visible=visible):
             (node,) = [
                 n for n, x in zip(module.graph.nodes, inputs, strict=False) if x.shape == (7, 7)
             ]
@@ -82,7 +100,7 @@ def test_a_mask_of_known_value_is_evaluated(device):
 
         with one_graph:
             assert_same(
-                torch.compile(function, backend=backend), function, x, visible, tolerance=1e-9
+                torch.compile(function, backend=knowing), function, x, visible, tolerance=1e-9
             )
         assert [*map(options_of, compiled.calls)] == [options] * bool(options)
 

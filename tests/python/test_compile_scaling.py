@@ -111,7 +111,7 @@ def chains_of_views(count, x, w, ids):
 def attentions_of_one_mask(count, x, w, ids):
     seen = ids[:, :1] >= ids[:, 0]
     for _ in range(count):
-        x = x + (F.silu(x @ x.mT + w[:4]) * seen).tril() @ x
+        x = x + (F.silu(x @ x.mT + w[:4]) * seen).tril() @ x @ w.diag()
     return x
 
 

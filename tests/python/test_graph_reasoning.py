@@ -8,9 +8,8 @@ import torch
 from torch.fx import Graph, GraphModule
 
 from fusegrad._graph.arithmetic import Term, greatest, implies, least, value_at, variable
-from fusegrad._graph.arranging import arranged
+from fusegrad._graph.arranging import arranged_values
 from fusegrad._graph.axes import Placed, axes_in, unmoved
-from fusegrad._graph.evaluation import on_values
 from fusegrad._graph.memo import remembering
 from fusegrad._ops.attention.formula import seen_pairs
 from fusegrad._ops.attention.recognition.masks import Rule
@@ -94,7 +93,7 @@ def test_axes_lead_to_the_same_elements():
         module, last = GraphModule({}, graph), Placed.anew(node)
         with remembering(module.graph):
             found = unmoved(last)
-        source = found._replace(node=found.node.meta["example_value"])
-        assert torch.equal(arranged(on_values, source, [axes_in(dim) for dim in last.dims]), tensor)
+        source, groups = found.node.meta["example_value"], [axes_in(dim) for dim in last.dims]
+        assert torch.equal(arranged_values(source, found, groups), tensor)
         whole_chains += found.node is first
     assert whole_chains > 150

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from .._graph.effects import Effects, is_pure
+from .._graph.effects import Effects, is_pure, module_of
 from .._graph.memo import remembering
 from .._graph.precision import is_needless_widening
 from .._graph.rewrite import Builder, Rewrite
@@ -125,5 +125,5 @@ def apply(
     _erase_unused(graph, {node for rewrite in rewrites for node in rewrite.covered}, effects)
     _skip_needless_widenings(graph, list(insertion.successors.values()))
     if insertion.shared:
-        merge_equal_steps(graph.owning_module, insertion.shared)
+        merge_equal_steps(module_of(graph), insertion.shared)
     return insertion.calls

@@ -22,8 +22,10 @@ def _holds_bits(tensor: Tensor) -> bool:
     return not ((tensor != 0) & (tensor != 1)).any()
 
 
-def _may_be_mask(value: object) -> bool:
-    if type(value) is not Tensor or value.requires_grad or value.dtype == torch.bool:
+def _may_be_mask(value: Any) -> bool:
+    if type(value) not in (Tensor, torch.nn.Parameter):
+        return False
+    if value.requires_grad or value.dtype == torch.bool:
         return False
     is_plain = value.layout == torch.strided and not (value.is_nested or value.is_meta)
     return is_plain and value.dim() > 1 and _holds_bits(value)

@@ -90,7 +90,7 @@ def _writer(rewrite: Rewrite, effects: Effects, end: int) -> Node | None:
     # Autograd refuses a write to one of several views that a function returned, wherever it is.
     if rewrite.makes_views:
         return effects.writer_between([*rewrite.inputs, *rewrite.covered], 0, len(effects.nodes))
-    where, starts = position(rewrite, effects), {}
+    where, starts = position(rewrite, effects), dict[Node, int]()
     for step in sorted(rewrite.covered, key=effects.place.__getitem__):
         for node in (step, *operands(step)):
             starts.setdefault(node, min(effects.place[step], where))

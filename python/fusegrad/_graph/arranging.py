@@ -73,3 +73,12 @@ def arranged(
         tensor = _reshaped(call, tensor, [axis.size if axis in present else 1 for axis in every])
         tensor = call("expand", tensor, [axis.size for axis in every])
     return _reshaped(call, tensor, [math.prod(axis.size for axis in group) for group in wanted])
+
+
+def arranged_values(values: Any, like: Placed, groups: Sequence[Sequence[Axis]]) -> torch.Tensor:
+    """For the real tensor that stands in the place of `like`."""
+
+    def call(method: str, tensor: torch.Tensor, *arguments: Any) -> torch.Tensor:
+        return getattr(tensor, method)(*arguments)
+
+    return arranged(call, like._replace(node=values), groups)

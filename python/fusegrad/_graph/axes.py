@@ -144,7 +144,7 @@ def _indexed(dims: Sequence[Dim], index: Any, sizes: Sequence[Any]) -> list[Dim]
         entries.append(...)
     rest = len(sizes) - sum(each is not None and each is not ... for each in entries)
     entries = [each for one in entries for each in ([slice(None)] * rest if one is ... else [one])]
-    pending, found = list(dims), []
+    pending, found = list(dims), list[Dim]()
     for entry in entries:
         if entry is None:
             del pending[0]

@@ -3,9 +3,9 @@
 import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from .memo import once, remembering
@@ -23,6 +23,10 @@ _CALLS_BACK = ("grad", "backward", "register_hook", "retain_grad")
 _EVERYTHING = "everything"
 # Stands for that of all arguments, which may share it in a later call.
 _ARGUMENTS = "arguments"
+
+
+def module_of(graph: Graph) -> GraphModule:
+    return cast(GraphModule, graph.owning_module)
 
 
 def subgraphs(module: GraphModule, node: Node) -> list[GraphModule]:
@@ -66,7 +70,7 @@ def is_pure(node: Node) -> bool:
     if name is None or example(node) is None or node.meta.get("unbacked_bindings"):
         return False
     has_effect = is_random(name) or name in _CALLS_BACK
-    return not has_effect and not _written(node.graph.owning_module, node, {})
+    return not has_effect and not _written(module_of(node.graph), node, {})
 
 
 def _changes_mode(node: Node) -> bool:
@@ -134,7 +138,7 @@ class Effects:
 
 @once
 def _effects_from(first: Node) -> Effects:
-    return Effects(first.graph.owning_module)
+    return Effects(module_of(first.graph))
 
 
 def changes_later(node: Node) -> bool:

@@ -75,8 +75,3 @@ def value_of(node: Node, given: Mapping[Node, Tensor] | None = None) -> Tensor |
             if not given and values[step].dtype != example(step).dtype:
                 return None
     return values.get(node)
-
-
-def on_values(method: str, tensor: Tensor, *arguments: Any) -> Tensor:
-    """Lets `arranged` work on a real tensor."""
-    return getattr(tensor, method)(*arguments)

@@ -18,6 +18,15 @@ def size_seen(size: int | torch.SymInt | torch.SymFloat) -> Any:
     return size if isinstance(size, int) else size.node.hint
 
 
+def size_guessed(size: Any) -> int:
+    """Good for ordering strides: as `size_seen`, with 2 for what depends on data."""
+    if (seen := size_seen(size)) is not None:
+        return seen
+    known, expression = size.node.shape_env, size.node.expr
+    hints = known.backed_var_to_val if hasattr(known, "backed_var_to_val") else known.var_to_val
+    return int(expression.subs({each: hints.get(each, 2) for each in expression.free_symbols}))
+
+
 def has_meta_kernel(name: str) -> bool:
     has_fake = torch._library.simple_registry.singleton.find(name).fake_impl.kernel is not None
     return has_fake or torch._C._dispatch_has_kernel_for_dispatch_key(name, "Meta")
@@ -53,7 +62,7 @@ def without_fakes() -> Any:
     return torch._subclasses.fake_tensor.unset_fake_temporarily()
 
 
-def rename_size(old: torch.SymInt, new: torch.SymInt) -> None:
+def rename_size(old: Any, new: Any) -> None:
     """From now on, every fake tensor that has the size `old` has `new`."""
     old.node.shape_env._eliminate_unbacked(old.node.expr, new.node.expr)
 

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from .._core.dtypes import FLOATS
-from .torch_private import size_seen
+from .torch_private import size_guessed, size_seen
 
 # Marks a node whose symbolic value a rule has taken for a constant.
 _READ = "fusegrad_read_as_constant"
@@ -118,10 +118,10 @@ def _is_less(first: Any, second: Any) -> bool:
 
 
 def memory_order(tensor: Tensor) -> list[int]:
-    """Its dimensions, from the longest stride to the shortest."""
-    strides = tensor.stride()
-    rank = [sum(_is_less(stride, other) for other in strides) for stride in strides]
-    return sorted(range(len(strides)), key=rank.__getitem__)
+    """Its dimensions from the longest stride to the shortest. Those of size 1 keep their places."""
+    moving = [dim for dim, size in enumerate(tensor.shape) if not is_literal(size, 1)]
+    ordered = iter(sorted(moving, key=lambda dim: -size_guessed(tensor.stride(dim))))
+    return [next(ordered) if dim in moving else dim for dim in range(tensor.dim())]
 
 
 def is_permuted(tensor: Tensor) -> bool:

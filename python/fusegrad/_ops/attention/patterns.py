@@ -24,7 +24,6 @@ from ..._graph.values import (
     equal_sizes,
     example,
     holds_tensors,
-    is_permuted,
     is_tensor,
     memory_order,
     shape_of,
@@ -38,8 +37,8 @@ from .recognition.site import Site
 from .recognition.whole import Reading, read_attention
 
 _NAME = "hstu_attention"
-_KEEP_ALL = ("view", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "mT", "permute")
-_KEEP_ALL += ("movedim", "contiguous", "clone")
+_KEEP_ALL = ["view", "flatten", "unflatten", "squeeze", "unsqueeze", "transpose", "mT", "permute"]
+_KEEP_ALL += ["movedim", "contiguous", "clone"]
 
 
 def _last_form(product: Node) -> Node:
@@ -95,10 +94,11 @@ def _attended(site: Site, reading: Reading) -> Placed:
 
 def _laid_out(site: Site, out: Placed, groups: Sequence[list[Axis]], old: Node) -> Node:
     """With the dimensions, the strides and the dtype of the model's result."""
-    order = memory_order(example(old)) if is_permuted(example(old)) else range(len(groups))
+    order = memory_order(example(old))
     new = arranged(site.call, out, [groups[dim] for dim in order])
     new = site.builder.cast(new, dtype_of(old))
-    new = site.call("contiguous", new) if is_permuted(example(new)) else new
+    if memory_order(example(new)) != sorted(order):
+        new = site.call("contiguous", new)
     back = [order.index(dim) for dim in range(len(groups))]
     return new if back == sorted(back) else site.call("permute", new, back)
 

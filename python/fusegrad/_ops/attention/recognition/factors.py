@@ -127,7 +127,7 @@ class Factors:
 
 def _conjunction(node: Node) -> Any:
     call = read(node, "logical_and") or read(node, "bitwise_and")
-    operands = (call.input, call.other) if call else (None,)
+    operands: tuple[Any, ...] = (call.input, call.other) if call else (None,)
     return call if all(is_tensor(x) and dtype_of(x) == torch.bool for x in operands) else None
 
 

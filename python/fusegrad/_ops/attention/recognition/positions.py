@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...._graph.arranging import Call, arranged
+from ...._graph.arranging import Call, arranged, arranged_values
 from ...._graph.axes import MOVES, Placed
 from ...._graph.evaluation import (
     can_run,
     for_real,
     has_fixed_shape,
     is_constant,
-    on_values,
     value_of,
 )
 from ...._graph.rewrite import Builder
@@ -96,7 +95,7 @@ def _by_numbering(placed: Placed, frame: Frame) -> PositionBias | None:
         if (taken := value_of(placed.node, {table: numbers})) is None:
             return None
         groups = [[frame.query], [frame.key], *[frame.heads] * frame.is_per_head(placed)]
-        taken = arranged(on_values, placed._replace(node=taken), groups)
+        taken = arranged_values(taken, placed, groups)
         entries = torch.cat([taken[1:, 0].flip(0), taken[0]]) - 1
         if entries.min() < 0 or not torch.equal(taken[1:, 1:], taken[:-1, :-1]):
             return None
@@ -108,7 +107,7 @@ def position_bias_at(placed: Placed, terms: Terms) -> PositionBias | None:
     if not (frame.is_per_pair(placed) and set(placed.axes).isdisjoint(frame.batch)):
         return None
     rows = rows_at(placed, frame)
-    if rows and (index := terms.of(rows.index)):
+    if rows and (index := terms.of(rows.ids)):
         middle = index - KEY + QUERY
         if not middle.parts and equal_sizes([rows.entries.size], [2 * middle.constant + 1]):
             return PositionBias(rows.table.node, rows)

@@ -9,10 +9,10 @@ import torch
 from torch.fx import Node
 
 from ...._graph.arithmetic import Term, greatest, least, lies_within, variable
-from ...._graph.arranging import arranged
+from ...._graph.arranging import arranged_values
 from ...._graph.axes import Dim, Placed, axes_in, moved_from, refined, runs_over
 from ...._graph.effects import changes_later
-from ...._graph.evaluation import for_real, is_constant, on_values, value_of
+from ...._graph.evaluation import for_real, is_constant, value_of
 from ...._graph.sizes import expression
 from ...._graph.spellings import name_of, read, selection_at, subject, uniform_value
 from ...._graph.values import (
@@ -183,7 +183,7 @@ class Terms:
             if not ((value == 0) | (value == 1)).all():
                 return None
             groups = [rest, [frame.query], [frame.key]]
-            seen = arranged(on_values, placed._replace(node=value != 0), groups)
+            seen = arranged_values(value != 0, placed, groups)
             # Without a copy for each pair: the first and the last key that each query sees.
             rows, places = seen.any(0).byte(), torch.arange(frame.length, device=value.device)
             sees = rows.any(1).bool()

@@ -23,9 +23,9 @@ from .frame import Frame
 _ODD, _EVEN = ("cast", "neg", "mul", "div"), ("abs", "square")
 # These never turn, but for the powers at 0.
 _POWERS = (*_EVEN, "pow")
-_MONOTONE = (*_ODD, *_POWERS, "long", "int", "add", "sub", "floordiv", "floor_divide", "sqrt")
-_MONOTONE += ("log", "log2", "log10", "log1p", "floor", "ceil", "round", "trunc", "relu")
-_MONOTONE += ("clamp", "clamp_max", "minimum", "maximum", "bucketize")
+_MONOTONE = [*_ODD, *_POWERS, "long", "int", "add", "sub", "floordiv", "floor_divide", "sqrt"]
+_MONOTONE += ["log", "log2", "log10", "log1p", "floor", "ceil", "round", "trunc", "relu"]
+_MONOTONE += ["clamp", "clamp_max", "minimum", "maximum", "bucketize"]
 
 
 class Rows(NamedTuple):
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 
     table: Placed
     entries: Axis
-    index: Placed
+    ids: Placed
 
 
 class TimeBias(NamedTuple):
@@ -122,7 +122,7 @@ def _edges(steps: Sequence[tuple[Node, Node]], count: int, device: torch.device)
 def time_bias_at(placed: Placed, frame: Frame) -> TimeBias | None:
     if not (rows := rows_at(placed, frame)) or not isinstance(rows.entries.size, int):
         return None
-    gap, steps = unmoved(rows.index), list[tuple[Node, Node]]()
+    gap, steps = unmoved(rows.ids), list[tuple[Node, Node]]()
     while (source := _varying_operand(gap.node)) and len(steps) < MOST_STEPS:
         steps.insert(0, (gap.node, source))
         gap = unmoved(gap.operand(source))
