@@ -18,7 +18,9 @@ def _steps_to(results: Collection[Node]) -> set[Node]:
         node = pending.pop()
         if node in found or not is_tensor(node) or trains(node) or is_in_place(node):
             continue
-        if is_pure(node) or (node in results and getattr(node.target, "namespace", "") == "fusegrad"):
+        if is_pure(node) or (
+            node in results and getattr(node.target, "namespace", "") == "fusegrad"
+        ):
             found.add(node)
             pending += node.all_input_nodes
     return found
