@@ -11,9 +11,10 @@ import sys
 from collections import defaultdict
 from contextlib import redirect_stdout
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +38,8 @@ LIKELIEST = {
         *[(64, 64, 2, 4), (32, 128, 2, 8), (32, 128, 3, 8)],
     },
 }
+# Triton 3.6 compiles this head size, backward tile and unrolling into reads past shared memory.
+FAULTING = (128, 32, 128, 2, 8, 4)
 PEERS = {
     "meta": {},
     "meta-tma": {"enable_tma": True},
@@ -48,19 +51,28 @@ def meta_kernels() -> ModuleType:
     return importlib.import_module("generative_recommenders.ops.triton.triton_hstu_attention")
 
 
-def cut_autotuners() -> None:
+@cache
+def _offered(name: str) -> list[Any]:
+    return getattr(meta_kernels(), name).configs
+
+
+def cut_autotuners(head_size: int) -> None:
     for name, kept in LIKELIEST.items():
-        tuner = getattr(meta_kernels(), name)
-        tuner.configs = [
+        tiles = [
+            (each.kwargs["BLOCK_M"], each.kwargs["BLOCK_N"], each.num_stages, each.num_warps)
+            for each in _offered(name)
+        ]
+        getattr(meta_kernels(), name).configs = [
             each
-            for each in tuner.configs
-            if (each.kwargs["BLOCK_M"], each.kwargs["BLOCK_N"], each.num_stages, each.num_warps)
-            in kept
+            for each, tile in zip(_offered(name), tiles, strict=True)
+            if tile in kept and (head_size, *tile, each.kwargs.get("UNROLL")) != FAULTING
         ]
 
 
-def with_meta(case: Case) -> Problem:
+def with_meta(case: Case, cuts: bool = True) -> Problem:
     problem, (_, length, _, size) = ATTENTION.make(case), case.shape
+    if cuts:
+        cut_autotuners(size)
     offsets = torch.tensor([0, *itertools.accumulate(lengths_of(case))])
     tuned: dict[str, dict[object, object]] = defaultdict(dict)
 
@@ -88,11 +100,9 @@ def main() -> None:
     parser.add_argument("--all-configurations", action="store_true", help="of Meta's autotuner")
     options = parser.parse_args()
     sys.path.insert(0, str(options.checkout))
-    operator = replace(ATTENTION, make=with_meta)
+    operator = replace(ATTENTION, make=partial(with_meta, cuts=not options.all_configurations))
     cases = [(operator, case) for case in ATTENTION.gpu_cases if options.case in case.name]
     with redirect_stdout(sys.stderr):
-        if not options.all_configurations:
-            cut_autotuners()
         report = run_cases(cases, torch.device("cuda"), ("compile", "cudnn", *PEERS))
     print(json.dumps(report, indent=2))
 

@@ -29,6 +29,7 @@ LAYERS, DROPOUT, WARM_UP_STEPS = 4, 0.2, 3
 
 def meta_stack(heads: int, size: int) -> Any:
     stu = importlib.import_module("generative_recommenders.modules.stu")
+    cut_autotuners(size)
     config = stu.STULayerConfig(heads * size, heads, size, size, DROPOUT, target_aware=False)
     return stu.STUStack([stu.STULayer(config) for _ in range(LAYERS)])
 
@@ -83,8 +84,6 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     options = parser.parse_args()
     sys.path.insert(0, str(options.checkout))
-    if options.contenders != ["module"]:
-        cut_autotuners()
     for length in options.lengths:
         found = {name: warmed_up(name, SHAPES[length]) for name in options.contenders}
         steps = {name: step for name, (step, _) in found.items()}

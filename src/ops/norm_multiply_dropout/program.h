@@ -95,12 +95,17 @@ struct Forward : Operands, row::ForwardProgram {
 
   template <class At, class In, class Value>
   FUSEGRAD_INLINE void finish(const At& at, const In& in, const Value& normed) const {
-    const Value gated = times_activated(at, normed, gate_part.activation, at.widen(in.u));
-    at.store(gate_part.rows, at.drop(gated, in.keep[0], index_of_gate<kConcat>()));
-    if constexpr (kConcat) {
+    if constexpr (!kConcat) {
+      const Value gated = times_activated(at, normed, gate_part.activation, at.widen(in.u));
+      at.store(gate_part.rows, at.drop(gated, in.keep[0], 0));
+    } else {
+      Value activated = activate(at, gate_part.activation, at.widen(in.u)).value;
+      at.store(gate_part.rows, at.drop(normed * activated, in.keep[0], gate_part.index));
       if (u_part.rows) {
-        const Value copy = activate(at, u_part.activation, at.widen(in.u)).value;
-        at.store(u_part.rows, at.drop(copy, in.keep[1], u_part.index));
+        if (u_part.activation != gate_part.activation) {
+          activated = activate(at, u_part.activation, at.widen(in.u)).value;
+        }
+        at.store(u_part.rows, at.drop(activated, in.keep[1], u_part.index));
       }
       if (x_part_is_normed) {
         at.store(x_part.rows, at.drop(normed, in.keep[2], x_part.index));
