@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import inspect
+import logging
 import textwrap
 from unittest import mock
 
@@ -41,6 +42,8 @@ def counting():
     with contextlib.ExitStack() as stack:
         for kind, name in ((Layer, LAYER), (Attention, ATTENTION), (SampledSoftmax, LOSS)):
             stack.enter_context(spy(kind, "prepare_for_tracing", name))
+        # With pytest's handlers on this log, PyTorch records a stack for each symbol.
+        stack.enter_context(mock.patch.object(logging.getLogger("torch.__trace"), "handlers", []))
         stack.enter_context(spy(planning, "plan_for", TRACE))
         yield counts
 

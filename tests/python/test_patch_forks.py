@@ -25,6 +25,7 @@ from patch_tracing import (
 from torch.nn import functional
 
 import fusegrad
+from fusegrad._patch.tracing import fbgemm
 
 # The text, what it becomes, and the operator that still serves.
 LAYER_FORKS = {
@@ -73,11 +74,11 @@ def loss_pair(old="", new="", **names):
     return Pair(torch.nn.ModuleList([kind(model) if kind else loss, sampler]))
 
 
-def same_loss(pair):
+def same_loss(pair, sampler_of=lambda parts: parts[1]):
     lengths, ids, _ = hstu_models.research_batch((3, 6, 2))
     queries, rows = torch.randn(2, 3, 7, 12).requires_grad_()
     given = lengths, queries, ids, rows, (ids != 0).float()
-    return pair.same(*given, call=lambda parts, *given: parts[0](*given, parts[1]))
+    return pair.same(*given, call=lambda parts, *given: parts[0](*given, sampler_of(parts)))
 
 
 @pytest.mark.parametrize(
@@ -176,16 +177,30 @@ def test_a_setting_that_never_rests_stops_costing_traces(monkeypatch):
 def test_an_operator_that_only_has_fbgemms_name(monkeypatch):
     own = torch.ops.fbgemm.jagged_to_padded_dense
     monkeypatch.setattr(own, "_op", doubled(own._op))
-    monkeypatch.setattr("fusegrad._patch.tracing.fbgemm._pads_as_we_do", probe_afresh())
+    monkeypatch.setattr(fbgemm, "_pads_as_we_do", fbgemm._pads_as_we_do.__wrapped__)
     pair = Pair(ProductionLayer())
     assert pair.same(*production_batch())[LAYER] == 0
     assert "does not compute what fbgemm's does" in verdicts(pair.ours)[LAYER]
 
 
-def probe_afresh():
-    from fusegrad._patch.tracing.fbgemm import _pads_as_we_do
+class OwnSampler:
+    def __init__(self, table):
+        self.table, self.generator = table, torch.Generator(table.weight.device)
 
-    return _pads_as_we_do.__wrapped__
+    def prepare(self, rows):
+        return rows
+
+    def __call__(self, positives, count):
+        ids = torch.randint(1, 40, (*positives.shape, count), generator=self.generator)
+        return ids, self.table(ids)
+
+
+def test_a_sampler_with_a_generator_of_its_own():
+    pair = loss_pair()
+    for each in pair:
+        del each[1]
+        vars(each)["sampler"] = OwnSampler(each[0].model.items)
+    assert [same_loss(pair, lambda parts: parts.sampler)[LOSS] for _ in range(2)] == [1, 1]
 
 
 def test_a_traced_model_is_freed():

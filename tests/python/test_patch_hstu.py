@@ -6,10 +6,12 @@ import pytest
 import torch
 from hstu_models import (
     ProductionStack,
+    padded,
     production_batch,
     research_batch,
     research_loss,
     research_model,
+    unpadded,
 )
 from patch_tracing import (
     ATTENTION,
@@ -200,6 +202,31 @@ def test_a_models_own_autocast(device):
     assert counts[LAYER] == 1
     assert not torch.is_autocast_enabled(device)
     torch.testing.assert_close(actual, encode(theirs, *batch)[0], rtol=0, atol=0.05)
+
+
+class Mixer(nn.Module):
+    def forward(self, q, k, v, offsets, n):
+        q, k, v = (padded(each, offsets, n) for each in (q, k, v))
+        return unpadded(nn.functional.silu(q @ k.mT) * torch.ones(n, n).tril() @ v / n, offsets)
+
+
+class Block(nn.Module):
+    """Of PyTorch's layers, with its attention in a child, and with arguments that say nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.before, self.after, self.mix = nn.LayerNorm(6), nn.LayerNorm(4), Mixer()
+        self.inward, self.outward = nn.Linear(6, 16), nn.Linear(4, 6)
+
+    def forward(self, a, b, c):
+        u, v, q, k = nn.functional.silu(self.inward(self.before(a))).chunk(4, -1)
+        return a + self.outward(u * self.after(self.mix(q, k, v, b, c)))
+
+
+def test_a_layer_in_another_style():
+    pair = Pair(Block())
+    assert verdicts(pair.theirs) == {LAYER: None}
+    assert pair.same(*production_batch(width=6)[:3]) == {LAYER: 1, TRACE: 1}
 
 
 class PaddedLayer(nn.Module):

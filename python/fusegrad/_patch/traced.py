@@ -8,13 +8,17 @@ from torch.nn import Module
 from .._core.report import Finding
 from .classes import definer, original_class
 from .sandbox import home_of, is_library
-from .tracing.suspects import Suspects
+from .tracing.suspects import LAYER, Suspects, matrices
 from .verdicts import obstacle
 
 
 def _suspects(model: Module) -> dict[Module, str]:
     glance = Suspects()
-    return {each: name for each in model.modules() if (name := glance.operator_of(each))}
+    found = {each: name for each in model.modules() if (name := glance.operator_of(each))}
+    # Attention without weights is a part of the layer that holds it.
+    layers = (each for each, name in found.items() if name == LAYER)
+    parts = {child for each in layers for child in each.children() if not matrices(child)}
+    return {each: name for each, name in found.items() if each not in parts}
 
 
 def _obstacle(module: Module) -> str | None:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
 
 from ..._core.routing import PLAIN_TYPES
 from ..._layers.interception import default_device
@@ -83,7 +82,12 @@ class Call:
             return kind, *map(self._form, value)
         if is_constant(value):
             return kind, value
-        if issubclass(kind, (Module, enum.Enum)):
+        # By identity, which suits a sampler but not the data of a batch.
+        if (
+            kind is FunctionType
+            or type(kind.__call__) is FunctionType
+            or issubclass(kind, enum.Enum)
+        ):
             return id(value)
         raise Refusal(f"it is given a {kind.__name__}, which patch cannot follow")
 

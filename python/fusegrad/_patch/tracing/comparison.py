@@ -186,7 +186,7 @@ class Comparison:
         for a, b in zip(theirs, ours, strict=True):
             size, error = _norm(b), _norm(a - b)
             # A step that has overflowed shows nothing, and a loss scaler expects some to.
-            if math.isfinite(size) or not on_real_inputs:
+            if math.isfinite(_norm(a)) or (math.isfinite(size) and not on_real_inputs):
                 share = f"by {error / max(size, 1e-30):.2g} of a tensor of shape {list(a.shape)}"
                 require(
                     error <= size * rounding * layers**0.5, f"{_DIFFERENT}: they differ {share}"

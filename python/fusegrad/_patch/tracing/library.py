@@ -71,9 +71,11 @@ def _is_pytorchs(function: Any, name: str) -> bool:
 
 
 class Library:
-    def __init__(self, recorder: Recorder, guards: Guards, probes: bool) -> None:
-        self._recorder, self._guards = recorder, guards
-        self._fbgemm = Fbgemm(recorder, probes).steps
+    """In a trial no operator may run. On a route that is `switched` to, none of fbgemm's would."""
+
+    def __init__(self, recorder: Recorder, guards: Guards, trial: bool, switched: bool) -> None:
+        self._recorder, self._guards, self._switched = recorder, guards, switched
+        self._fbgemm = Fbgemm(recorder, probes=not (trial or switched)).steps
         substitutes: dict[Any, Callable[..., Any]] = {
             **{function: function for function in _LOCAL},
             **dict.fromkeys(ASSERTIONS, _assert),
@@ -101,6 +103,12 @@ class Library:
         if kind is type and issubclass(function, BaseException):
             raise Refusal(f"it raises {function.__name__}")
         return function if kind is type and is_record(function) else None
+
+    def missing(self, namespace: object, name: str) -> Any:
+        """What to take for an operator that is not installed. May be `ABSENT`."""
+        is_known = self._switched and namespace is torch.ops.fbgemm
+        step = self._fbgemm.get(f"fbgemm::{name}") if is_known else None
+        return functools.partial(step, None) if step else ABSENT
 
     def _assume_own_steps(self, function: Any) -> None:
         """A rewrite would skip a replaced function that this one calls."""

@@ -19,7 +19,7 @@ from ..refusal import require
 from ..sandbox import REGISTRIES, Real, Sandbox, StandIn, behind, home_of, is_stand_in, refuse_use
 from .calls import DICTS, is_record
 from .guards import Guards, is_same
-from .library import type_of
+from .library import Library, type_of
 from .proxies import Proxy
 from .recorder import is_literal
 from .torch_private import (
@@ -77,12 +77,13 @@ class ModelSandbox(Sandbox):
         self,
         module: Module,
         guards: Guards,
-        substitute: Callable[[object], Callable[..., Any] | None],
+        library: Library,
         tensor: Callable[[Tensor], Any],
         override: Callable[[Setting], Any],
     ) -> None:
-        super().__init__(module, guards, substitute, lambda _: None)
+        super().__init__(module, guards, library.substitute, lambda _: None)
         self._guards, self._tensor, self._override = guards, tensor, override
+        self._library = library
         self._builtins[id(type)] = lambda value: self.admit(type_of(value), "a class")
         self._stand_ins: dict[int, Any] = {}
         # `vars` makes a new view of a class each time.
@@ -106,6 +107,9 @@ class ModelSandbox(Sandbox):
         if type(function) is functools.partial:
             first, named = (self.admit(each, label) for each in (function.args, function.keywords))
             return self.admit(function.func, label)(*first, *args, **{**named, **kwargs})
+        call = self._in_class(real, "__call__")[1]
+        if type(call) is FunctionType and self._follows(home_of(call)):
+            return self._admit(call, label, None, self._stand_in(real))(*args, **kwargs)
         return super().call(real, *args, **kwargs)
 
     def attribute(self, owner: Real, name: str) -> Any:
@@ -114,7 +118,10 @@ class ModelSandbox(Sandbox):
         if kind in OPERATOR_HOLDERS:
             # They make an attribute when it is first asked for.
             getattr(value, name, None)
-            return self.admit(self._guards.entry(vars(value), name), label)
+            found = self._guards.entry(vars(value), name)
+            return (
+                self._library.missing(value, name) if found is ABSENT else self.admit(found, label)
+            )
         if issubclass(kind, enum.EnumMeta) and name in value.__members__:
             return self.admit(value[name], label)
         if issubclass(kind, enum.Enum) and name in ("name", "value"):

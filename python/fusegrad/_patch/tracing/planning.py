@@ -94,7 +94,7 @@ def read(
     first = _reading(Trace(kind, module, call, history, override, trial))
     if first.graph is None:
         for switch in _switches(first.trace, override, Suspects()):
-            other = _reading(Trace(kind, module, call, history, switch, trial))
+            other = _reading(Trace(kind, module, call, history, switch, trial, switched=True))
             if _is_all_layers(other):
                 return other._replace(switch=switch)
             # The reason that tells most.
@@ -116,7 +116,9 @@ def plan_for(kind: type, module: Module, call: Call, history: History) -> Plan:
         calm, dropouts = plan, dropout_settings(reading.trace)
         if dropouts:
             with swapped(dropouts):
-                reading = _reading(Trace(kind, module, call, history, reading.switch))
+                reading = _reading(
+                    Trace(kind, module, call, history, reading.switch, switched=True)
+                )
                 calm = _plan(reading, history)
         if calm.reason or any(node.meta.get(DRAWS) for node in reading.trace.recorder.graph.nodes):
             plan.reason = "it draws random numbers, so its two routes cannot be compared"

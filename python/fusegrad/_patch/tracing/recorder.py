@@ -16,7 +16,7 @@ from ..._graph.values import example, is_tensor, tensors_in
 from ..._layers.interception import is_own_method
 from ..assumptions import ABSENT, is_constant
 from ..refusal import Refusal, require
-from ..sandbox import Globals, is_stand_in
+from ..sandbox import Globals, behind, is_stand_in
 from .graphs import DRAWS, HAS_EFFECT, ancestors, extracted, memory_of
 from .guards import Guards
 from .proxies import Number, Proxy, Shape, TensorProxy, node_of, rebind
@@ -45,6 +45,11 @@ def _save(storages: set[object], fake: Tensor) -> Tensor:
     """Autograd holds this where the collector cannot see, so it must not lead to the model."""
     storages.update([fake.untyped_storage()] if is_tensor(fake) else [])
     return fake.detach()
+
+
+def _fake(node: Node) -> Any:
+    """PyTorch has no shape rules for the overloads that take a generator."""
+    return None if type(example(node)) is torch.Generator else example(node)
 
 
 def _traced_line() -> str:
@@ -99,7 +104,7 @@ class Recorder:
         given: list[TensorProxy] = []
         args = self._argument(args, given)
         kwargs = {name: self._argument(each, given) for name, each in kwargs.items()}
-        fakes, named_fakes = map_arg((args, kwargs), example)
+        fakes, named_fakes = map_arg((args, kwargs), _fake)
         tensors = [example(node_of(each)) for each in given]
         before = list(map(writes_so_far, tensors))
         function = getattr(Tensor, target) if type(target) is str else target
@@ -195,6 +200,8 @@ class Recorder:
             if kind is TensorProxy:
                 tensors.append(value)
             return node_of(value)
+        if is_stand_in(value) and type(generator := behind(value).value) is torch.Generator:
+            return self.add(lambda: generator, (), {}, generator)
         if is_stand_in(value):
             return self._argument(self._contents(value), tensors)
         if issubclass(kind, (tuple, list)):

@@ -20,7 +20,9 @@ _GATE = re.compile("silu|swish")
 _JAGGED = re.compile("jagged|offsets|fbgemm")
 _OTHER_MIXING = re.compile("softmax|scaled_dot_product|conv")
 _SOFTMAX_LOSS = re.compile("log_?softmax|logsumexp|cross_?entropy")
-_SAMPLING = re.compile(r"sampler|sampled|negative|\bnegs?\b|\bneg_|_negs?\b|randint|multinomial")
+_SAMPLING = re.compile(
+    r"sampler|sampled|negative|\bnegs?\b|\bneg_|_negs?\b|randint|multinomial|temperature|jagged"
+)
 
 
 def _words(codes: list[CodeType]) -> str:
@@ -53,26 +55,45 @@ def _projects_to_four_parts(shapes: list[torch.Size]) -> bool:
     return False
 
 
+def _suspected(codes: list[CodeType], words: str, has_weights: bool) -> bool:
+    mixes_plainly = has_weights and not _OTHER_MIXING.search(words)
+    signs = sum(map(bool, (_GATE.search(words), _JAGGED.search(words), mixes_plainly)))
+    return signs >= 2 and bool(_PRODUCT.search(words) or _uses_matmul_operator(codes))
+
+
 class Suspects:
     """It looks at a class's code once, so one serves for a pass over a model and no longer."""
 
     def __init__(self) -> None:
-        self._code: dict[type, tuple[list[CodeType], str]] = {}
+        self._code: dict[type, list[CodeType]] = {}
+        # For a class and its children's: the operator, without a layer's weights and with them.
+        self._operators: dict[tuple[type, ...], tuple[str | None, str | None]] = {}
 
     def operator_of(self, module: Module) -> str | None:
-        """The operator that the module itself may compute, not counting its children."""
-        if type(module) not in self._code:
-            reach = Reach()
-            reach.module(module)
-            self._code[type(module)] = reach.codes, _words(reach.codes)
-        codes, words = self._code[type(module)]
-        if not codes:
+        """The operator that the module may compute. One with a layer's weights may use children."""
+        if not self._code_of(module):
             return None
-        words = " ".join([words, *(type(each).__name__.lower() for each in module.children())])
+        key = type(module), *map(type, module.children())
+        if key not in self._operators:
+            self._operators[key] = self._glance(module)
+        without, with_weights = self._operators[key]
+        if with_weights and not without and _projects_to_four_parts(matrices(module)):
+            return with_weights
+        return without
+
+    def _glance(self, module: Module) -> tuple[str | None, str | None]:
+        own, children = self._code_of(module), list(module.children())
+        words = " ".join([_words(own), *(type(each).__name__.lower() for each in children)])
         if _SOFTMAX_LOSS.search(words) and _SAMPLING.search(words):
-            return LOSS
-        signs = bool(_GATE.search(words)) + bool(_JAGGED.search(words))
-        if signs == 1:
-            signs += not _OTHER_MIXING.search(words) and _projects_to_four_parts(matrices(module))
-        multiplies = signs == 2 and (_PRODUCT.search(words) or _uses_matmul_operator(codes))
-        return LAYER if multiplies else None
+            return LOSS, LOSS
+        inner = [code for each in children for code in self._code_of(each)]
+        return (
+            LAYER if _suspected(own, words, False) else None,
+            LAYER if _suspected(own + inner, f"{words} {_words(inner)}", True) else None,
+        )
+
+    def _code_of(self, module: Module) -> list[CodeType]:
+        if type(module) not in self._code:
+            (reach := Reach()).module(module)
+            self._code[type(module)] = reach.codes
+        return self._code[type(module)]

@@ -46,12 +46,13 @@ class Trace:
         history: History,
         override: Override = as_it_is,
         trial: bool = False,
+        switched: bool = False,
     ) -> None:
         self.call, self.guards, self._history, self._trial = call, Guards(), history, trial
         self.recorder = Recorder(self.guards, lambda each: self.sandbox.contents(each))
-        substitute = Library(self.recorder, self.guards, probes=not trial).substitute
+        library = Library(self.recorder, self.guards, trial, switched)
         self.sandbox: ModelSandbox = ModelSandbox(
-            module, self.guards, substitute, self._tensor, override
+            module, self.guards, library, self._tensor, override
         )
         # The position of each tensor among the arguments and then the places, and its key.
         self.positions: dict[Node, int] = {}
