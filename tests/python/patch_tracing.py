@@ -9,6 +9,7 @@ import textwrap
 from unittest import mock
 
 import hstu_models
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -17,6 +18,7 @@ from fusegrad._ops.attention import Attention
 from fusegrad._ops.hstu_layer import Layer
 from fusegrad._ops.sampled_softmax import SampledSoftmax
 from fusegrad._patch.tracing import planning
+from fusegrad._patch.tracing.torch_private import FakeMode
 
 LAYER, ATTENTION, LOSS, TRACE = "hstu_layer", "hstu_attention", "sampled_softmax_loss", "trace"
 
@@ -42,10 +44,17 @@ def counting():
     with contextlib.ExitStack() as stack:
         for kind, name in ((Layer, LAYER), (Attention, ATTENTION), (SampledSoftmax, LOSS)):
             stack.enter_context(spy(kind, "prepare_for_tracing", name))
-        # With pytest's handlers on this log, PyTorch records a stack for each symbol.
-        stack.enter_context(mock.patch.object(logging.getLogger("torch.__trace"), "handlers", []))
         stack.enter_context(spy(planning, "plan_for", TRACE))
         yield counts
+
+
+@pytest.fixture(autouse=True)
+def quick_traces(request, monkeypatch):
+    """Symbols take most of a trace's time, so only the tests of varying batches have them."""
+    if "batch" not in request.node.name:
+        monkeypatch.setattr(FakeMode, "symbol", lambda _, value, shared=True: value)
+    # With pytest's handlers on this log, PyTorch records a stack for each symbol.
+    monkeypatch.setattr(logging.getLogger("torch.__trace"), "handlers", [])
 
 
 def edited(kind, old, new, **names):
@@ -58,10 +67,10 @@ def edited(kind, old, new, **names):
 
 
 def step(module, args, call=None):
-    """The results, then the gradients of the arguments and parameters, then the generator's state."""
+    """The results, the gradients of the arguments and parameters, and the generator's state."""
     args = tree_map_only(torch.Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), args)
     torch.manual_seed(1)
-    results = [t for t in tree_leaves(call(module, *args) if call else module(*args))]
+    results = tree_leaves(call(module, *args) if call else module(*args))
     trained = [t for t in results if torch.is_tensor(t) and t.requires_grad]
     leaves = [t for t in (*tree_leaves(args), *module.parameters()) if torch.is_tensor(t)]
     leaves = [t for t in leaves if t.requires_grad]

@@ -18,6 +18,7 @@ from patch_tracing import (
     TRACE,
     Pair,
     edited,
+    quick_traces,  # noqa: F401
     research_arguments,
     research_layer,
     verdicts,
@@ -60,7 +61,7 @@ def test_an_edit_in_training_only():
         assert pair.same(*research_arguments())[LAYER] == (not training)
 
 
-def test_an_edit_above_some_length():
+def test_an_edit_for_large_batches_only():
     fork = edited(ProductionLayer, "F.silu(u)", "F.silu(u) if x.size(0) < 20 else u.tanh()")
     pair = Pair(fork())
     for lengths, is_fused in (((4, 7, 3), True), ((7, 7, 7), False), ((7, 5, 7), True)):
@@ -99,13 +100,20 @@ Scale = collections.namedtuple("Scale", "factor")
 FACTOR = """(
     TABLE["a"] * ITEMS[-1] * CONFIG.factor * GLOBAL * self.factor * helper() * RECORD(2).factor
     * (2 if CONFIG.mode is Mode.HIGH else 1) * sum(each for each in ITEMS) * bound()
-    * (-2) ** (weights.dim() + 0 * lengths_sum)
-)""".replace("\n", " ").replace("lengths_sum", "ids.size(0)")
+    * (-2) ** (2 + 0 * lengths.sum()) * (3 if ITEMS == ONES else 1)
+)""".replace("\n", " ")
 
 
 def test_whatever_the_code_has_read_may_change(monkeypatch):
     table, items, config = {"a": 1}, [1], types.SimpleNamespace(factor=1, mode=Mode.LOW)
-    names = {"TABLE": table, "ITEMS": items, "CONFIG": config, "GLOBAL": 1, "Mode": Mode}
+    names = {
+        "TABLE": table,
+        "ITEMS": items,
+        "CONFIG": config,
+        "GLOBAL": 1,
+        "ONES": [1],
+        "Mode": Mode,
+    }
     names |= {"helper": lambda: 1, "RECORD": Scale, "bound": functools.partial(max, 1, 0)}
     pair = loss_pair("weights.sum(), further", f"weights.sum() * {FACTOR}, further", **names)
     kind = type(pair.theirs[0])

@@ -20,6 +20,7 @@ from patch_tracing import (
     TRACE,
     Pair,
     counting,
+    quick_traces,  # noqa: F401
     research_arguments,
     research_layer,
     step,
@@ -145,19 +146,15 @@ def test_a_layers_cache_serves_a_later_call():
     assert pair.same(*arguments, call=again)[LAYER] == 1
 
 
-def test_a_sequence_that_is_too_long_goes_to_the_original():
-    pair, (x, offsets, _, targets) = Pair(ProductionStack(1)), production_batch()
-    assert pair.same(x, offsets, 7, targets)[LAYER] == 1
-    assert pair.same(x, torch.tensor([0, 2, 11, 11, 14]), 7, targets)[LAYER] == 0
-    assert pair.same(x, offsets, 7, targets) == {LAYER: 1}
-
-
-def test_production_layers(device):
-    pair = Pair(ProductionStack(per_head_norm=True, window=3, context=2), device)
-    assert pair.same(*production_batch()) == {LAYER: 2, TRACE: 1}
+def test_production_layers_on_batches_of_any_length(device):
+    pair = Pair(ProductionStack(1, per_head_norm=True, window=3, context=2), device)
+    assert pair.same(*production_batch()) == {LAYER: 1, TRACE: 1}
     # The longest length becomes a symbol once it has changed.
-    assert pair.same(*production_batch((4, 9, 3), (1, 3, 0))) == {LAYER: 2, TRACE: 1}
-    assert pair.same(*production_batch((5, 2, 3, 12, 2), (1, 0, 0, 4, 0))) == {LAYER: 2}
+    assert pair.same(*production_batch((4, 9, 3), (1, 3, 0))) == {LAYER: 1, TRACE: 1}
+    assert pair.same(*production_batch((5, 2, 3, 12, 2), (1, 0, 0, 4, 0))) == {LAYER: 1}
+    # With a sequence that is too long, the original runs.
+    x, _, _, targets = production_batch((4, 9, 3), (1, 3, 0))
+    assert pair.same(x, torch.tensor([0, 2, 13, 16]), 9, targets)[LAYER] == 0
 
 
 def test_a_call_that_fills_a_cache_goes_to_the_original():

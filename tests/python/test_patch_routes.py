@@ -5,7 +5,13 @@ import enum
 import pytest
 import torch
 from hstu_models import ProductionLayer, production_batch
-from patch_tracing import LAYER, Pair, counting, verdicts
+from patch_tracing import (
+    LAYER,
+    Pair,
+    counting,
+    quick_traces,  # noqa: F401
+    verdicts,
+)
 
 import fusegrad
 from fusegrad._ops.hstu_layer import Layer
@@ -115,6 +121,9 @@ def test_a_kernel_that_differs_is_kept(name):
     x, *rest = production_batch()
     fusegrad.patch(layer)(x.double(), *rest)
     assert runs_its_own(layer, x.double(), *rest)
+    assert ("their dropout differs" if name == "dropout" else "they differ") in verdicts(layer)[
+        LAYER
+    ]
 
 
 def test_a_kernel_that_differs_from_some_size_on():

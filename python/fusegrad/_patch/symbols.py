@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from .._layers.interception import builtin_functions, is_own_function, is_own_method
 from .assumptions import Assumptions, is_constant
 from .refusal import Refusal, require
-from .sandbox import StandIn, refuse_use
+from .stand_ins import StandIn, refuse_use
 from .terms import Progress, Term, rms_norm
 
 _FUNCTIONS = ("add", "div", "mean", "mul", "pow", "reciprocal", "rsqrt", "sqrt", "square")

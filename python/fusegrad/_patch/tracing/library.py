@@ -16,7 +16,8 @@ from torch.nn import functional
 
 from ..assumptions import ABSENT
 from ..refusal import Refusal, require
-from ..sandbox import behind, home_of, is_stand_in
+from ..sandbox import home_of
+from ..stand_ins import behind, is_stand_in
 from .calls import is_record
 from .fbgemm import Fbgemm
 from .graphs import HAS_EFFECT

@@ -16,11 +16,12 @@ from ..._layers.yielding import PATCHED
 from ..assumptions import ABSENT, Source
 from ..bytecode import objection_in_a_model
 from ..refusal import require
-from ..sandbox import REGISTRIES, Real, Sandbox, StandIn, behind, home_of, is_stand_in, refuse_use
+from ..sandbox import REGISTRIES, Sandbox, home_of
+from ..stand_ins import Real, StandIn, behind, is_stand_in, refuse_use
 from .calls import DICTS, is_record
 from .guards import Guards, is_same
 from .library import Library, type_of
-from .proxies import Proxy
+from .proxies import Number, Proxy
 from .recorder import is_literal
 from .torch_private import (
     CALL_STEPS,
@@ -47,6 +48,13 @@ class Setting(NamedTuple):
 
 def _is_our_forward(member: object) -> bool:
     return type(member) is FunctionType and member.__code__.co_filename == _OUR_FILE
+
+
+def _plain(value: Any) -> Any:
+    """What an enum's member is compared with."""
+    if type(value) is Number:
+        return float(value)
+    return behind(value).value if is_stand_in(value) else value
 
 
 def _special(name: str) -> Callable[..., Any]:
@@ -160,6 +168,9 @@ class ModelSandbox(Sandbox):
         if name == "__bool__" and member is ABSENT:
             return self._in_class(real, "__len__")[1] is ABSENT or len(stand_in) > 0
         if type(value) in (*DICTS, list):
+            is_pair = name in ("__eq__", "__add__") and type_of(arguments[0]) in (*DICTS, list)
+            if is_pair and is_stand_in(arguments[0]):
+                arguments = (self.contents(arguments[0]),)
             return getattr(self.contents(stand_in), name)(*arguments)
         if any(member is vars(kind).get(name) for kind in _SEQUENCES) or (
             name == "__reversed__" and type(value) in _SEQUENCES
@@ -170,8 +181,7 @@ class ModelSandbox(Sandbox):
             and (type(member) is not FunctionType or home_of(member) == "enum")
         )
         if is_plain and member is not ABSENT and not real.bound:
-            others = [behind(each).value if is_stand_in(each) else each for each in arguments]
-            return member(value, *others)
+            return member(value, *map(_plain, arguments))
         if type(member) is not FunctionType:
             refuse_use(stand_in)
         return self._member(source, member, real, f"{real.label}.{name}")(*arguments)
@@ -240,6 +250,8 @@ class ModelSandbox(Sandbox):
         kind = type(value)
         if value is ABSENT or is_literal(value) or issubclass(kind, Proxy):
             return value
+        if issubclass(kind, float) and kind.__module__ == "numpy":
+            return float(value)
         if issubclass(kind, Tensor):
             return self._tensor(value)
         if kind is tuple or is_record(kind):

@@ -16,7 +16,8 @@ from ..._graph.values import example, is_tensor, tensors_in
 from ..._layers.interception import is_own_method
 from ..assumptions import ABSENT, is_constant
 from ..refusal import Refusal, require
-from ..sandbox import Globals, behind, is_stand_in
+from ..sandbox import Globals
+from ..stand_ins import behind, is_stand_in
 from .graphs import DRAWS, HAS_EFFECT, ancestors, extracted, memory_of
 from .guards import Guards
 from .proxies import Number, Proxy, Shape, TensorProxy, node_of, rebind
@@ -45,11 +46,6 @@ def _save(storages: set[object], fake: Tensor) -> Tensor:
     """Autograd holds this where the collector cannot see, so it must not lead to the model."""
     storages.update([fake.untyped_storage()] if is_tensor(fake) else [])
     return fake.detach()
-
-
-def _fake(node: Node) -> Any:
-    """PyTorch has no shape rules for the overloads that take a generator."""
-    return None if type(example(node)) is torch.Generator else example(node)
 
 
 def _traced_line() -> str:
@@ -104,7 +100,9 @@ class Recorder:
         given: list[TensorProxy] = []
         args = self._argument(args, given)
         kwargs = {name: self._argument(each, given) for name, each in kwargs.items()}
-        fakes, named_fakes = map_arg((args, kwargs), _fake)
+        # PyTorch has no shape rules for the overloads that take a generator.
+        named = {name: each for name, each in kwargs.items() if name != "generator"}
+        fakes, named_fakes = map_arg((args, named), example)
         tensors = [example(node_of(each)) for each in given]
         before = list(map(writes_so_far, tensors))
         function = getattr(Tensor, target) if type(target) is str else target

@@ -13,7 +13,7 @@ from torch.nn import Module
 from ..._graph.effects import Effects
 from ..._graph.values import KNOWN_BITS, KNOWN_VALUE, is_tensor, trains
 from ..refusal import Refusal, require
-from ..sandbox import behind, is_stand_in
+from ..stand_ins import behind, is_stand_in
 from .calls import Call, mapped
 from .graphs import erase_unused, settle_sizes
 from .guards import Guards

@@ -14,7 +14,7 @@ from .reach import Reach
 from .suspects import LOSS, matrices
 
 _LENGTHS, _USUAL_LENGTH, _USUAL_WIDTH = (2, 1, 2), 8, 16
-_LAYER_ROLES = "rows offsets mask ids length lengths row_ids dense flags none"
+_LAYER_ROLES = "rows offsets ids mask length lengths row_ids dense flags none"
 _LOSS_ROLES = "dense ids weights lengths sampler offsets rows row_ids row_weights length none"
 # The roles to try first for an argument with such a name and annotation.
 _HINTS = {
@@ -81,9 +81,12 @@ class Arguments:
         self.choices: list[list[Any]] = [_lengths(module), _widths(module)]
         for parameter in self._required:
             text = f"{parameter.name}: {parameter.annotation}"
-            hinted = next((roles for hint, roles in _HINTS.items() if re.search(hint, text)), "")
-            usual = _LOSS_ROLES if operator == LOSS else _LAYER_ROLES
-            self.choices.append(list(dict.fromkeys(f"{hinted} {usual}".split())))
+            hinted = next((roles for hint, roles in _HINTS.items() if re.search(hint, text)), None)
+            usual = (_LOSS_ROLES if operator == LOSS else _LAYER_ROLES).split()
+            if hinted is None:
+                # Nothing speaks for a role that another argument has already.
+                usual.sort(key=[each[0] for each in self.choices].__contains__)
+            self.choices.append(list(dict.fromkeys([*(hinted or "").split(), *usual])))
         floats = (each.dtype for each in module.parameters() if each.is_floating_point())
         self._dtype = next(floats, torch.float32)
         (reach := Reach()).module(module)
