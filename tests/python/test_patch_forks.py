@@ -100,7 +100,8 @@ Scale = collections.namedtuple("Scale", "factor")
 FACTOR = """(
     TABLE["a"] * ITEMS[-1] * CONFIG.factor * GLOBAL * self.factor * helper() * RECORD(2).factor
     * (2 if CONFIG.mode is Mode.HIGH else 1) * sum(each for each in ITEMS) * bound()
-    * (-2) ** (2 + 0 * lengths.sum()) * (3 if ITEMS == ONES else 1)
+    * (-2) ** (2 + 0 * ids.sum())
+    * (3 if ITEMS == ONES else 1)
 )""".replace("\n", " ")
 
 
