@@ -6,6 +6,7 @@ import functools
 import gc
 import types
 import weakref
+from unittest import mock
 
 import hstu_models
 import pytest
@@ -66,6 +67,14 @@ def test_an_edit_for_large_batches_only():
     pair = Pair(fork())
     for lengths, is_fused in (((4, 7, 3), True), ((7, 7, 7), False), ((7, 5, 7), True)):
         assert pair.same(*production_batch(lengths, (1, 1, 1)))[LAYER] == is_fused
+
+
+def test_a_fork_that_gains_nothing_waits_for_no_batch():
+    pair = Pair(edited(ProductionLayer, "F.silu(scores)", "F.relu(scores)")())
+    assert pair.same(*production_batch()) == {TRACE: 1}
+    with mock.patch.object(torch.Tensor, "tolist") as read:
+        assert not pair.same(*production_batch((7, 2, 2), (1, 1, 1)))
+    read.assert_not_called()
 
 
 def loss_pair(old="", new="", **names):

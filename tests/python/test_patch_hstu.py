@@ -136,7 +136,10 @@ def test_a_hook_is_called_and_its_layer_is_fused_alone():
     torch.testing.assert_close(*seen)
 
 
-def test_a_layers_cache_serves_a_later_call():
+def test_a_layers_cache_serves_a_later_call(monkeypatch):
+    # As on a GPU, `tolist` makes a copy first, which a rule must not do among fake tensors.
+    tolist = torch.Tensor.tolist
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: tolist(tensor.clone()))
     pair, arguments = Pair(research_layer(concat=True)), research_arguments()
     assert pair.same(*arguments) == {LAYER: 1, TRACE: 1}
 

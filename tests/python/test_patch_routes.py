@@ -121,9 +121,8 @@ def test_a_kernel_that_differs_is_kept(name):
     x, *rest = production_batch()
     fusegrad.patch(layer)(x.double(), *rest)
     assert runs_its_own(layer, x.double(), *rest)
-    assert ("their dropout differs" if name == "dropout" else "they differ") in verdicts(layer)[
-        LAYER
-    ]
+    words = "their dropout differs" if name == "dropout" else "they differ"
+    assert words in verdicts(layer)[LAYER]
 
 
 def test_a_kernel_that_differs_from_some_size_on():

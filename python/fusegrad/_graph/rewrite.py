@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from .._core.operator import Operator
 from .spellings import operands, read, unwidened
+from .torch_private import without_fakes
 from .values import KNOWN_VALUE, dtype_of, example, holds_tensors, is_float, is_tensor, tensors_in
 
 
@@ -54,7 +55,10 @@ class Builder:
         return node
 
     def constant(self, value: torch.Tensor) -> Node:
-        node = self.call(torch.tensor, value.tolist(), dtype=value.dtype, device=value.device)
+        # From a GPU this is a copy, which a trial's fake mode would refuse.
+        with without_fakes():
+            listed = value.tolist()
+        node = self.call(torch.tensor, listed, dtype=value.dtype, device=value.device)
         node.meta[KNOWN_VALUE] = value
         return self.share(node)
 

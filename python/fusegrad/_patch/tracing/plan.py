@@ -5,17 +5,32 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.fx import Node
 
 from ..._core.report import Finding
+from ..._graph.torch_private import size_seen
 from ..._graph.values import KNOWN_VALUE, RELIED_ON, example, is_tensor
 from .calls import Call, mapped
 from .graphs import ancestors, extracted, memory_of
 from .inputs import History, holds_bits
 from .modes import leaving_all
 from .rewriting import Rewritten, runnable
+from .torch_private import expression
 from .trace import Result, Trace
+
+
+def _guess_of_measures(trace: Trace) -> Callable[[list[Any]], list[int]] | None:
+    """Usual values of them, from a call's other numbers. None if the trace's were special."""
+    given = [example(node) for node in trace.numbers]
+    places = {expression(size): index for index, size in enumerate(given) if type(size) is SymInt}
+    usual: list[tuple[int | None, int]] = []
+    for measure in trace.recorder.measures.values():
+        first, *bounds = sizes = [example(node) for node in measure.sizes]
+        if any(type(size) is not SymInt or expression(size).is_number for size in sizes):
+            return None
+        usual += (places.get(expression(first)), size_seen(first)), *[(None, 2)] * len(bounds)
+    return lambda numbers: [seen if place is None else numbers[place] for place, seen in usual]
 
 
 class Plan:
@@ -50,8 +65,12 @@ class Plan:
         self._early_inputs = [at[node] for node in inputs]
         self._constants: list[tuple[int, object, Callable[[Tensor], bool]]] = []
         self._conditions: Callable[[list[Any]], bool] = lambda _: True
+        self._guess: Callable[[list[Any]], list[int]] | None = None
         try:
             self._conditions = recorder.mode.conditions([example(node) for node in numbers])
+            if guess := _guess_of_measures(trace):
+                given = [recorder.real[node] for node in trace.numbers]
+                self._guess = guess if self._conditions(given + guess(given)) else None
             if graph and not reason:
                 self._take_graph(trace, graph, early, at)
         except Exception as error:  # The model's own code still works.
@@ -93,7 +112,11 @@ class Plan:
             return None
         if self.reason and not self._signature.are_plain:
             return []
-        values: list[Any] = [*tensors, *call.integers, *sizes]
+        given = [*call.integers, *sizes]
+        # The original code is right for any call, so it is not worth a wait to choose that.
+        if self.reason and self._guess:
+            return [] if self._conditions(given + self._guess(given)) else None
+        values: list[Any] = [*tensors, *given]
         early = self._early(*[values[index] for index in self._early_inputs])
         for read, tensor in zip(self._readers, early, strict=False):
             values += read(tensor)

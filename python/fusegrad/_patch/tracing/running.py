@@ -39,7 +39,8 @@ class Plans:
         return type(None), ()
 
     def find(self, kind: type, module: Module, call: Call) -> "tuple[Plan, list[Any]] | None":
-        for plan in self.known:
+        # A plan without a graph may also claim calls that it has not measured.
+        for plan in sorted(self.known, key=lambda each: each.reason is not None):
             if (values := plan.values_for(call)) is not None:
                 if plan is not self.known[0]:
                     self.known = [plan, *(each for each in self.known if each is not plan)]
