@@ -110,6 +110,14 @@ def test_other_contractions_keep_their_lookup(function):
     assert "embedding_dot" not in replaced
 
 
+def test_channels_that_are_repeated_count_each_time():
+    def function(q, w, i):
+        return (q[:, None].expand(-1, 4, 3) * w[i].expand(-1, -1, 3)).sum(-1)
+
+    report = Rewritten(function).assert_same(*leaves((4, 1), (7, 1)), torch.randint(7, (4, 4)))
+    assert report.replaced == ["embedding"]
+
+
 SLICES = {
     "columns": lambda x: [x[:, :3], x[:, 2:9], x[..., -2:]],
     "rows, with steps": lambda x: [x[::2], x[1::3], x[:2, :]],

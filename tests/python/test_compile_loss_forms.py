@@ -70,6 +70,11 @@ def drawn_from_the_batch(g):
     return join(g.own(unit(g.rows)), others) * 3
 
 
+def drawn_and_corrected(g):
+    others = (g.others() - g.log_q[g.n]).masked_fill(g.hits(), -1.0)
+    return join(g.own(g.rows) - g.log_q[g.p, None], others).clone()
+
+
 def query_scaled_twice(g):
     def similarity(ids):
         return torch.einsum("tqd,tnd->tqn", F.normalize(g.q, dim=1)[:, None], g.lookup(ids))[:, 0]
@@ -263,13 +268,13 @@ def test_forms_of_the_loss(device, name):
     assert fused_call(function, *arguments(device))[1]["reduction"] == reduction
 
 
-@pytest.mark.parametrize("sizes", [(1, 3, 4), (3, 1, 4)])
+@pytest.mark.parametrize("sizes", [(1, 3, 4), (3, 1, 4), (3, 2, 1)])
 @pytest.mark.parametrize("logits", [rows_and_a_finite_fill, shared_and_corrected])
-def test_one_query_or_one_negative(device, sizes, logits):
+def test_one_query_negative_or_channel(device, sizes, logits):
     fused_call(lambda *given: losses(logits(Given(*given))), *arguments(device, *sizes))
 
 
-@pytest.mark.parametrize("logits", [drawn_from_the_batch, shared_and_corrected])
+@pytest.mark.parametrize("logits", [drawn_and_corrected, shared_and_corrected])
 def test_any_sizes_in_one_graph(device, logits):
     function = Rewritten(lambda *given: losses(logits(Given(*given))), "aot_eager", dynamic=True)
     for sizes in [(3, 4, 5), (6, 2, 3)]:
@@ -277,7 +282,7 @@ def test_any_sizes_in_one_graph(device, logits):
     assert (report.replaced.count(FOUND[0]), report.graphs) == (1, 1)
 
 
-@pytest.mark.parametrize("logits", [rows_and_a_finite_fill, shared_and_corrected])
+@pytest.mark.parametrize("logits", [drawn_and_corrected, shared_and_corrected])
 @torch._dynamo.config.patch(CAPTURES)
 def test_each_tensor_with_a_size_of_its_own_that_depends_on_data(device, logits):
     def function(q, w, rows, p, n, s, log_q, weights):

@@ -1,5 +1,6 @@
 """The patterns' uses of PyTorch's private interfaces."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -75,3 +76,10 @@ def operator_arguments(node: Any, name: str) -> list[Any] | None:
         return None
     rest = packet.default._schema.arguments[len(node.args) :]
     return [*node.args, *(node.kwargs.get(each.name, each.default_value) for each in rest)]
+
+
+def keeping_sizes_symbolic() -> contextlib.AbstractContextManager[None]:
+    """As in Dynamo's own calls. Some of ATen's shape rules in C++, such as `pad`'s, fix a size."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()

@@ -22,9 +22,14 @@ class _Factor(NamedTuple):
     labels: Sequence[int]
 
     def axes(self) -> list[tuple[int, Any]]:
-        """The label and size of each that is longer than one."""
+        """The label and size of the one that is summed, and of each that is longer than one."""
         pairs = zip(self.labels, shape_of(self.node), strict=True)
-        return [(label, size) for label, size in pairs if not is_literal(size, 1)]
+        return [
+            (label, size) for label, size in pairs if label == _SUMMED or not is_literal(size, 1)
+        ]
+
+    def width(self) -> list[Any]:
+        return [size for label, size in self.axes() if label == _SUMMED]
 
 
 @dataclass(frozen=True)
@@ -90,9 +95,11 @@ def _before_view(factor: _Factor) -> _Factor | None:
     if order := permutation(node):
         return _Factor(subject(node), [labels[order.index(dim)] for dim in range(len(order))])
     if source := broadcast_source(node):
-        return _Factor(source, labels[len(labels) - _rank(source) :])
+        earlier = _Factor(source, labels[len(labels) - _rank(source) :])
+        return earlier if equal_sizes(earlier.width(), factor.width()) else None
     source = subject(node) if name_of(node) == "contiguous" else squeezed(node)
-    if source is node:
+    # Among other dimensions of size one, a summed one cannot be told.
+    if source is node or equal_sizes(factor.width(), [1]):
         return None
     long = (label for label, _ in factor.axes())
     return _Factor(source, [-1 if is_literal(size, 1) else next(long) for size in shape_of(source)])

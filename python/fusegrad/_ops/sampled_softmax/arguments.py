@@ -84,7 +84,7 @@ class FoundLoss:
         elif isinstance(count, int) or has_width(negatives, count):
             negatives = as_rows(builder, negatives, count)
         else:
-            negatives = builder.call("reshape", negatives, builder.size(queries, 0), -1)
+            negatives = builder.call("reshape", negatives, [builder.size(queries, 0), -1])
         if given.positives is None:
             return builder.call("new_zeros", negatives, [builder.size(queries, 0)]), negatives
         positives = self._row_numbers(builder, given.positives, source.positives)

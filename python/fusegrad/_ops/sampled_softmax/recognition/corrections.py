@@ -74,7 +74,7 @@ class Corrections:
             values = _times(builder, builder.cast(node, dtype), -factor)
             if side is Side.POSITIVE:
                 column = builder.call(
-                    "expand", as_vector(builder, values), builder.size(negatives, 0)
+                    "expand", as_vector(builder, values), [builder.size(negatives, 0)]
                 )
                 parts.append(builder.call(functional.pad, as_rows(builder, column, 1), (0, count)))
                 continue
@@ -106,7 +106,7 @@ def _spread_over(
     if spread is Spread.ELEMENT:
         return as_rows(builder, node, width)
     matrix = as_rows(builder, node, width if spread is Spread.COLUMN else 1)
-    return builder.call("expand", matrix, rows, width)
+    return builder.call("expand", matrix, [rows, width])
 
 
 def _terms(found: Candidates) -> list[Term]:

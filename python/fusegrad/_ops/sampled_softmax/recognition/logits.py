@@ -20,6 +20,7 @@ from ...._graph.spellings import (
     operands,
     read,
     selection_at,
+    subject,
 )
 from ...._graph.values import (
     equal_sizes,
@@ -199,7 +200,7 @@ def peeled(logits: Logits, side: Side, width: Any) -> Logits:
     """Moves the steps that led to `logits.dots`, in rows of `width`, into the other fields."""
     while True:
         node = unshaped(logits.dots)
-        source = cast_source(node)
+        source = subject(node) if name_of(node) == "clone" else cast_source(node)
         inner = (
             (source and replace(logits, dots=source))
             or _unscaled(logits, node)
