@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from compiling import Rewritten, leaves
 from layering import assert_near
 from oracle import normalize
+from torch.utils.checkpoint import checkpoint
 
 import fusegrad
 from fusegrad._compile.passes import Policy, rewrite_graph
@@ -332,3 +333,11 @@ def test_two_layers_may_share_the_casts_of_their_parameters():
 
     _, calls = rewritten_graph(twice, *arguments("cpu", dtype=torch.float32))
     assert [call.in_weight.op for call in calls] == ["placeholder"] * 2
+
+
+def test_a_layer_inside_a_checkpoint():
+    layer, (x, *others) = hstu_models.ProductionLayer().double(), hstu_models.production_batch()
+    rewritten = Rewritten(lambda *given: checkpoint(layer, *given, use_reentrant=False))
+    given = [x.double(), *others]
+    assert_near(trained(layer, rewritten, given), trained(layer, layer, given), 1e-10)
+    assert rewritten.report.replaced == ["hstu_layer"]

@@ -48,3 +48,7 @@ def tidy(graph: Graph) -> None:
             changed[originals[node]] = node
     for node in copies:
         graph.erase_node(node)
+    # In a region, Dynamo leaves the parts of a tuple that nobody reads.
+    for node in reversed(graph.find_nodes(op="call_function", target=operator.getitem)):
+        if not node.users and isinstance(example(node.args[0]), (tuple, list)):
+            graph.erase_node(node)

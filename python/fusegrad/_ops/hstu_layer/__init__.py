@@ -236,7 +236,7 @@ def hstu_layer(
         alpha = max(head_size, 1) ** -0.5 if production else 1.0
     check.number("alpha", alpha)
     check.number("scale", 1.0 if scale is None else scale)
-    call = Layer(
+    arguments: Any = (
         *(x, in_weight, out_weight, in_bias, out_bias),
         *(in_norm_weight, in_norm_bias, out_norm_weight, out_norm_bias, position_bias, time_bias),
         *(offsets, targets, mask, time_edges, times, query_times),
@@ -245,4 +245,4 @@ def hstu_layer(
         *(check.integer("window", window), check.integer("context", context)),
         *(ratio_in_effect(check, dropout_ratio, training), recompute, True, None, seed),
     )
-    return call.apply()[0]
+    return Layer(*arguments).apply()[0]
