@@ -15,6 +15,15 @@ Reduction reduction_of(const TorchCall& call, int64_t number) {
   return static_cast<Reduction>(number);
 }
 
+using ScalarType = torch::headeronly::ScalarType;
+
+std::optional<DType> product_dtype_of(const TorchCall& call, std::optional<ScalarType> given) {
+  if (!given) return std::nullopt;
+  call.check()(given == ScalarType::Half || given == ScalarType::BFloat16,
+               "product_dtype must be float16, bfloat16 or None");
+  return given == ScalarType::Half ? DType::kFloat16 : DType::kBFloat16;
+}
+
 // `rank` is that of the negatives.
 SampledSoftmax loss_of(const TorchCall& call, size_t rank, const Tensor& queries,
                        const Tensor& weight, const Tensor& positives, const Tensor& negatives,
@@ -108,11 +117,12 @@ std::tuple<Tensor, Tensor> shared_softmax_forward(
     const Tensor& queries, const Tensor& weight, const Tensor& positives, const Tensor& negatives,
     const OptionalTensor& weights, double temperature, bool normalize, int64_t padding_idx,
     double eps, const OptionalTensor& positive_rows, const OptionalTensor& log_q, bool remove_hits,
-    std::optional<double> hit_logit, int64_t reduction) {
+    std::optional<double> hit_logit, int64_t reduction, std::optional<ScalarType> product_dtype) {
   const TorchCall call(kName, queries);
-  const SampledSoftmax op =
+  SampledSoftmax op =
       loss_of(call, 1, queries, weight, positives, negatives, weights, temperature, normalize,
               padding_idx, eps, positive_rows, log_q, remove_hits, hit_logit, reduction);
+  op.product_dtype = product_dtype_of(call, product_dtype);
   const auto specs = infer(op);
   const Output loss = call.output(specs.loss);
   const Output slopes = call.output(specs.saved.slopes);
@@ -125,11 +135,13 @@ std::tuple<Tensor, Tensor, Tensor> shared_softmax_backward(
     const Tensor& positives, const Tensor& negatives, const OptionalTensor& weights,
     double temperature, bool normalize, int64_t padding_idx, double eps,
     const OptionalTensor& positive_rows, const OptionalTensor& log_q, bool remove_hits,
-    std::optional<double> hit_logit, int64_t reduction, int64_t wanted) {
+    std::optional<double> hit_logit, int64_t reduction, std::optional<ScalarType> product_dtype,
+    int64_t wanted) {
   const TorchCall call(kName, queries);
-  const SampledSoftmax op =
+  SampledSoftmax op =
       loss_of(call, 1, queries, weight, positives, negatives, weights, temperature, normalize,
               padding_idx, eps, positive_rows, log_q, remove_hits, hit_logit, reduction);
+  op.product_dtype = product_dtype_of(call, product_dtype);
   const auto d_queries = call.output_if(wants(wanted, 0), op.queries);
   const auto d_weight = call.output_if(wants(wanted, 1), op.weight);
   const auto d_rows =

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <limits>
+#include <optional>
 
 #include "fusegrad/context.h"
 #include "fusegrad/embedding_dot.h"
@@ -48,6 +49,8 @@ struct SampledSoftmax {
   OptionalView candidate_log_q{};
   // Whether a GPU may multiply float32 queries and shared negatives as TF32.
   bool allows_tf32 = false;
+  // If set, it rounds them to this dtype instead, as autocast would: float16 or bfloat16.
+  std::optional<DType> product_dtype{};
 
   // What forward leaves for backward. The first three are [T, N + 1]. With shared negatives
   // `slopes` is a summary of shape [T, 3], and the others have shape [0] and are not used.

@@ -243,12 +243,22 @@ def test_log_q_and_weights_get_gradients(device, shares):
 
 @both_routes
 @shared_or_not
-def test_autocast_rounds_nothing(device, route, shares):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_autocast_rounds_only_the_factors_of_tensor_cores(device, route, shares, dtype):
     floats, ids = problem(device, shares)
-    floats[2] = floats[2].detach().bfloat16().requires_grad_()
-    loss = torch.autocast(device, torch.bfloat16)(fusegrad.sampled_softmax_loss)
-    with taking(route):
-        assert_matches(floats, ids, function=loss)
+    floats[2] = floats[2].detach().to(dtype).requires_grad_()
+    loss = torch.autocast(device, dtype)(fusegrad.sampled_softmax_loss)
+    if not shares or device == "cpu" or route:
+        with taking(route):
+            assert_matches(floats, ids, function=loss)
+        return
+    twins = [oracle.exact(each) for each in floats[:2]]
+    ours = loss(*floats[:2], *ids, reduction="sum")
+    truth = oracle.sampled_softmax_loss(*twins, *ids, reduction="sum")
+    pairs = zip(*map(torch.autograd.grad, (ours, truth), (floats[:2], twins)), strict=True)
+    for gradient, expected in pairs:
+        assert gradient.dtype == torch.float32
+        assert 1e-6 < (gradient - expected).norm() / expected.norm() < torch.finfo(dtype).eps
 
 
 @both_routes

@@ -59,6 +59,8 @@ SampledSoftmax::Outputs<TensorSpec> infer(const SampledSoftmax& op) {
   if (shares) {
     kCheck(!op.hits && !op.candidate_log_q,
            "hits and candidate_log_q must be absent with shared negatives");
+    const DType narrow = op.product_dtype.value_or(DType::kFloat16);
+    kCheck.dtype("product_dtype", {narrow}, DType::kFloat16, DType::kBFloat16);
     const Dims summaries{queries, sampled_softmax::kSummarySize};
     return {loss, {{ids, {0}}, {wide, summaries}, {wide, {0}}, {wide, {0}}}};
   }

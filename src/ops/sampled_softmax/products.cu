@@ -207,9 +207,9 @@ void launch(const Context& context, const Product& product) {
 
 }  // namespace
 
-void run(const Context& context, DType dtype, const Product& product) {
+void run(const Context& context, const Product& product) {
   if (product.is_tf32) return launch<float, true>(context, product);
-  with_float_type(dtype,
+  with_float_type(product.dtype,
                   [&](auto zero) { launch<decltype(zero), sizeof(zero) == 2>(context, product); });
 }
 

@@ -85,11 +85,12 @@ struct Product {
   // The padded sizes.
   int64_t columns = 0;
   int64_t width = 0;
-  // [chunk.size, width], [columns, width] and [chunk.size, columns]. They have the queries' dtype
-  // on the GPU, and the accumulation dtype on the CPU.
+  // [chunk.size, width], [columns, width] and [chunk.size, columns]. They have `dtype`, which on
+  // the CPU is the accumulation dtype.
   void* query_rows = nullptr;
   void* negative_rows = nullptr;
   void* slopes = nullptr;
+  DType dtype = DType::kFloat32;
   // Whether float32 ones are rounded to TF32.
   bool is_tf32 = false;
   // A `Query` for each slot, and a `Negative` for each column.
@@ -162,11 +163,11 @@ FUSEGRAD_INLINE Real rounded_to_tf32(Real value) {
 namespace cpu {
 // Built once per instruction set.
 template <Isa kIsa>
-void run_task(DType dtype, const Product& product, int64_t index);
+void run_task(const Product& product, int64_t index);
 }  // namespace cpu
 
 namespace gpu {
-void run(const Context& context, DType dtype, const Product& product);
+void run(const Context& context, const Product& product);
 }  // namespace gpu
 
 }  // namespace fusegrad::sampled_softmax

@@ -183,11 +183,11 @@ void run(const Product& product, int64_t index) {
 }  // namespace FUSEGRAD_ISA_NAMESPACE
 
 template <Isa kIsa>
-void run_task(DType dtype, const Product& product, int64_t index) {
-  dtype == DType::kFloat64 ? FUSEGRAD_ISA_NAMESPACE::run<double>(product, index)
-                           : FUSEGRAD_ISA_NAMESPACE::run<float>(product, index);
+void run_task(const Product& product, int64_t index) {
+  product.dtype == DType::kFloat64 ? FUSEGRAD_ISA_NAMESPACE::run<double>(product, index)
+                                   : FUSEGRAD_ISA_NAMESPACE::run<float>(product, index);
 }
 
-template void run_task<kIsa>(DType, const Product&, int64_t);
+template void run_task<kIsa>(const Product&, int64_t);
 
 }  // namespace fusegrad::sampled_softmax::cpu

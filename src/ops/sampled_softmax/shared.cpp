@@ -19,6 +19,12 @@ constexpr int64_t kFewestTerms = 256;
 
 int64_t padded(int64_t size) { return round_up(std::max<int64_t>(size, 1), kPadding); }
 
+DType dtype_of_factors(const SampledSoftmax& op, Device device) {
+  const DType dtype = op.queries.dtype;
+  if (device == Device::kCpu) return accumulation_dtype(dtype);
+  return dtype == DType::kFloat32 ? op.product_dtype.value_or(dtype) : dtype;
+}
+
 // One direction's staged inputs, its workspace, and its walk over the chunks.
 class SharedCall {
  public:
@@ -29,7 +35,7 @@ class SharedCall {
         gpu_(cuda::profile_for(context)),
         dtype_(op.queries.dtype),
         wide_(accumulation_dtype(dtype_)),
-        packed_bytes_(size_of(gpu_ != nullptr ? dtype_ : wide_)),
+        packed_bytes_(size_of(dtype_of_factors(op, context.device))),
         side_(tile_side(packed_bytes_)) {
     Operands& in = pass.in;
     in.queries = table.read_rows("queries", op.queries);
@@ -43,7 +49,8 @@ class SharedCall {
     product_.negatives = in.negatives.count;
     product_.columns = padded(product_.negatives);
     product_.width = padded(in.width);
-    product_.is_tf32 = gpu_ != nullptr && dtype_ == DType::kFloat32 && op.allows_tf32;
+    product_.dtype = dtype_of_factors(op, context.device);
+    product_.is_tf32 = gpu_ != nullptr && product_.dtype == DType::kFloat32 && op.allows_tf32;
   }
 
   void forward(void* losses) {
@@ -60,7 +67,7 @@ class SharedCall {
   // Either may be null.
   void backward(void* d_queries, void* d_weight) {
     if constexpr (kCudaBuilt) {
-      if (gpu_ != nullptr && dtype_ == DType::kFloat16) {
+      if (product_.dtype == DType::kFloat16) {
         auto* unit = static_cast<float*>(allocate(sizeof(float)));
         gpu::choose_unit(context_, pass, unit);
         pass.unit = unit;
@@ -174,11 +181,11 @@ class SharedCall {
   void multiply(const Sums& sums) {
     select(sums);
     if constexpr (kCudaBuilt) {
-      if (gpu_ != nullptr) return gpu::run(context_, dtype_, product_);
+      if (gpu_ != nullptr) return gpu::run(context_, product_);
     }
     with_isa(chosen_isa(), [&](auto isa) {
       for_each_task(context_, product_.tiles(side_) * product_.splits,
-                    [&](int64_t task) { cpu::run_task<isa>(wide_, product_, task); });
+                    [&](int64_t task) { cpu::run_task<isa>(product_, task); });
     });
   }
 

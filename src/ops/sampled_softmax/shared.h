@@ -61,7 +61,17 @@ struct SharedPass {
   template <class T, class Team>
   FUSEGRAD_INLINE void pack(const T* row, Wide<T> power, void* rows, int64_t index,
                             const Team& team) const {
-    using Packed = std::conditional_t<Team::kIsGpu, T, Wide<T>>;
+    if constexpr (Team::kIsGpu && sizeof(T) == 4) {
+      if (product.dtype == DType::kFloat16) return pack_as<Float16>(row, power, rows, index, team);
+      if (product.dtype == DType::kBFloat16)
+        return pack_as<BFloat16>(row, power, rows, index, team);
+    }
+    pack_as<std::conditional_t<Team::kIsGpu, T, Wide<T>>>(row, power, rows, index, team);
+  }
+
+  template <class Packed, class T, class Team>
+  FUSEGRAD_INLINE void pack_as(const T* row, Wide<T> power, void* rows, int64_t index,
+                               const Team& team) const {
     Packed* out = static_cast<Packed*>(rows) + index * product.width;
     const int64_t width = row != nullptr ? in.width : 0;
     const auto load = [&](int64_t at) { return widen(row[at]) * power; };

@@ -103,7 +103,7 @@ class Reference {
 }
 
 // Bits of a `Case`.
-enum Option : uint8_t {
+enum Option : uint16_t {
   kNormalized = 1,
   kWeighted = 2,
   kRows = 4,
@@ -112,6 +112,8 @@ enum Option : uint8_t {
   kKept = 32,
   kAhead = 64,
   kTf32 = 128,
+  kAsFloat16 = 256,
+  kAsBFloat16 = 512,
 };
 
 struct Case {
@@ -162,6 +164,8 @@ class SampledSoftmaxTest : public BackendTest {
     if (has(kWeighted)) op.weights = weights.view();
     if (has(kRows)) op.positive_rows = own_rows.view();
     if (has(kLogQ)) op.log_q = log_q.view();
+    if (has(kAsFloat16)) op.product_dtype = DType::kFloat16;
+    if (has(kAsBFloat16)) op.product_dtype = DType::kBFloat16;
     if (has(kFilled)) op.hit_logit = 0.5;
     if (has(kRows) && !has(kLogQ)) positives.set(0, -1);
     const auto [loss_spec, saved] = infer(op);
@@ -193,17 +197,18 @@ class SampledSoftmaxTest : public BackendTest {
              has(kRows) ? OptionalOutput(d_rows.view()) : std::nullopt);
 
     const Reference expected(op, positives, negatives, d_loss.values());
+    const bool rounds_factors = has(kTf32) || op.product_dtype;
     const bool on_tensor_cores =
-        shares && context_.device == Device::kCuda && (size_of(dtype) == 2 || has(kTf32));
+        shares && context_.device == Device::kCuda && (size_of(dtype) == 2 || rounds_factors);
+    const double share = op.product_dtype.value_or(dtype) == DType::kBFloat16 ? 0x1p-7 : 0x1p-9;
     const auto matches = [&](const Owned& actual, const Values& values, bool is_exact) {
-      return is_exact ? is_rounded(actual.view(), values)
-                      : is_near(actual.view(), values, dtype == DType::kBFloat16 ? 0x1p-7 : 0x1p-9);
+      return is_exact ? is_rounded(actual.view(), values) : is_near(actual.view(), values, share);
     };
-    EXPECT_TRUE(matches(loss, expected.loss, !on_tensor_cores || !has(kTf32)));
+    EXPECT_TRUE(matches(loss, expected.loss, !on_tensor_cores || !rounds_factors));
     EXPECT_TRUE(matches(d_queries, expected.d_queries, !on_tensor_cores));
     EXPECT_TRUE(matches(d_table, expected.d_table, !on_tensor_cores));
     if (has(kRows)) {
-      EXPECT_TRUE(matches(d_rows, expected.d_rows, !on_tensor_cores || !has(kTf32)));
+      EXPECT_TRUE(matches(d_rows, expected.d_rows, !on_tensor_cores || !rounds_factors));
     }
   }
 };
@@ -276,6 +281,8 @@ TEST_P(LargeSampledSoftmaxTest, MultipliesSeveralTilesInEachArithmetic) {
            Case{kBFloat16, 133, 131, 9, kNormalized | kLogQ},
            {kFloat16, 70, 9, 131, kNormalized | kWeighted},
            {kFloat32, 37, 35, 34, kNormalized | kRows | kTf32},
+           {kFloat32, 9, 11, 10, kNormalized | kAsFloat16 | kTf32},
+           {kFloat32, 9, 11, 10, kWeighted | kAsBFloat16},
            {kFloat32, 133, 131, 133, kLogQ | kFilled},
            {kFloat64, 210, 67, 66, kNormalized | kWeighted, Reduction::kNone, 90},
        }) {

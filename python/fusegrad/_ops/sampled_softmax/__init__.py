@@ -112,8 +112,10 @@ def sampled_softmax_loss(
         hit_logit=None if hit_logit == -math.inf else hit_logit,
         reduction=REDUCTIONS[reduction],
     )
+    if isinstance(call, SharedSoftmax):
+        dtype = torch.get_autocast_dtype("cuda") if queries.is_cuda and autocasts(queries) else None
+        call.product_dtype = dtype if dtype in HALVES else None
     # The GPU kernel takes the queries' gradient while it holds the rows.
-    takes_gradient = queries.is_cuda and records_gradients(queries) and call.uses_node()
-    if takes_gradient and isinstance(call, SampledSoftmax):
+    elif queries.is_cuda and records_gradients(queries) and call.uses_node():
         call.differentiates_queries = is_compiling() or not needs_formula(queries)
     return call.run()[0]

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core.declare import SymInt, declare
-from ..._core.dtypes import in_own_dtype, widen
+from ..._core.dtypes import HALVES, in_own_dtype, widen
 from ..._core.fields import FLOAT, IDS, Sizes, like, result, tensor, wide
 from ..._core.gradients import Gradients
 from ..embedding import Embedding
@@ -31,6 +31,8 @@ class SharedSoftmax(Loss):
     remove_hits: bool = True
     hit_logit: float | None = None
     reduction: int = MEAN
+    # Autocast's, to which the GPU's kernels may round float32 factors.
+    product_dtype: torch.dtype | None = None
 
     loss: Tensor = result("*losses", wide("queries"))
     # The positive's slope; the greatest logit of a negative, times the temperature; and its slope.
@@ -39,13 +41,18 @@ class SharedSoftmax(Loss):
     class Backward(Gradients):
         takes = """d_loss slopes queries weight positives negatives weights temperature
                    normalize padding_idx eps positive_rows log_q remove_hits hit_logit reduction
-                   wanted"""
+                   product_dtype wanted"""
 
     def formula(self) -> Any:
         # Widened once, so that the terms of each gradient are added before it is rounded.
         call = self.but(queries=widen(self.queries), weight=widen(self.weight))
         losses, logits, log_probabilities, _ = call.softmax()
         return call.reduced(losses), self._summary(logits.detach(), log_probabilities.detach())
+
+    def check_options(self) -> None:
+        super().check_options()
+        if self.product_dtype not in (None, *HALVES):
+            raise self.check.error("product_dtype must be float16, bfloat16 or None")
 
     def sizes(self) -> Sizes:
         return super().sizes() | {"summary": 3}
