@@ -127,7 +127,7 @@ class SampledSoftmax(Loss):
                 call.positives = call.candidates[:, 0]
             call.slopes = call._slopes(call.softmax_without(call.ignored()).log_probabilities)
         given = vars(call) | {"d_loss": incoming[0], "wanted": as_bits(needs[:2])}
-        gradients = [None, None, None]
+        gradients: list[Tensor | None] = [None, None, None]
         if needs[0] or needs[1]:
             found = cls.Backward.compute(*[given[name] for name in cls.Backward.names])
             gradients[:2] = only(needs, found)
