@@ -1,6 +1,7 @@
 """Runs a route that cannot be read, such as Triton's, beside the graph that is to replace it."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,20 +14,29 @@ from ..._graph.spellings import dropout_at
 from ..refusal import Refusal, require
 from .calls import Call, mapped, original_code_only
 from .guards import Guards
+from .inputs import holds_bits, may_be_a_mask
 from .plan import Plan
 from .reach import Reach
-from .suspects import LAYER
 from .torch_private import unobserved
 from .trace import Trace
 
 # A dict, a key of it, and the value to put there for a while.
 Swap = tuple[dict[Any, Any], Any, Any]
 _Route = Callable[[Call], Any]
+# Takes a tensor, and whether it is an argument.
+_Change = Callable[[Tensor, bool], Tensor]
 
-# The share of a tensor's norm by which the two routes of one layer may differ.
-_ROUNDING = {torch.bfloat16: 3e-2, torch.float16: 5e-3, torch.float32: 2e-4, torch.float64: 1e-8}
-# Triton multiplies float32 in TF32 unless told otherwise.
-_TF32_ROUNDING = 5e-3
+# The relative error of one step. The wide dtypes' covers the order of sums and quick exponentials.
+_ROUNDING = {
+    torch.bfloat16: 2**-8,
+    torch.float16: 2**-11,
+    torch.float32: 2**-17,
+    torch.float64: 2**-34,
+}
+# Triton multiplies float32 in TF32, and truncates to that, unless told otherwise.
+_TF32_ROUNDING = 2**-9
+# The routes may differ by so many such errors, and by so many times what those do to a result.
+_STEPS, _SPREAD = 2, 2
 # Tiny inputs show an `eps`, and are not drowned in the residual. Large ones show a clamp.
 _HARSH_SCALES = (1e-3, 8.0)
 _DROPOUT_VALUES, _DROPOUT_DRAWS = 2**15, 32
@@ -59,19 +69,42 @@ def _floats(result: Any) -> list[Tensor]:
     return [each for each in found if isinstance(each, Tensor) and each.is_floating_point()]
 
 
-def _leaf(tensor: Tensor, scale: float | None, is_argument: bool) -> Tensor:
-    """With a `scale`, an argument is random, and a parameter is moved off its ones or zeros."""
-    values = tensor.detach()
-    if scale is not None and (is_argument or type(tensor) is Parameter):
-        noise = torch.randn_like(values)
-        noise = scale * noise if is_argument else values + 0.25 * noise * (values.dim() < 2)
-        values = torch.empty_strided(
-            values.shape, values.stride(), dtype=values.dtype, device=values.device
-        )
-        values.copy_(noise)
+def _unchanged(tensor: Tensor, _: bool) -> Tensor:
+    return tensor
+
+
+def _harsh(scale: float, tensor: Tensor, is_argument: bool) -> Tensor:
+    """An argument is random, and a parameter is moved off the ones or zeros that it starts with."""
+    if is_argument:
+        return scale * torch.randn_like(tensor)
+    is_vector = type(tensor) is Parameter and tensor.dim() < 2
+    return tensor + 0.25 * torch.randn_like(tensor) if is_vector else tensor
+
+
+def _jittered(rounding: float, tensor: Tensor, is_argument: bool) -> Tensor:
+    may_vary = is_argument or type(tensor) is Parameter
+    return tensor + rounding * tensor * torch.randn_like(tensor) if may_vary else tensor
+
+
+def _leaf(tensor: Tensor, values: Tensor) -> Tensor:
+    """Of the same kind, for a plan's checks."""
+    leaf = tensor.detach()
+    if values is not tensor:
+        leaf = leaf.new_empty_strided(tensor.shape, tensor.stride()).copy_(values.detach())
     if type(tensor) is Parameter:
-        return Parameter(values, tensor.requires_grad)
-    return values.requires_grad_(tensor.requires_grad)
+        return Parameter(leaf, tensor.requires_grad)
+    return leaf.requires_grad_(tensor.requires_grad)
+
+
+def _rounding(call: Call) -> float:
+    floats = [each for each in call.tensors if each.is_floating_point()]
+    found = [_ROUNDING[each.dtype] for each in floats]
+    for each in floats:
+        if torch.is_autocast_enabled(each.device.type):
+            found.append(_ROUNDING[torch.get_autocast_dtype(each.device.type)])
+        if each.is_cuda and each.dtype == torch.float32:
+            found.append(_TF32_ROUNDING)
+    return max(found)
 
 
 def _norm(tensor: Tensor) -> float:
@@ -134,25 +167,27 @@ class Comparison:
 
             return route
 
-        for scale in (None, *_HARSH_SCALES):
-            with self._on_leaves(call, scale) as (changed, leaves):
+        calm, rounding = ours(self._calm), _rounding(call)
+        changes = [_unchanged, *(functools.partial(_harsh, scale) for scale in _HARSH_SCALES)]
+        for change in changes:
+            with self._on_leaves(call, change) as (changed, leaves):
                 with swapped(self._dropouts):
-                    steps = [
-                        self._step(each, changed, leaves) for each in (theirs, ours(self._calm))
-                    ]
-                self._require_close(steps[0], steps[1], on_real_inputs=scale is None)
-                if self._dropouts and scale == _HARSH_SCALES[0]:
+                    steps = [self._step(route, changed, leaves) for route in (theirs, calm)]
+                    with self._on_leaves(changed, functools.partial(_jittered, rounding)) as near:
+                        steps.append(self._step(calm, *near))
+                self._require_close(steps, rounding, on_real_inputs=change is _unchanged)
+                if self._dropouts and change is changes[1]:
                     self._require_same_noise(theirs, ours(self._plan), changed, steps[0][0])
 
     @contextlib.contextmanager
-    def _on_leaves(self, call: Call, scale: float | None) -> Iterator[tuple[Call, list[Tensor]]]:
+    def _on_leaves(self, call: Call, change: _Change) -> Iterator[tuple[Call, list[Tensor]]]:
         """No hook of a real tensor fires, and no gradient reaches one."""
         own = self._places.tensors()
         leaves = {
-            id(tensor): _leaf(tensor, scale, is_argument)
+            id(tensor): _leaf(tensor, change(tensor, is_argument))
             for tensors, is_argument in ((own, False), (call.tensors, True))
             for tensor in tensors
-            if tensor.is_floating_point()
+            if tensor.is_floating_point() and not (may_be_a_mask(tensor) and holds_bits(tensor))
         }
         tensors = [leaves.get(id(each), each) for each in call.tensors]
         places = zip(self._places.holders, self._places.names, own, strict=True)
@@ -172,25 +207,20 @@ class Comparison:
         return [each.detach() for each in (*results, *gradients)]
 
     def _require_close(
-        self, theirs: list[Tensor], ours: list[Tensor], on_real_inputs: bool
+        self, steps: list[list[Tensor]], rounding: float, on_real_inputs: bool
     ) -> None:
-        kinds = [[(each.shape, each.dtype) for each in step] for step in (theirs, ours)]
+        """The steps are theirs, ours, and ours on inputs that differ by a rounding."""
+        kinds = [[(each.shape, each.dtype) for each in step] for step in steps]
         require(kinds[0] == kinds[1], f"{_DIFFERENT}: their shapes or dtypes differ")
-        device = theirs[0].device.type
-        dtypes = [each.dtype for each in theirs]
-        dtypes += [torch.get_autocast_dtype(device)] * torch.is_autocast_enabled(device)
-        rounding = max(_ROUNDING[dtype] for dtype in dtypes)
-        if device == "cuda" and torch.float32 in dtypes:
-            rounding = max(rounding, _TF32_ROUNDING)
-        layers = sum(each.operator == LAYER and not each.reason for each in self._plan.findings)
-        for a, b in zip(theirs, ours, strict=True):
-            size, error = _norm(b), _norm(a - b)
+        for theirs, ours, near in zip(*steps, strict=True):
+            size, error = _norm(ours), _norm(theirs - ours)
             # A step that has overflowed shows nothing, and a loss scaler expects some to.
-            if math.isfinite(_norm(a)) or (math.isfinite(size) and not on_real_inputs):
-                share = f"by {error / max(size, 1e-30):.2g} of a tensor of shape {list(a.shape)}"
-                require(
-                    error <= size * rounding * layers**0.5, f"{_DIFFERENT}: they differ {share}"
-                )
+            if math.isfinite(_norm(theirs)) or (math.isfinite(size) and not on_real_inputs):
+                allowed = _STEPS * rounding * size + _SPREAD * _norm(near - ours)
+                # Of a few sums, both may be small by chance.
+                allowed *= 1 + 8 / max(ours.numel(), 1)
+                share = f"by {error / max(size, 1e-30):.2g} of a tensor of shape {list(ours.shape)}"
+                require(error <= allowed, f"{_DIFFERENT}: they differ {share}")
 
     def _require_same_noise(self, theirs: _Route, ours: _Route, call: Call, calm: Tensor) -> None:
         """The masks differ, so it compares how far and which way dropout moves a result."""
