@@ -168,7 +168,8 @@ class Comparison:
             return route
 
         calm, rounding = ours(self._calm), _rounding(call)
-        changes = [_unchanged, *(functools.partial(_harsh, scale) for scale in _HARSH_SCALES)]
+        changes: list[_Change] = [_unchanged]
+        changes += [functools.partial(_harsh, scale) for scale in _HARSH_SCALES]
         for change in changes:
             with self._on_leaves(call, change) as (changed, leaves):
                 with swapped(self._dropouts):
