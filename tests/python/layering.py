@@ -63,7 +63,7 @@ def definition(layer, x, offsets, times=None, query_times=None, targets=None, ke
 
 def results(layer, batch, run=None):
     """By name: the output, and each gradient. The same shape gets the same incoming gradient."""
-    out = (run or layer)(**batch)
+    out = (layer if run is None else run)(**batch)
     incoming = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16()
     leaves = {"x": batch["x"], **dict(layer.named_parameters())}
     for leaf in leaves.values():

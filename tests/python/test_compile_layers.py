@@ -2,6 +2,7 @@
 
 import copy
 import types
+from collections import namedtuple
 
 import hstu_models
 import pytest
@@ -57,13 +58,14 @@ SHAPES = {
     "shift": WIDTH,
     "table": 2 * LENGTH - 1,
 }
+Parameters = namedtuple("Parameters", SHAPES)
 
 
 def program(style, **changes):
     steps = types.SimpleNamespace(**style | changes)
 
     def layer(x, offsets, w, b, out, gain, shift, table):
-        p = types.SimpleNamespace(w=w, b=b, out=out, gain=gain, shift=shift, table=table)
+        p = Parameters(w, b, out, gain, shift, table)
         u, v, q, k = steps.project(steps.first(x, p), p)
         heads = [each.reshape(-1, HEADS, SIZE) for each in (q, k, v)]
         a = fusegrad.hstu_attention(*heads, offsets, LENGTH, **steps.options(p))

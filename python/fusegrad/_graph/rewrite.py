@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from .._core.operator import Operator
 from .spellings import operands, read, unwidened
-from .torch_private import without_fakes
+from .torch_private import keeping_sizes_symbolic, without_fakes
 from .values import KNOWN_VALUE, dtype_of, example, holds_tensors, is_float, is_tensor, tensors_in
 
 
@@ -37,7 +37,7 @@ class Builder:
         node = self._graph.create_node(kind, target, *given)
         function = getattr(torch.Tensor, target) if isinstance(target, str) else target
         fakes, named_fakes = map_arg(given, example)
-        with self._fake_mode, torch.set_grad_enabled(self._trains):
+        with self._fake_mode, keeping_sizes_symbolic(), torch.set_grad_enabled(self._trains):
             value = function(*fakes, **named_fakes)
         node.meta = {**self._origin.meta, "example_value": value}
         for key in ("unbacked_bindings", KNOWN_VALUE):

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from .memo import from_first_node, once
-from .torch_private import is_plain_fake, native_pad
+from .torch_private import has_tag, is_plain_fake, native_pad
 from .values import (
     dtype_of,
     equal_sizes,
@@ -212,9 +212,7 @@ def name_of(node: Any) -> str | None:
 
 
 def is_pointwise(node: Node) -> bool:
-    packet = getattr(torch.ops.aten, name, None) if (name := name_of(node)) else None
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    return any(torch.Tag.pointwise in each.tags for each in overloads)
+    return (name := name_of(node)) is not None and has_tag(name, torch.Tag.pointwise)
 
 
 def read(node: Any, name: str) -> Any:

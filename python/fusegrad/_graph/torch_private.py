@@ -49,12 +49,18 @@ def output_keywords(target: object) -> set[str]:
     return {argument.name for schema in schemas for argument in schema.arguments if argument.is_out}
 
 
+def has_tag(name: str, tag: torch.Tag) -> bool:
+    """Whether ATen has an operator of this name, with the tag on one of its overloads."""
+    packet = getattr(torch.ops.aten, name, None)
+    # For a name such as `__eq__`, it is a method of the namespace itself.
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    return any(tag in getattr(packet, each).tags for each in packet.overloads())
+
+
 def is_random(name: str) -> bool:
     """Whether PyTorch's function or method of this name may draw from a generator."""
-    packet = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
-    is_tagged = any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
-    return is_tagged or any(
+    return has_tag(name, torch.Tag.nondeterministic_seeded) or any(
         word in name for word in ("dropout", "gumbel", "fractional", "attention")
     )
 

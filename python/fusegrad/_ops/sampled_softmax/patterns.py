@@ -9,7 +9,6 @@ from ..._graph.effects import is_pure
 from ..._graph.reshapes import shaped_as
 from ..._graph.rewrite import Builder, Pattern, Rewrite, Stage
 from ..._graph.source import mention
-from ..._graph.torch_private import keeping_sizes_symbolic
 from ..._graph.values import dtype_of, example, is_tensor
 from ..embedding_dot.rows import leaving_shared_steps
 from .arguments import FoundLoss, losses_of
@@ -33,8 +32,7 @@ def _rewrite(found: FoundLoss, reduced: Reduced) -> Rewrite:
     node, reads = reduced.node, found.reads(reduced)
 
     def build(builder: Builder) -> Sequence[Node]:
-        with keeping_sizes_symbolic():
-            loss = found.call(builder, reduced)
+        loss = found.call(builder, reduced)
         loss = loss if reduced.factor == 1 else builder.call("mul", loss, reduced.factor)
         tensors = [each for each in reads if each and is_tensor(each)]
         return [builder.cast(shaped_as(builder, loss, node, tensors), dtype_of(node))]
