@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .effects import changes_later
 from .spellings import name_of, read, subject
+from .torch_private import size_guessed
 from .values import equal_sizes, example, is_literal, is_tensor, shape_of, trains
 
 _RESHAPES = ("view", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel", "reshape")
@@ -113,7 +114,11 @@ def _regrouped(dims: Sequence[Dim], sizes: Sequence[Any]) -> list[Dim] | None:
             axis.pieces = Axis(first), Axis(axis.size // first)
             pending[:0] = along(*axis.pieces)
         found.append(tuple(dim))
-    return found if equal_sizes([_extent(dim) for dim in found], sizes) else None
+    # A view keeps the count of elements, so one size follows from the others. PyTorch may not see
+    # that by itself, as for `2 * (n // 2)` and `n`.
+    pairs = zip(map(_extent, found), sizes, strict=True)
+    unproved = [size_guessed(a) == size_guessed(b) for a, b in pairs if not equal_sizes([a], [b])]
+    return found if unproved in ([], [True]) else None
 
 
 def _extent(dim: Iterable[Part]) -> Any:
