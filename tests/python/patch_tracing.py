@@ -43,7 +43,7 @@ def counting():
 
     with contextlib.ExitStack() as stack:
         for kind, name in ((Layer, LAYER), (Attention, ATTENTION), (SampledSoftmax, LOSS)):
-            stack.enter_context(spy(kind, "prepare_for_tracing", name))
+            stack.enter_context(spy(kind, "route", name))
         stack.enter_context(spy(planning, "plan_for", TRACE))
         yield counts
 

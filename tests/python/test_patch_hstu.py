@@ -13,6 +13,7 @@ from hstu_models import (
     research_model,
     unpadded,
 )
+from inputs import kernels_run
 from patch_tracing import (
     ATTENTION,
     LAYER,
@@ -32,6 +33,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusegrad
+from fusegrad._ops.hstu_layer import Layer
 
 
 def recommender(**options):
@@ -242,6 +244,50 @@ class PaddedLayer(nn.Module):
 
 def test_a_padded_layer_gets_the_attention():
     assert Pair(PaddedLayer()).same(torch.randn(2, 5, 6))[ATTENTION] == 1
+
+
+class Surrounded(PaddedLayer):
+    """Positions come before the layer, and rows of unit length after it."""
+
+    def __init__(self, places):
+        super().__init__()
+        self.places, self.table = places, nn.Embedding(7, 6)
+
+    def forward(self, x, scales):
+        y = scales * super().forward(x + self.table(self.places(x.size(1))))
+        return nn.functional.normalize(y, dim=-1, eps=0.01)
+
+
+@pytest.mark.parametrize(
+    ("places", "lookups"),
+    [
+        (lambda n: torch.arange(n).unsqueeze(0).repeat(5, 1), 0),
+        (lambda n: torch.arange(n).unsqueeze(1).expand(5, n), 1),
+        (lambda n: torch.arange(1, n + 1), 1),
+    ],
+)
+def test_the_steps_around_a_layer_to_the_second_order(places, lookups):
+    def gradient(model, x, scales):
+        y = model(x, scales)
+        return y, torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+
+    pair = Pair(Surrounded(places))
+    # Some rows are shorter than eps.
+    given = torch.randn(5, 5, 6, requires_grad=True), torch.logspace(-5, 0, 5)[:, None]
+    assert pair.same(*given)[ATTENTION] == pair.same(*given, call=gradient)[ATTENTION] == 1
+    assert ("embedding_forward" in kernels_run(lambda: pair.ours(*pair.given(given)))) == lookups
+
+
+def test_each_layer_and_call_has_a_seed_of_its_own(device, monkeypatch):
+    stack, seeds, route = fusegrad.patch(ProductionStack(dropout=0.5).to(device)), [], Layer.route
+    batch = production_batch(device=device)
+    stack(*batch)
+    monkeypatch.setattr(Layer, "route", lambda call: seeds.append(int(call.seed)) or route(call))
+    for seed in (0, 1, 0):
+        torch.manual_seed(seed)
+        stack(*batch)
+    assert len(set(seeds)) == 4
+    assert seeds[:2] == seeds[4:]
 
 
 def test_other_models_are_not_traced():

@@ -74,10 +74,8 @@ def test_equal_routes_are_compared_once_and_again_after_a_change(device, monkeyp
     assert all(each.grad is None for each in pair.ours.parameters())
     assert not runs_its_own(pair.ours, *batch)
 
-    flags, prepare = [], Layer.prepare_for_tracing
-    monkeypatch.setattr(
-        Layer, "prepare_for_tracing", lambda c: flags.append(c.recompute) or prepare(c)
-    )
+    flags, prepare = [], Layer.route
+    monkeypatch.setattr(Layer, "route", lambda c: flags.append(c.recompute) or prepare(c))
     pair.ours(*batch)
     assert flags == [True]
 

@@ -50,7 +50,7 @@ def _row_lengths(length: Any, x: Node) -> tuple[Any, Any] | None:
     return (call, eps) if call and call.input is x else None
 
 
-def _unit_rows(node: Any) -> Rows | None:
+def unit_rows(node: Any) -> Rows | None:
     if call := read(node, "normalize"):
         eps = call.eps
     elif (quotient := read(node, "div")) and is_float(quotient.input):
@@ -72,7 +72,7 @@ def plain_rows(rows: Rows, dtype: torch.dtype) -> Rows:
         return same_rows(source if source and dtype_of(node) == dtype else unwidened(node))
 
     source = uncast(rows.source)
-    unit = _unit_rows(source) if rows.eps is None else None
+    unit = unit_rows(source) if rows.eps is None else None
     return Rows(uncast(unit.source), unit.eps) if unit else Rows(source, rows.eps)
 
 
@@ -83,7 +83,7 @@ def gathered_at(rows: Rows, width: Any, dtype: torch.dtype) -> list[Gathered]:
     if lookup is None or lookup.by_frequency or example(lookup.table).dim() != 2:
         return []
     lookups = [replace(lookup, eps=eps)]
-    if eps is None and (unit := _unit_rows(lookup.table)):
+    if eps is None and (unit := unit_rows(lookup.table)):
         lookups.insert(0, replace(lookup, table=unit.source, eps=unit.eps))
     return [Gathered(each, step) for each in lookups]
 

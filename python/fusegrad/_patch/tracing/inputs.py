@@ -1,6 +1,8 @@
 """Which of a trace's sizes are symbols, and what each later call is checked for."""
 
+import functools
 import operator
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +18,7 @@ _SHAPE = operator.attrgetter("shape")
 _LAYOUT, _DENSE = operator.attrgetter("layout", "is_nested"), {(torch.strided, False)}
 # A tensor whose values have changed this often is no longer taken for a constant.
 _CHANGES = 3
+_COMPARED_ON_HOST = 2**18  # Bytes.
 
 
 @dataclass
@@ -43,6 +46,23 @@ def is_plain(tensor: Tensor) -> bool:
 
 def holds_bits(tensor: Tensor) -> bool:
     return torch.equal(tensor, tensor.bool().to(tensor.dtype))
+
+
+def equality_with(known: Tensor) -> Callable[[Tensor], bool]:
+    """For tensors of its kind. The host compares a small one sooner than it launches two kernels."""
+    if known.nbytes > _COMPARED_ON_HOST:
+        return functools.partial(torch.equal, known.clone())
+    pair = [torch.zeros(known.nbytes // 8 + 1, dtype=torch.int64, device="cpu") for _ in range(2)]
+    before, now = (each.view(known.dtype)[: known.numel()].view(known.shape) for each in pair)
+    before.copy_(known)
+    lock = threading.Lock()
+
+    def is_equal(tensor: Tensor) -> bool:
+        with lock:
+            now.copy_(tensor)
+            return torch.equal(*pair)
+
+    return is_equal
 
 
 def may_be_a_mask(tensor: Tensor) -> bool:

@@ -1,10 +1,8 @@
 """What a trace has decided for the calls that are like its own."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import SymInt, Tensor
 from torch.fx import Node
 
@@ -13,7 +11,7 @@ from ..._graph.torch_private import size_seen
 from ..._graph.values import KNOWN_VALUE, RELIED_ON, example, is_tensor
 from .calls import Call, mapped
 from .graphs import ancestors, extracted, memory_of
-from .inputs import History, holds_bits
+from .inputs import History, equality_with, holds_bits
 from .modes import leaving_all
 from .rewriting import Rewritten, runnable
 from .torch_private import expression
@@ -58,10 +56,11 @@ class Plan:
             and is_tensor(node)
             and recorder.written.isdisjoint(memory_of(node))
         ]
+        self._readers = [(each.read, len(each.sizes)) for each in measures]
+        self._early, inputs = extracted([*measured, *early])
+        early += [each.makes for each in measures if each.makes]
         self.tensor_count, self.number_count = len(trace.tensors()), len(numbers)
         at = trace.positions | {n: i for i, n in enumerate([*numbers, *early], self.tensor_count)}
-        self._readers = [each.read for each in measures]
-        self._early, inputs = extracted([*measured, *early])
         self._early_inputs = [at[node] for node in inputs]
         self._constants: list[tuple[int, object, Callable[[Tensor], bool]]] = []
         self._conditions: Callable[[list[Any]], bool] = lambda _: True
@@ -82,9 +81,7 @@ class Plan:
         for node, key in trace.keys.items():
             if RELIED_ON in (meta := graph.nodes[node].meta):
                 known = meta.get(KNOWN_VALUE)
-                test = (
-                    holds_bits if known is None else functools.partial(torch.equal, known.clone())
-                )
+                test = holds_bits if known is None else equality_with(known)
                 self._constants.append((at[node], key, test))
         at = {graph.nodes[node]: index for node, index in at.items() if node in graph.nodes}
         given = [graph.nodes[node] for node in early if node in graph.nodes]
@@ -118,8 +115,11 @@ class Plan:
             return [] if self._conditions(given + self._guess(given)) else None
         values: list[Any] = [*tensors, *given]
         early = self._early(*[values[index] for index in self._early_inputs])
-        for read, tensor in zip(self._readers, early, strict=False):
-            values += read(tensor)
+        made = list(early[len(self._readers) :])
+        for (read, count), tensor in zip(self._readers, early, strict=False):
+            found = read(tensor)
+            values += found[:count]
+            made += found[count:]
         if not self._conditions(values[self.tensor_count :]):
             return None
         # By value, since neither a write through `.data` nor a broadcast between ranks is counted.
@@ -127,8 +127,7 @@ class Plan:
             if not test(values[index]):
                 self._history.changes[key] += 1
                 return None
-        values += early[len(self._readers) :]
-        return values
+        return values + made
 
     def run(self, values: list[Any]) -> Any:
         with leaving_all():

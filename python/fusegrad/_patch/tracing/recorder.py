@@ -34,8 +34,10 @@ class Measure(NamedTuple):
     """Integers that each call reads from a tensor before the graph runs."""
 
     node: Node
-    read: Callable[[Tensor], Sequence[int]]
+    read: Callable[[Tensor], Sequence[Any]]
     sizes: list[Any]
+    # A step whose value `read` gives after the integers, since it has that at hand.
+    makes: Node | None
 
 
 def _only_value(tensor: Tensor) -> tuple[int]:
@@ -148,8 +150,16 @@ class Recorder:
         (size,) = self.measure(tensor, _only_value)
         return bool(size) if tensor.dtype == torch.bool else size
 
-    def measure(self, tensor: TensorProxy, read: Callable[[Tensor], Sequence[int]]) -> list[Any]:
-        """The steps to the tensor will run before all others, so none may have an effect."""
+    def measure(
+        self,
+        tensor: TensorProxy,
+        read: Callable[[Tensor], Sequence[Any]],
+        source: Node | None = None,
+    ) -> list[Any]:
+        """The steps to the tensor will run before all others, so none may have an effect.
+
+        With a `source`, `read` takes that in its place, and also makes the tensor.
+        """
         node = node_of(tensor)
         steps = ancestors([node])
         is_early = all(
@@ -161,12 +171,12 @@ class Recorder:
         )
         require(is_early, "it looks at values that it has computed")
         if (node, read) not in self.measures:
-            compute, inputs = extracted([node])
-            values = read(compute(*map(self.real.get, inputs))[0])
+            compute, inputs = extracted([source or node])
+            values = read(compute(*map(self.real.get, inputs))[0])[: -1 if source else None]
             require(min(values) >= 0, "it reads a negative number from a tensor")
             sizes = [self.mode.symbol(each, index == 0) for index, each in enumerate(values)]
             nodes = [self.placeholder(each) for each in sizes]
-            self.measures[node, read] = Measure(node, read, nodes)
+            self.measures[node, read] = Measure(source or node, read, nodes, source and node)
         nodes = self.measures[node, read].sizes
         return [self._size(example(each), lambda each=each: each) for each in nodes]  # type: ignore[misc]
 

@@ -15,6 +15,7 @@ from ..._graph.values import KNOWN_VALUE
 from ..._ops.embedding import Embedding, visible_lookup
 from ..._ops.jagged import Pad, Unpad
 from .graphs import copied, erase_unused, memory_of, separate_by_products
+from .shortcuts import take_shortcuts
 from .suspects import ATTENTION, LAYER, LOSS
 from .trace import Trace
 
@@ -58,6 +59,7 @@ def rewritten(trace: Trace) -> Rewritten:
         module = GraphModule(Module(), graph)
         findings = rewrite_graph(module, Policy(always=True, skip=_SKIPPED, recompute=recomputes))
         erase_unused(graph, set(nodes.values()))
+        take_shortcuts(graph, trace.recorder.written)
         _copy_before_saving(graph, trace.overwritable())
         return Rewritten(
             module, nodes, [each for each in findings if each.operator not in _SKIPPED]
@@ -78,9 +80,7 @@ def _operators(base: type[Operator] = Operator) -> Iterator[type[Operator]]:
 
 def _direct(kind: type[Operator]) -> Callable[..., Any]:
     def run_operator(*arguments: Any) -> Any:
-        call = kind.from_dispatcher(*arguments)
-        call.prepare_for_tracing()
-        return call.route()
+        return kind.from_dispatcher(*arguments).route()
 
     return run_operator
 
