@@ -49,7 +49,7 @@ def holds_bits(tensor: Tensor) -> bool:
 
 
 def equality_with(known: Tensor) -> Callable[[Tensor], bool]:
-    """For tensors of its kind. The host compares a small one sooner than it launches two kernels."""
+    """The host compares a small tensor sooner than it launches two kernels to do so."""
     if known.nbytes > _COMPARED_ON_HOST:
         return functools.partial(torch.equal, known.clone())
     pair = [torch.zeros(known.nbytes // 8 + 1, dtype=torch.int64, device="cpu") for _ in range(2)]
