@@ -38,6 +38,7 @@ class TorchCall {
   TorchCall& operator=(const TorchCall&) = delete;
 
   [[nodiscard]] const Check& check() const { return check_; }
+  [[nodiscard]] int device_index() const { return device_index_; }
   [[nodiscard]] const Context& context() const { return context_; }
 
   [[nodiscard]] TensorView view(const char* name, const Tensor& tensor) const;

@@ -1,8 +1,10 @@
 #include "fusegrad/hstu_layer.h"
 
 #include <tuple>
+#include <utility>
 
 #include "call.h"
+#include "direct_gemm.h"
 #include "gemm.h"
 
 namespace fusegrad::bindings {
@@ -80,9 +82,35 @@ HstuLayer describe(const TorchCall& call, FUSEGRAD_LAYER_ARGUMENTS(FUSEGRAD_DECL
   return op;
 }
 
+// Cuts small blocks from a larger one, since making a tensor takes as long as a launch.
+class SmallBlocks {
+ public:
+  explicit SmallBlocks(const Context& context) : context_(context) {}
+
+  std::shared_ptr<void> operator()(size_t bytes) {
+    if (bytes > kBytes / 2) return context_.allocate(bytes);
+    if (!block_ || used_ + bytes > kBytes) {
+      block_ = context_.allocate(kBytes);
+      used_ = 0;
+    }
+    const size_t first = std::exchange(used_, used_ + round_up(bytes, kAlignment));
+    return {block_, static_cast<char*>(block_.get()) + first};
+  }
+
+ private:
+  static constexpr size_t kBytes = 1 << 20;
+  // What cuBLAS asks of its workspace.
+  static constexpr size_t kAlignment = 256;
+
+  const Context& context_;
+  std::shared_ptr<void> block_;
+  size_t used_ = 0;
+};
+
 Context context_for(const TorchCall& call, const HstuLayer& op) {
   Context context = call.context();
   context.gemm_uses_tf32 = op.attention.allows_tf32;
+  if (context.device == Device::kCuda) context.allocate = SmallBlocks(call.context());
   return context;
 }
 
@@ -96,7 +124,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> hstu_layer_forward(
   const Output attended = call.output(specs.saved.attended);
   const Output projected = call.output(specs.saved.projected);
   const Output activated = call.output(specs.saved.activated);
-  forward(context_for(call, op), pytorch_gemm(call), op, key,
+  const Context context_of_steps = context_for(call, op);
+  forward(context_of_steps, direct_gemm(call, context_of_steps), op, key,
           {out.view, {attended.view, projected.view, activated.view}});
   return {out.tensor, attended.tensor, projected.tensor, activated.tensor, call.drawn_seed()};
 }
@@ -115,7 +144,14 @@ hstu_layer_backward(const Tensor& d_out, FUSEGRAD_LAYER_ARGUMENTS(FUSEGRAD_DECLA
   const Seed key = call.seed(was_drawn ? drawn_seed : seed, dropout_ratio);
   int index = 0;
   const auto gradient_of = [&](const OptionalView& input) {
-    return call.parameter_gradient(wants(wanted, index++), input, op.x.dtype, true);
+    const bool is_wanted = wants(wanted, index++);
+    const bool is_weight = index == 2 || index == 3;
+    if (!is_wanted || !is_weight || !input || input->strides[0] != 1) {
+      return call.parameter_gradient(is_wanted, input, op.x.dtype, true);
+    }
+    // Autograd would copy the gradient of a transposed weight into that weight's layout.
+    Output transposed = call.output(*input, {1, std::max<int64_t>(input->sizes[0], 1)});
+    return OptionalResult{std::move(transposed.tensor), std::move(transposed.view)};
   };
   const OptionalResult of[] = {gradient_of(op.x),
                                gradient_of(op.in_weight),
@@ -128,7 +164,9 @@ hstu_layer_backward(const Tensor& d_out, FUSEGRAD_LAYER_ARGUMENTS(FUSEGRAD_DECLA
                                gradient_of(op.out_norm_bias),
                                gradient_of(op.attention.position_bias),
                                gradient_of(op.attention.time_bias)};
-  backward(context_for(call, op), pytorch_gemm(call), op, key, call.view("d_out", d_out),
+  const Context context_of_steps = context_for(call, op);
+  backward(context_of_steps, direct_gemm(call, context_of_steps), op, key,
+           call.view("d_out", d_out),
            {call.view("attended", attended), call.view("projected", projected),
             call.view("activated", activated)},
            {of[0].view, of[1].view, of[2].view, of[3].view, of[4].view, of[5].view, of[6].view,

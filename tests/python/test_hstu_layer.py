@@ -353,3 +353,35 @@ def test_bad_calls(style, changes, message):
     layer = layer_of(style)
     with pytest.raises(ValueError, match=f"^(HSTULayer|hstu_layer): .*{message}"):
         layer(**batch_for(layer) | changes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_transposed_weight_gets_a_transposed_gradient(device, dtype):
+    x, offsets = torch.randn(300, 64).to(device, dtype), torch.tensor([0, 170, 300], device=device)
+    plain = [torch.randn(64, columns).to(x) / 8 for columns in (256, 64)]
+    biases = {"in_bias": x.new_ones(256), "out_bias": x.new_ones(64)}
+    found = []
+    for weights in (plain, [each.T.contiguous().T for each in plain]):
+        leaves = [each.requires_grad_() for each in (*weights, *biases.values())]
+        out = fusegrad.hstu_layer(x, offsets, 200, *weights, 2, 32, **biases)
+        found.append(torch.autograd.grad(out, leaves, x))
+        assert [each.stride() for each in found[-1]] == [each.stride() for each in leaves]
+    for first, second in zip(*found, strict=True):
+        assert (first - second).norm() <= 8 * torch.finfo(dtype).eps * first.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [50, 256])
+def test_near_row_counts_share_their_gemms_and_stay_right(gpu, dtype, width):
+    layer = fusegrad.nn.HSTULayer(width, 2, width // 2, 100, style="production", device=gpu)
+    twin, layer = copy.deepcopy(layer.to(dtype)).double(), layer.to(dtype)
+    for rows in (4096, 3969, 4001, 4097):
+        x, d_out = (torch.randn(rows, width, device=gpu, dtype=dtype) for _ in range(2))
+        offsets = torch.arange(0, rows + 100, 100, device=gpu).clamp(max=rows)
+        found = []
+        for model, given in ((layer, x.requires_grad_()), (twin, x.double())):
+            out = model(given, offsets)
+            gradients = torch.autograd.grad(out, [given, *model.parameters()], d_out.to(out))
+            found.append([out, *gradients])
+        for ours, exact in zip(*found, strict=True):
+            assert (ours - exact).norm() <= 32 * torch.finfo(dtype).eps * exact.norm()

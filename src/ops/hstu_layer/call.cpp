@@ -99,8 +99,11 @@ Held LayerCall::read_rows(const char* name, const TensorView& view) {
   return view;
 }
 
-Held LayerCall::write(const char* name, const OutputView& view) {
-  return TensorView(staging_.write_contiguous(name, view), view);
+Held LayerCall::write(const char* name, const OutputView& view, bool may_transpose) {
+  const bool is_transposed =
+      view.sizes.size() == 2 && may_transpose && is_contiguous(transposed(view));
+  void* data = staging_.write(name, view, is_transposed || is_contiguous(view));
+  return data == view.data && is_transposed ? TensorView(view) : TensorView(data, view);
 }
 
 void LayerCall::map(Step step, bool clears, const OutputView& result, const TensorView& first,
@@ -242,7 +245,7 @@ void LayerCall::backward(const TensorView& d_out, const HstuLayer::Saved<TensorV
   Gradients of;
   for (const Input& input : inputs_of(op_)) {
     const OptionalOutput& given = gradients.*input.gradient;
-    if (given) of.*input.gradient = write(input.gradient_name, *given);
+    if (given) of.*input.gradient = write(input.gradient_name, *given, input.view != &op_.x);
   }
 
   Normed normed;
@@ -275,6 +278,19 @@ void LayerCall::backward(const TensorView& d_out, const HstuLayer::Saved<TensorV
   staging_.deliver();
 }
 
+void LayerCall::through_product(const TensorView& input, const TensorView& weight,
+                                const TensorView& d_out, const Linear::Gradients& gradients) const {
+  const OptionalOutput d_weight = transposed(gradients.d_weight);
+  // The kernel that sums the bias's gradient on its way writes the weight's in one layout only.
+  const bool is_copied = d_weight && gradients.d_bias && !is_contiguous(*d_weight) &&
+                         context_.device == Device::kCuda && size_of(shape_.inner) == 2;
+  const Held dense = is_copied ? temporary(*d_weight) : Held();
+  fusegrad::backward(
+      context_, gemm_, Linear{input, transposed(weight)}, d_out,
+      {gradients.d_input, is_copied ? OptionalOutput(dense) : d_weight, gradients.d_bias});
+  if (is_copied) copy(context_, *d_weight, dense);
+}
+
 Held LayerCall::through_gate(const Held& d_out, const NormMultiplyDropout& gate,
                              const Gradients& gradients, Held& d_projected) const {
   const Held d_branch = d_out.dtype == shape_.inner ? d_out : cleared(d_out, shape_.inner);
@@ -282,9 +298,9 @@ Held LayerCall::through_gate(const Held& d_out, const NormMultiplyDropout& gate,
   auto [gated, mean, var, mask] = run(gate);
   const Held d_gated = goes_on ? temporary(gated) : Held();
   const Held weight = converted(op_.out_weight, shape_.inner);
-  fusegrad::backward(context_, gemm_, Linear{gated, transposed(weight)}, d_branch,
-                     {goes_on ? OptionalOutput(d_gated) : std::nullopt,
-                      transposed(gradients.d_out_weight), gradients.d_out_bias});
+  through_product(gated, weight, d_branch,
+                  {goes_on ? OptionalOutput(d_gated) : std::nullopt, gradients.d_out_weight,
+                   gradients.d_out_bias});
   gated = {};
   if (!goes_on) return {};
   NormMultiplyDropout::Gradients of_gate{
@@ -326,9 +342,9 @@ void LayerCall::through_projection(const Held& x, const Held& d_out, Normed norm
   // Without d_normed, only the weight's shape is read.
   const TensorView factor =
       goes_on ? TensorView(weight) : TensorView(nullptr, {shape_.inner, op_.in_weight.sizes});
-  fusegrad::backward(context_, gemm_, Linear{normed.values, transposed(factor)}, d_projected,
-                     {goes_on ? OptionalOutput(d_normed) : std::nullopt,
-                      transposed(gradients.d_in_weight), gradients.d_in_bias});
+  through_product(normed.values, factor, d_projected,
+                  {goes_on ? OptionalOutput(d_normed) : std::nullopt, gradients.d_in_weight,
+                   gradients.d_in_bias});
   d_projected = {};
   if (!goes_on) return;
   // With no dropout, the mask is not read.

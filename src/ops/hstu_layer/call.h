@@ -59,7 +59,8 @@ class LayerCall {
   [[nodiscard]] Held temporary(const TensorSpec& spec) const;
   // With adjacent columns.
   [[nodiscard]] Held read_rows(const char* name, const TensorView& view);
-  [[nodiscard]] Held write(const char* name, const OutputView& view);
+  // Contiguous, or with `may_transpose` the transpose of that.
+  [[nodiscard]] Held write(const char* name, const OutputView& view, bool may_transpose = false);
 
   // The views are matrices with adjacent columns, or vectors. With `clears`, spare rows are zeroed.
   void map(Pointwise::Step step, bool clears, const OutputView& result, const TensorView& first,
@@ -76,6 +77,9 @@ class LayerCall {
                                             const TensorView& projected) const;
   [[nodiscard]] NormMultiplyDropout::Outputs<Held> run(const NormMultiplyDropout& gate) const;
 
+  // The gradients of `input @ weight + bias`.
+  void through_product(const TensorView& input, const TensorView& weight, const TensorView& d_out,
+                       const Linear::Gradients& gradients) const;
   // Backward's steps, in order. The first returns the gradient of a.
   [[nodiscard]] Held through_gate(const Held& d_out, const NormMultiplyDropout& gate,
                                   const HstuLayer::Gradients& gradients, Held& d_projected) const;

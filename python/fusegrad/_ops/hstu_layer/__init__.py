@@ -10,7 +10,7 @@ from ..._core.dtypes import FLOATS, HALVES, accumulation_dtype, autocasts, cast_
 from ..._core.fields import FLOAT, IDS, Sizes, like, one_of, result, tensor
 from ..._core.gradients import Gradients
 from ..._core.operator import Operator, Shards
-from ..._core.symbolic import shapes_differ
+from ..._core.symbolic import is_certain, shapes_differ
 from ..attention import MAX_HEAD_SIZE, Attention
 from ..dropout import ratio_in_effect, seed_of_shard
 from ..dropout.mask import check_seed, seed_or_draw
@@ -26,6 +26,12 @@ def _inner(call: Any) -> tuple[torch.dtype, ...]:
 
 def _parameter(call: Any) -> tuple[torch.dtype, ...]:
     return *_inner(call), accumulation_dtype(*_inner(call))
+
+
+def _as(weight: Tensor, gradient: Tensor) -> Tensor:
+    """A transposed weight has a transposed gradient, which spares autograd a copy."""
+    is_transposed = gradient.dim() == 2 and is_certain(weight.stride(0) == 1)
+    return gradient.mT.contiguous().mT if is_transposed else gradient
 
 
 @declare("hstu_layer_forward")
@@ -84,6 +90,15 @@ class Layer(Operator):
                    per_head_norm eps alpha scale causal window context dropout_ratio recompute
                    clears_spare_rows inner_dtype seed attended projected activated drawn_seed
                    wanted"""
+
+        def fake(self) -> Any:
+            return self._laid_out(*super().fake())
+
+        def evaluate(self) -> Any:
+            return self._laid_out(*super().evaluate())
+
+        def _laid_out(self, d_x: Tensor, d_in: Tensor, d_out: Tensor, *others: Tensor) -> Any:
+            return d_x, _as(self.in_weight, d_in), _as(self.out_weight, d_out), *others
 
     formula = transduce
 

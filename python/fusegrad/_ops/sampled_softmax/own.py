@@ -92,8 +92,10 @@ class SampledSoftmax(Loss):
         if self.positive_rows is None:
             ids = torch.cat([self.positives[:, None], self.negatives], 1)
             return self.dots_with_table(ids, ignored)
-        first, scale = self.dots_with_rows(self.positive_rows, ignored)
-        rest, scales = self.dots_with_table(self.negatives, ignored)
+        # Widened once, the queries get the sum of their two gradients before that is rounded.
+        call = self.but(queries=widen(self.queries), weight=widen(self.weight))
+        first, scale = call.dots_with_rows(self.positive_rows, ignored)
+        rest, scales = call.dots_with_table(self.negatives, ignored)
         scales = torch.cat([scale, scales], 1) if self.normalize else scales
         return torch.cat([first, rest], 1), scales
 
