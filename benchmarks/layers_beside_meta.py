@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from attention_beside_meta import cut_autotuners
+from fbgemm_stand_ins import provide_fbgemm
 from torch import Tensor, nn
 
 import fusegrad
@@ -50,6 +51,9 @@ def make_step(name: str, shape: tuple[int, ...]) -> Callable[[], None]:
         model = meta_stack(heads, size)
     model.to("cuda", torch.bfloat16)
     if name == "patched":
+        # On Hopper the Triton route reads the wrong rows, so `patch` would leave it alone.
+        kernels = importlib.import_module("generative_recommenders.common").HammerKernel
+        model.set_hammer_kernel(kernels.PYTORCH)
         fusegrad.patch(model)
 
     def forward(rows: Tensor) -> Tensor:
@@ -84,6 +88,7 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     options = parser.parse_args()
     sys.path.insert(0, str(options.checkout))
+    provide_fbgemm()
     for length in options.lengths:
         found = {name: warmed_up(name, SHAPES[length]) for name in options.contenders}
         steps = {name: step for name, (step, _) in found.items()}

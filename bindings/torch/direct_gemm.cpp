@@ -35,7 +35,7 @@ struct Matrix {
     return {rows, columns, given.column_stride, true};
   }
 
-  auto operator<=>(const Matrix&) const = default;
+  auto operator<=>(const Matrix&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 // The transpose of c is that of b times that of a.
@@ -57,7 +57,7 @@ struct Problem {
              Matrix::of(call.c, call.m, call.n)}};
   }
 
-  auto operator<=>(const Problem&) const = default;
+  auto operator<=>(const Problem&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 // A jagged batch has another number of rows at each step. Near ones share the kernel of one round

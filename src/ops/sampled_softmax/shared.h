@@ -107,7 +107,7 @@ struct PackNegatives : ReadsRows, SharedPass {
     }
     if (column >= product.columns) return true;
     constexpr uint64_t kExponent = uint64_t{0x7FF} << 52;
-    const double in_range =
+    const auto in_range =
         lesser<double>(greater<double>(scale, 4 / kLargest<Real>), kLargest<Real>);
     const auto power = bit_cast<double>(bit_cast<uint64_t>(in_range) & kExponent);
     pack(row, static_cast<Real>(power), product.negative_rows, column, team);
