@@ -18,6 +18,7 @@ class Rewritten:
 
         def rewrite(module, inputs):
             findings = rewrite_graph(module, Policy(always, frozenset(skip)))
+            assert not [each for each in findings if "reading it raised" in (each.reason or "")]
             self.modules.append(module)
             compiled = torch._dynamo.lookup_backend(then)(module, inputs)
             self.graphs.append(findings)

@@ -4,8 +4,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import Rewritten, assert_same, leaves
+from torch.utils.checkpoint import checkpoint
 
+import fusegrad
+from fusegrad._compile import passes
+from fusegrad._compile.backend import backend as fusegrad_backend
 from fusegrad._compile.passes import Policy, rewrite_graph
+from fusegrad._graph.rewrite import Pattern, Rewrite, Stage
+from fusegrad._graph.spellings import spelled_name
 from fusegrad._ops.norm_multiply_dropout import patterns
 
 DATA_DEPENDENT = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
@@ -109,6 +115,50 @@ def test_a_faulty_rule_gives_way_to_the_next(monkeypatch, words):
     report = Rewritten(lambda x, u: norm(x) * u).assert_same(*leaves((4, 4), (4, 4)))
     assert report.replaced == ["layer_norm"]
     assert words in report.left_alone[0].reason
+
+
+def broken(*_):
+    raise KeyError("a fault")
+
+
+@pytest.mark.parametrize("part", ["find", "near_miss", "no_gain"])
+def test_a_pattern_that_raises_gives_way_to_the_next(monkeypatch, part):
+    def find(node):
+        if spelled_name(node) == "layer_norm":
+            yield Rewrite("add_norm", [node], node.all_input_nodes, broken, no_gain=broken)
+
+    faulty = {
+        "find": Pattern(("add_norm",), broken, Stage.NORMS),
+        "near_miss": Pattern(("add_norm",), lambda _: [], near_miss=broken),
+        "no_gain": Pattern(("add_norm",), find, Stage.NORMS),
+    }
+    monkeypatch.setattr(passes, "_PATTERNS", [faulty[part], *passes._PATTERNS])
+    report = fusegrad.explain(norm, *leaves((4, 4)))
+    assert report.replaced == ["layer_norm"]
+    assert {each.reason for each in report.left_alone} == {"reading it raised KeyError: 'a fault'"}
+
+
+def test_a_fault_while_the_graph_changes_leaves_it_whole(monkeypatch, caplog):
+    def function(x, u):
+        return checkpoint(norm, norm(x) * u, use_reentrant=False)
+
+    def apply(graph, rewrites, *others):
+        calls = sound(graph, rewrites, *others)
+        return broken() if rewrites and rewrites[0].operator == "layer_norm" else calls
+
+    def compiler(module, inputs):
+        assert "fusegrad." not in "".join(each.code for each in module.modules())
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    sound, given = passes.apply, leaves((4, 4), (4, 4))
+    monkeypatch.setattr(passes, "apply", apply)
+    monkeypatch.setattr("fusegrad._compile.backend.inductor", lambda *_: compiler)
+    assert_same(
+        torch.compile(function, backend=fusegrad_backend), function, *given, tolerance=1e-12
+    )
+    assert "left a graph alone: rewriting it raised KeyError" in caplog.text
+    report = fusegrad.explain(function, *given)
+    assert (report.replaced, report.left_alone[0].operator) == ([], "a whole graph")
 
 
 def assumptions_added(function, *arguments, **settings):

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from .mask_inputs import checking_masks
-from .passes import OPERATORS, Policy, rewrite_graph
+from .passes import OPERATORS, Policy, rewrite_or_keep
 from .torch_private import inductor, inductor_draws_as_eager, reset_cuda_graphs
 
 
@@ -34,7 +34,7 @@ def backend(
     policy = _take_policy(options)
 
     def compile_it() -> Callable[..., Any]:
-        rewrite_graph(module, policy)
+        rewrite_or_keep(module, policy)
         return inductor(mode, options)(module, inputs)
 
     return checking_masks(module, inputs, compile_it)

@@ -37,7 +37,7 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     from .._graph.source import innermost_line
     from .isolation import run_compiled
     from .mask_inputs import checking_masks
-    from .passes import Policy, rewrite_graph
+    from .passes import Policy, rewrite_or_keep
     from .torch_private import inductor_draws_as_eager, watching_graph_breaks
     from .undo import undoing_changes
 
@@ -48,7 +48,8 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         findings: list[Finding] = []
 
         def rewrite() -> Callable[..., Any]:
-            findings.extend(rewrite_graph(module, Policy(draws=not inductor_draws_as_eager({}))))
+            policy = Policy(draws=not inductor_draws_as_eager({}))
+            findings.extend(rewrite_or_keep(module, policy))
             return module.forward
 
         forward = checking_masks(module, examples, rewrite)

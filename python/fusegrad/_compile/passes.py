@@ -1,5 +1,6 @@
 """Runs the operators' patterns over a graph, and applies the rewrites that are safe and faster."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ from .._graph.spellings import called
 from .._graph.values import example, tensors_in
 from .._ops import gathered
 from .._ops.jagged.padding import share_waits
+from .failures import described, saved_graphs
 from .insertion import apply
 from .safety import hazard, position, waits
 from .tidying import tidy
@@ -45,6 +47,13 @@ class _Note(NamedTuple):
     rewrite: Rewrite | None = None
 
 
+def _near_miss(pattern: Pattern, node: Node) -> str | None:
+    try:
+        return pattern.near_miss(node) if pattern.near_miss else None
+    except Exception as error:
+        return f"reading it raised {described(error)}"
+
+
 class _Selection:
     """The rewrites of one graph, of which no two share a node."""
 
@@ -59,9 +68,20 @@ class _Selection:
         self._made_at: dict[Node, int] = {}
         self._read_at: dict[Node, int] = {}
 
-    def choose(self, node: Node, proposals: Iterable[Rewrite]) -> None:
-        """Takes the first that is allowed, and notes why the better ones were not."""
+    def choose(self, node: Node, patterns: Iterable[Pattern]) -> None:
+        """Takes the first rewrite that is allowed, and notes why the better ones were not."""
         reasons: dict[str, str | None] = {}
+        for pattern in patterns:
+            try:
+                if self._settles(pattern.find(node), reasons):
+                    break
+            except Exception as error:
+                reasons.setdefault(pattern.operators[0], f"reading it raised {described(error)}")
+        for name, reason in reasons.items():
+            self._note(node, name, reason, None if reason else self.chosen[-1])
+
+    def _settles(self, proposals: Iterable[Rewrite], reasons: dict[str, str | None]) -> bool:
+        """Whether no further proposal need be tried."""
         for rewrite in proposals:
             self._proposed[rewrite.operator] |= rewrite.covered
             if self._clashes(rewrite) or (rewrite.draws and not self.policy.draws):
@@ -72,15 +92,14 @@ class _Selection:
             if no_gain := None if self.policy.always else rewrite.no_gain():
                 # A smaller one would gain even less.
                 reasons[rewrite.operator] = no_gain
-                break
+                return True
             if reason := rejection(rewrite):
                 reasons.setdefault(rewrite.operator, reason)
                 continue
-            reasons[rewrite.operator] = None
             self._take(rewrite)
-            break
-        for name, reason in reasons.items():
-            self._note(node, name, reason, None if reason else self.chosen[-1])
+            reasons[rewrite.operator] = None
+            return True
+        return False
 
     def _clashes(self, rewrite: Rewrite) -> bool:
         """With one that is chosen: they share a step, or one reads what the other makes later."""
@@ -105,9 +124,9 @@ class _Selection:
 
     def note_near_misses(self, patterns: Iterable[Pattern]) -> None:
         for pattern in patterns:
-            name, near_miss = pattern.operators[0], pattern.near_miss
+            name = pattern.operators[0]
             for node in self.effects.nodes:
-                if near_miss and node not in self._proposed[name] and (reason := near_miss(node)):
+                if node not in self._proposed[name] and (reason := _near_miss(pattern, node)):
                     self._note(node, name, reason)
 
     def _note(
@@ -132,7 +151,7 @@ def _select(module: GraphModule, policy: Policy, stages: Sequence[Stage]) -> _Se
         for stage in stages:
             patterns = [each for each in _PATTERNS if each.stage == stage]
             for node in selection.effects.nodes:
-                selection.choose(node, (found for each in patterns for found in each.find(node)))
+                selection.choose(node, patterns)
         selection.note_near_misses(each for each in _PATTERNS if each.stage in stages)
     return selection
 
@@ -175,12 +194,32 @@ def _rewrite_once(
     return done[module]
 
 
+def _prepare(module: GraphModule) -> None:
+    tidy(module.graph)
+    # Not in a region, whose caller's node has named the sizes of its results.
+    share_waits(module)
+
+
 def rewrite_graph(module: GraphModule, policy: Policy) -> list[Finding]:
     """Changes `module` in place. The findings are in the order of the model's code.
 
     Those of a region that is run several times appear once for each use.
     """
-    tidy(module.graph)
-    # Not in a region, whose caller's node has named the sizes of its results.
-    share_waits(module)
+    _prepare(module)
     return _rewrite_once(module, policy, {})
+
+
+def rewrite_or_keep(module: GraphModule, policy: Policy) -> list[Finding]:
+    """As `rewrite_graph`, but a fault leaves the model's steps as they were."""
+    restore = saved_graphs(module)
+    try:
+        _prepare(module)
+        # The sizes that it has renamed stay so, and only this graph goes with them.
+        restore = saved_graphs(module)
+        return _rewrite_once(module, policy, {})
+    except Exception as error:
+        restore()
+        reason = f"rewriting it raised {described(error)}"
+        logging.getLogger("fusegrad").warning("fusegrad left a graph alone: %s", reason)
+        lines = (source_line(node) for node in module.graph.nodes if called(node))
+        return [Finding("a whole graph", next(lines, ""), reason)]

@@ -21,6 +21,7 @@ from .._graph.values import (
     is_tensor,
     tensors_in,
 )
+from .failures import described
 from .torch_private import UnprovenCondition, assuming_nothing
 
 
@@ -119,5 +120,4 @@ def rejection(rewrite: Rewrite) -> str | None:
     except UnprovenCondition as error:
         return f"it needs {error}, which depends on data"
     except Exception as error:  # PyTorch's own steps still work, whatever went wrong with ours.
-        first_line = str(error).strip().partition("\n")[0]
-        return f"a trial of it raised {type(error).__name__}: {first_line}"
+        return f"a trial of it raised {described(error)}"

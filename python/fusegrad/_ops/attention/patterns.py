@@ -184,8 +184,6 @@ def _find(node: Node) -> Iterator[Rewrite]:
             yield from _rewrites(node, which)
         except Mismatch as failure:
             failures.append(str(failure))
-        except Exception as error:  # PyTorch's own steps still work.
-            failures.append(f"reading it raised {type(error).__name__}: {error}".partition("\n")[0])
     if failures:
         yield Rewrite(_NAME, [node], list(operands(node)), lambda _: [], failures[0])
 
