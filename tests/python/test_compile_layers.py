@@ -337,6 +337,8 @@ def test_two_layers_may_share_the_casts_of_their_parameters():
     assert [call.in_weight.op for call in calls] == ["placeholder"] * 2
 
 
+# The layer assigns to its cache, which PyTorch 2.11 otherwise refuses in a checkpoint.
+@torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 def test_a_layer_inside_a_checkpoint():
     layer, (x, *others) = hstu_models.ProductionLayer().double(), hstu_models.production_batch()
     rewritten = Rewritten(lambda *given: checkpoint(layer, *given, use_reentrant=False))

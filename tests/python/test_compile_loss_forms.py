@@ -52,7 +52,8 @@ def join(*parts):
 
 
 def unit(rows):
-    return rows / torch.linalg.norm(rows, dim=-1).clamp_min(1.5)[..., None]
+    # For `dim=-1` and one channel, PyTorch 2.11 traces a wrong shape.
+    return rows / torch.linalg.norm(rows, dim=rows.dim() - 1).clamp_min(1.5)[..., None]
 
 
 def rows_and_a_finite_fill(g):

@@ -19,7 +19,7 @@ def _holds_bits(tensor: Tensor) -> bool:
     """It waits for a GPU, which a stream that is being captured must not."""
     if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
         return False
-    return not ((tensor != 0) & (tensor != 1)).any()
+    return torch.equal(tensor, tensor.bool())
 
 
 def _may_be_mask(value: Any) -> bool:
