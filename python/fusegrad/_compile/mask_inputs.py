@@ -1,5 +1,6 @@
 """Serves a graph that is given its mask as numbers, which may or may not all be 0 or 1."""
 
+import contextlib
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from .._core.dtypes import FLOATS, ID_DTYPES
 from .._graph.memo import remembering
 from .._graph.values import KNOWN_BITS, RELIED_ON
 from .._ops.attention.recognition.candidates import weights_of
 
 Compiled = Callable[..., Any]
+_NUMBERS = (*FLOATS, *ID_DTYPES, torch.uint8, torch.int8, torch.int16)
 
 
 def _holds_bits(tensor: Tensor) -> bool:
@@ -25,7 +28,7 @@ def _holds_bits(tensor: Tensor) -> bool:
 def _may_be_mask(value: Any) -> bool:
     if type(value) not in (Tensor, torch.nn.Parameter):
         return False
-    if value.requires_grad or value.dtype == torch.bool:
+    if value.requires_grad or value.dtype not in _NUMBERS:
         return False
     is_plain = value.layout == torch.strided and not (value.is_nested or value.is_meta)
     return is_plain and value.dim() > 1 and _holds_bits(value)
@@ -35,7 +38,9 @@ def checking_masks(
     module: GraphModule, inputs: Sequence[Any], compile_it: Callable[[], Compiled]
 ) -> Compiled:
     """If `compile_it` takes an input for a mask, a call where it is none runs the plain graph."""
-    with remembering(module.graph):
+    attends = False
+    # The pattern will meet the same fault, and report it.
+    with remembering(module.graph), contextlib.suppress(Exception):
         attends = any(map(weights_of, module.graph.nodes))
     pairs = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False) if attends else ()
     masks: dict[int, Node] = {at: node for at, (node, x) in enumerate(pairs) if _may_be_mask(x)}

@@ -10,15 +10,15 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .effects import changes_later
+from .moves import BROADCASTS, PERMUTATIONS, broadcast_source, permutation
 from .spellings import name_of, read, subject
 from .torch_private import size_guessed
 from .values import equal_sizes, example, is_literal, is_tensor, shape_of, trains
 
 _RESHAPES = ("view", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel", "reshape")
-_PERMUTATIONS = ("transpose", "mT", "t", "T", "permute", "movedim", "moveaxis")
-_BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "contiguous", "clone")
+_COPIES = ("contiguous", "clone", "detach")
 _SPLITS = ("split", "split_with_sizes", "chunk", "tensor_split", "unbind")
-MOVES = (*_RESHAPES, *_PERMUTATIONS, *_BROADCASTS, "getitem", "narrow", "select", "detach")
+MOVES = (*_RESHAPES, *PERMUTATIONS, *BROADCASTS, *_COPIES, "getitem", "narrow", "select")
 
 
 @dataclass(eq=False)
@@ -191,16 +191,6 @@ def _index_of(node: Node) -> tuple[Any, Any]:
     return source, _on_dim(dim, slice(start, None), source)
 
 
-def _permuted(node: Node, dims: Sequence[Dim]) -> list[Dim] | None:
-    if len(node.all_input_nodes) != 1 or not node.args:
-        return None
-    # Each of its sizes names a dimension.
-    probe = torch.empty(tuple(range(2, 2 + len(dims))), device="meta")
-    function = getattr(torch.Tensor, node.target) if isinstance(node.target, str) else node.target
-    order = function(probe, *node.args[1:], **node.kwargs).shape
-    return [dims[order.index(size)] for size in probe.shape]
-
-
 def moved_from(placed: Placed, *, slices: bool = True) -> Placed | None:
     """The same elements one step earlier, if the step that made the tensor only moves them."""
     node, name = placed.node, name_of(placed.node)
@@ -214,12 +204,11 @@ def moved_from(placed: Placed, *, slices: bool = True) -> Placed | None:
     sizes, dims = shape_of(source), None
     if name in _RESHAPES:
         dims = _regrouped(placed.dims, sizes)
-    elif name in _PERMUTATIONS:
-        dims = _permuted(node, placed.dims)
-    elif name in (*_BROADCASTS, "detach"):
-        pairs = zip(reversed(sizes), reversed(shape_of(node)), strict=False)
-        only_broadcasts = all(is_literal(a, 1) or equal_sizes([a], [b]) for a, b in pairs)
-        return placed.operand(source) if only_broadcasts else None
+    elif name in PERMUTATIONS:
+        order = permutation(node)
+        dims = [placed.dims[order.index(dim)] for dim in range(len(sizes))] if order else None
+    elif name in (*BROADCASTS, *_COPIES):
+        return placed.operand(source) if name in _COPIES or broadcast_source(node) else None
     elif slices or equal_sizes([math.prod(sizes)], [math.prod(shape_of(node))]):
         dims = _indexed(placed.dims, index, sizes)
     return None if dims is None else Placed(source, tuple(dims))

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from ..._graph.memo import once
+from ..._graph.moves import broadcast_source, permutation
 from ..._graph.products import equation_of
-from ..._graph.reshapes import broadcast_source, permutation
 from ..._graph.spellings import either_way, name_of, read, squeezed, subject
 from ..._graph.values import equal_sizes, example, is_float, is_literal, shape_of
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ...._graph.reshapes import broadcast_source, long_sizes, same_rows, unshaped
+from ...._graph.moves import broadcast_source
+from ...._graph.reshapes import long_sizes, same_rows, unshaped
 from ...._graph.rewrite import Builder
 from ...._graph.spellings import name_of, read, subject
 from ...._graph.values import (

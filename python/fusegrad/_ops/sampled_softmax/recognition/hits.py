@@ -8,7 +8,8 @@ import torch
 from torch.fx import Node
 
 from ...._core.dtypes import ID_DTYPES
-from ...._graph.reshapes import broadcast_source, has_width, unshaped
+from ...._graph.moves import broadcast_source
+from ...._graph.reshapes import has_width, unshaped
 from ...._graph.source import mention
 from ...._graph.spellings import either_way, name_of, read, subject, value_readers
 from ...._graph.values import dtype_of, equal_sizes, example, is_tensor, shape_of

@@ -9,7 +9,8 @@ from torch.fx import Node
 
 from ...._graph.effects import Effects, is_pure
 from ...._graph.memo import from_last_node
-from ...._graph.reshapes import broadcast_source, reshape_source
+from ...._graph.moves import broadcast_source
+from ...._graph.reshapes import reshape_source
 from ...._graph.spellings import ZEROS, name_of, read, spelled_name, subject, value_readers
 from ...._graph.torch_private import writes_arguments
 from ...._graph.values import dtype_of, is_tensor, trains

@@ -9,7 +9,8 @@ import torch
 from torch.fx import Node
 
 from ...._graph.memo import from_first_node
-from ...._graph.reshapes import has_width, long_sizes, permutation, unshaped
+from ...._graph.moves import permutation
+from ...._graph.reshapes import has_width, long_sizes, unshaped
 from ...._graph.source import mention
 from ...._graph.spellings import (
     VIEWS,

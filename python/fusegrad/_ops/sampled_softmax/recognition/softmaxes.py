@@ -7,7 +7,8 @@ from typing import Any
 from torch.fx import Node
 
 from ...._graph.memo import once
-from ...._graph.reshapes import has_width, permutation, same_rows, unshaped
+from ...._graph.moves import permutation
+from ...._graph.reshapes import has_width, same_rows, unshaped
 from ...._graph.source import mention
 from ...._graph.spellings import ZEROS, cast_source, either_way, name_of, read, subject
 from ...._graph.values import (
