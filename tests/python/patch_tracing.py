@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import fusegrad
 from fusegrad._ops.attention import Attention
 from fusegrad._ops.hstu_layer import Layer
-from fusegrad._ops.sampled_softmax import SampledSoftmax
+from fusegrad._ops.sampled_softmax.loss import Loss
 from fusegrad._patch.tracing import planning
 from fusegrad._patch.tracing.torch_private import FakeMode
 
@@ -42,7 +42,7 @@ def counting():
         return type(call.first_tensor()) in (torch.Tensor, torch.nn.Parameter)
 
     with contextlib.ExitStack() as stack:
-        for kind, name in ((Layer, LAYER), (Attention, ATTENTION), (SampledSoftmax, LOSS)):
+        for kind, name in ((Layer, LAYER), (Attention, ATTENTION), (Loss, LOSS)):
             stack.enter_context(spy(kind, "route", name))
         stack.enter_context(spy(planning, "plan_for", TRACE))
         yield counts

@@ -88,9 +88,18 @@ def default_device() -> torch.device | None:
     return torch._C._get_function_stack_at(0).device if function_modes() else None
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def unpack_hook() -> object | None:
+    """What autograd will ask for the tensors that are saved now. A checkpoint sets one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[1] if hooks else None
+
+
 def is_recomputing() -> bool:
-    in_backward = torch._C._current_graph_task_id() != -1
-    return in_backward and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return in_backward() and unpack_hook() is not None
 
 
 def is_watched(module: Module) -> bool:

@@ -37,7 +37,7 @@ _HARMLESS = frozenset(
 # For a sandbox whose stand-ins are one for each object, and answer for loops and stores themselves.
 _HARMLESS_IN_A_MODEL = frozenset(
     """
-    GET_ITER FOR_ITER END_FOR POP_ITER LOAD_FAST_AND_CLEAR IS_OP STORE_ATTR STORE_SUBSCR STORE_SLICE
+    GET_ITER FOR_ITER END_FOR POP_ITER LOAD_FAST_AND_CLEAR STORE_ATTR STORE_SUBSCR STORE_SLICE
     DELETE_SUBSCR MAP_ADD SET_ADD SET_UPDATE DICT_UPDATE ROT_N UNARY_INVERT UNARY_POSITIVE
     POP_JUMP_BACKWARD_IF_FALSE POP_JUMP_BACKWARD_IF_TRUE
     POP_JUMP_BACKWARD_IF_NONE POP_JUMP_BACKWARD_IF_NOT_NONE
@@ -48,6 +48,7 @@ _HARMLESS_IN_A_MODEL = frozenset(
     """.split()  # noqa: SIM905
 )
 _ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_NAMED_OBJECTS = ("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_COMMON_CONSTANT")
 _IN_WORDS = {
     "STORE_ATTR": "sets the attribute {}",
     "STORE_GLOBAL": "sets the global {}",
@@ -63,7 +64,12 @@ _IN_WORDS = {
 }
 
 
-def _is_harmless_in_a_model(step: dis.Instruction, enclosed: tuple[str, ...]) -> bool:
+def _is_harmless_in_a_model(
+    before: dis.Instruction, step: dis.Instruction, enclosed: tuple[str, ...]
+) -> bool:
+    if step.opname == "IS_OP":
+        # Computed sizes and tensors may be one object in the trace, and two in a real call.
+        return before.opname in _NAMED_OBJECTS and not step.is_jump_target
     if step.opname == "STORE_DEREF":
         return step.argval not in enclosed
     if step.opname == "CALL_INTRINSIC_1":
@@ -71,12 +77,13 @@ def _is_harmless_in_a_model(step: dis.Instruction, enclosed: tuple[str, ...]) ->
     return step.opname in _HARMLESS_IN_A_MODEL
 
 
-def _is_harmless(before: str, step: dis.Instruction, after: str) -> bool:
+def _is_harmless(before: dis.Instruction, step: dis.Instruction, after: str) -> bool:
     if step.opname == "PUSH_EXC_INFO":
         return after == "WITH_EXCEPT_START"
     if step.opname == "IS_OP":
         # A stand-in is not the object that it stands for. `is None` cannot tell.
-        return before == "LOAD_CONST" and not step.is_jump_target
+        is_constant = before.opname == "LOAD_CONST" and type(before.argval) is not int
+        return is_constant and not step.is_jump_target
     if step.opname == "CALL_INTRINSIC_1":
         return step.argrepr == "INTRINSIC_LIST_TO_TUPLE"
     return step.opname in _HARMLESS
@@ -91,7 +98,7 @@ def nested_code(code: CodeType) -> list[CodeType]:
 @functools.lru_cache(maxsize=256)
 def objection(code: CodeType) -> str | None:
     """What the code does that the sandbox cannot follow, as the predicate of a sentence."""
-    return _objection(code, lambda _: False, is_internal)
+    return _objection(code, lambda *_: False, is_internal)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -105,14 +112,16 @@ def objection_in_a_model(code: CodeType) -> str | None:
 
 
 def _objection(
-    code: CodeType, allows: Callable[[dis.Instruction], bool], is_hidden: Callable[[str], bool]
+    code: CodeType,
+    allows: Callable[[dis.Instruction, dis.Instruction], bool],
+    is_hidden: Callable[[str], bool],
 ) -> str | None:
     if sys.implementation.name != "cpython" or sys.version_info[:2] > _NEWEST_PYTHON:
         return "is compiled for a Python that fusegrad cannot read"
     steps = list(dis.get_instructions(code))
-    names = ["", *(step.opname for step in steps), ""]
-    for before, step, after in zip(names, steps, names[2:], strict=False):
-        if not (_is_harmless(before, step, after) or allows(step)):
+    following = [*(step.opname for step in steps[1:]), ""]
+    for before, step, after in zip([steps[0], *steps], steps, following, strict=False):
+        if not (_is_harmless(before, step, after) or allows(before, step)):
             words = _IN_WORDS.get(step.opname, f"uses Python's instruction {step.opname}")
             return words.format(step.argval)
         if step.opname in _ATTRIBUTE_READS and is_hidden(step.argval):

@@ -15,6 +15,8 @@ from .torch_private import expression
 
 # In `node.meta`. A node that draws has an effect.
 DRAWS, HAS_EFFECT = "fusegrad_draws", "fusegrad_has_effect"
+# Likewise. With a bad index, such a node stops a GPU for good.
+INDEXES = "fusegrad_indexes"
 
 
 def memory_of(node: Node) -> set[object]:

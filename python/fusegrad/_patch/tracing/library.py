@@ -1,5 +1,6 @@
 """What the traced code gets when it calls a function of Python's or of PyTorch's."""
 
+import abc
 import contextlib
 import functools
 import itertools
@@ -38,6 +39,8 @@ _LOCAL: tuple[Any, ...] = (
     *(torch.get_default_dtype, torch.cuda.is_available),
 )
 _FUNCTION_HOMES = ("torch.nn.functional", "torch.functional")
+# The metaclasses that go by a value's class. Others may look at the value, as `LongTensor`'s does.
+_PLAIN_TESTS = [kind.__instancecheck__ for kind in (type, abc.ABCMeta, type(torch.nn.Parameter))]
 
 
 def type_of(value: Any) -> type:
@@ -48,12 +51,6 @@ def type_of(value: Any) -> type:
     if kind is Number:
         return int if type(value_in(value)) is torch.SymInt else float
     return real_type(value) if kind is TensorProxy else torch.Size if kind is Shape else kind
-
-
-def _is_instance(value: Any, kinds: Any) -> bool:
-    if type(kinds) is tuple:
-        return any(_is_instance(value, each) for each in kinds)
-    return issubclass(type_of(value), behind(kinds).value)
 
 
 def _length(value: Any) -> Any:
@@ -81,7 +78,8 @@ class Library:
             **{function: function for function in _LOCAL},
             **dict.fromkeys(ASSERTIONS, _assert),
             **dict.fromkeys(TRACING_TESTS, lambda: False),
-            **{isinstance: _is_instance, len: _length, int: self._integer, float: self._float},
+            **{len: _length, int: self._integer, float: self._float},
+            isinstance: self._is_instance,
             torch.is_tensor: lambda value: type(value) is TensorProxy,
             torch.Size: Shape,
             torch.autograd.profiler.record_function: lambda *_, **__: contextlib.nullcontext(),
@@ -119,6 +117,16 @@ class Library:
             if callable(found) and not isinstance(found, type) and "torch_function" not in name:
                 is_own = _is_pytorchs(self._guards.entry(vars(home), name), name)
                 require(is_own, f"{home.__name__}.{name} has been replaced")
+
+    def _is_instance(self, value: Any, kinds: Any) -> bool:
+        if type(kinds) is tuple:
+            return any(self._is_instance(value, each) for each in kinds)
+        own, (_, kind, _, label, _) = type_of(value), behind(kinds)
+        is_plain = type(kind).__instancecheck__ in _PLAIN_TESTS
+        # `isinstance` also believes an object that claims another class.
+        is_plain = is_plain and all("__class__" not in vars(each) for each in own.__mro__[:-1])
+        require(is_plain, f"it tests for {label} through code that patch cannot follow")
+        return self._guards.ask(issubclass, own, kind)
 
     def _integer(self, value: Any = 0) -> Any:
         value = value.item() if type(value) is TensorProxy else value

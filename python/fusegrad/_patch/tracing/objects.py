@@ -92,7 +92,7 @@ class ModelSandbox(Sandbox):
         super().__init__(module, guards, library.substitute, lambda _: None)
         self._guards, self._tensor, self._override = guards, tensor, override
         self._library = library
-        self._builtins[id(type)] = lambda value: self.admit(type_of(value), "a class")
+        self._builtins[id(type)] = self._type
         self._stand_ins: dict[int, Any] = {}
         # `vars` makes a new view of a class each time.
         self._members = functools.cache(vars)
@@ -185,6 +185,17 @@ class ModelSandbox(Sandbox):
         if type(member) is not FunctionType:
             refuse_use(stand_in)
         return self._member(source, member, real, f"{real.label}.{name}")(*arguments)
+
+    def _type(self, value: Any) -> Any:
+        """A patched module is read as it was, unless something was set on its new class."""
+        kind = type_of(value)
+        if kind.__module__ == "fusegrad._patch":
+            names = self._guards.ask(tuple, self._members(kind))
+            if all(name == "forward" or name.startswith("__") for name in names):
+                kind = kind.__bases__[0]
+        elif kind.__module__ == "fusegrad.nn" and PATCHED in self._state(behind(value).value):
+            kind = getattr(torch.nn, kind.__name__)
+        return self.admit(kind, "a class")
 
     def _children(self, real: Real) -> list[Any]:
         children = children_of(real.value)

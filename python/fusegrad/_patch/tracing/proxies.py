@@ -94,6 +94,9 @@ class Shape(tuple[Any, ...]):
     def __add__(self, other: Any) -> "Shape":
         return Shape((*self, *other)) if isinstance(other, tuple) else NotImplemented
 
+    def __repr__(self) -> str:
+        return f"torch.Size({list(self)})"
+
     def numel(self) -> Any:
         return math.prod(self)
 

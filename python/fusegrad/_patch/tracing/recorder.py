@@ -18,7 +18,7 @@ from ..assumptions import ABSENT, is_constant
 from ..refusal import Refusal, require
 from ..sandbox import Globals
 from ..stand_ins import behind, is_stand_in
-from .graphs import DRAWS, HAS_EFFECT, ancestors, extracted, memory_of
+from .graphs import DRAWS, HAS_EFFECT, INDEXES, ancestors, extracted, memory_of
 from .guards import Guards
 from .proxies import Number, Proxy, Shape, TensorProxy, node_of, rebind
 from .torch_private import FakeMode, expression, writes_so_far
@@ -108,7 +108,7 @@ class Recorder:
         tensors = [example(node_of(each)) for each in given]
         before = list(map(writes_so_far, tensors))
         function = getattr(Tensor, target) if type(target) is str else target
-        self.mode.drew = self.mode.had_effect = False
+        self.mode.drew = self.mode.had_effect = self.mode.indexed = False
         with self.mode, saved_tensors_hooks(functools.partial(_save, self.saved), Tensor.detach):
             value = function(*fakes, **named_fakes)
         node = self.add(target, args, kwargs, value)
@@ -117,7 +117,7 @@ class Recorder:
         for proxy in changed:
             self.written |= memory_of(node_of(proxy))
         require(self.written.isdisjoint(self._given), "it changes an argument or its own state")
-        node.meta[DRAWS] = self.mode.drew
+        node.meta[DRAWS], node.meta[INDEXES] = self.mode.drew, self.mode.indexed
         node.meta[HAS_EFFECT] = bool(changed) or self.mode.drew or self.mode.had_effect
         for proxy, fake in zip(given, tensors, strict=True):
             if value is fake:
@@ -156,14 +156,15 @@ class Recorder:
         read: Callable[[Tensor], Sequence[Any]],
         source: Node | None = None,
     ) -> list[Any]:
-        """The steps to the tensor will run before all others, so none may have an effect.
+        """The steps to the tensor will run before all others, and before any branch is checked.
 
+        So none may have an effect, or take indices.
         With a `source`, `read` takes that in its place, and also makes the tensor.
         """
         node = node_of(tensor)
         steps = ancestors([node])
         is_early = all(
-            not each.meta.get(HAS_EFFECT)
+            not (each.meta.get(HAS_EFFECT) or each.meta.get(INDEXES))
             and (each.op != "placeholder" or each in self.real)
             and self.written.isdisjoint(memory_of(each))
             and not any(fake.is_floating_point() for fake in tensors_in(example(each)))

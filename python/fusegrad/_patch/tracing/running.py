@@ -1,6 +1,7 @@
 """The `forward` of a traced module: it finds the plan that serves a call, or makes one."""
 
 import weakref
+from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.nn import Module
 
 from ..._core.routing import portable_requested
 from ..._core.torch_private import outside_compile, transforms_active
-from ..._layers.interception import is_recomputing, is_watched
+from ..._layers.interception import in_backward, is_watched, unpack_hook
 from ..._layers.scripting import Run
 from ..assumptions import ABSENT
 from ..refusal import Refusal
@@ -34,20 +35,44 @@ class Plans:
         self.owner = weakref.ref(module)
         self.known: list[Plan] = []
         self._history, self._traces, self._misses = History(), 0, 0
+        self._was_throttled = False
+        # The choices that a checkpoint may have to repeat, oldest first. None is the original code.
+        self._promised: dict[Plan | None, weakref.WeakSet[FunctionType]] = {}
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()
 
     def find(self, kind: type, module: Module, call: Call) -> "tuple[Plan, list[Any]] | None":
+        """A checkpoint's second pass goes the way that its first did, whatever came between."""
+        hook = unpack_hook()
+        if type(hook) is not FunctionType:
+            return self._search(kind, module, call)
+        # A hook lives as long as the tensors that were saved through it.
+        self._promised = {plan: hooks for plan, hooks in self._promised.items() if hooks}
+        for plan in self._promised:
+            if (values := plan.values_for(call) if plan else []) is not None:
+                break
+        else:
+            plan, values = self._search(kind, module, call) or (None, [])
+        self._promised.setdefault(plan, weakref.WeakSet()).add(hook)
+        return (plan, values) if plan else None
+
+    def _search(self, kind: type, module: Module, call: Call) -> "tuple[Plan, list[Any]] | None":
+        # A reentrant checkpoint has no hook, but must draw the same dropout masks twice.
+        is_second_pass = in_backward()
+        if is_second_pass and self._was_throttled:
+            return None
+        self._was_throttled = False
         # A plan without a graph may also claim calls that it has not measured.
         for plan in sorted(self.known, key=lambda each: each.reason is not None):
             if (values := plan.values_for(call)) is not None:
                 if plan is not self.known[0]:
                     self.known = [plan, *(each for each in self.known if each is not plan)]
                 return plan, values
-        # A checkpoint's second pass must go the way that its first did.
-        self._misses += not is_recomputing()
-        if self._traces >= _FREE_TRACES and self._misses <= 2 ** (self._traces - _FREE_TRACES):
+        self._misses += 1
+        excess = self._traces - _FREE_TRACES
+        if excess >= 0 and self._misses <= 2**excess and not is_second_pass:
+            self._was_throttled = True
             return None
         from .planning import plan_for
 

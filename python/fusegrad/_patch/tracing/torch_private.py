@@ -32,6 +32,7 @@ _NATIVE_HOMES = [
     getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special")
 ]
 _PURE_NAMESPACES = ("aten", "prim", "prims", "fusegrad")
+_INDEXING = ("index", "gather", "scatter", "embedding", "take", "put", "one_hot", "interleave")
 
 
 def is_native(function: Any) -> bool:
@@ -54,16 +55,17 @@ def writes_so_far(tensor: Tensor) -> int:
 
 
 class FakeMode(fake_tensor.FakeTensorMode):
-    """Also notes whether a call drew random numbers, or may have done more than give a result."""
+    """Also notes whether a call drew random numbers, used indices, or may have had an effect."""
 
     def __init__(self) -> None:
         super().__init__(shape_env=symbolic_shapes.ShapeEnv(), allow_fallback_kernels=False)
-        self.drew = self.had_effect = False
+        self.drew = self.had_effect = self.indexed = False
         self._symbols = 0
 
     def dispatch(self, func: Any, *args: Any, **kwargs: Any) -> Any:
         name = func.__name__
         self.drew |= torch.Tag.nondeterministic_seeded in func.tags
+        self.indexed |= any(word in name for word in _INDEXING)
         is_foreign = func.namespace not in _PURE_NAMESPACES
         self.had_effect |= is_foreign or "batch_norm" in name or "assert" in name
         # Some shape rules in C++ would turn a symbol into the number that it is in this call.

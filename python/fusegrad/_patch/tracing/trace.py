@@ -78,15 +78,12 @@ class Trace:
         return Signature(self.tensors(), self._dynamic)
 
     def overwritable(self) -> set[object]:
-        """The storages that the caller holds, and may change before backward without harm."""
-        graph, given = self.recorder.graph, self.call.tensors
-        results = next(iter(reversed(graph.nodes))).all_input_nodes
+        """The storages that the caller or the model holds, and may change before backward."""
+        results = next(iter(reversed(self.recorder.graph.nodes))).all_input_nodes
         if not any(trains(node) for node in results if is_tensor(node)):
             return set()
-        arguments = (
-            n for n, at in self.positions.items() if at < len(given) and type(given[at]) is Tensor
-        )
-        return Effects.storages([*arguments, *results]) - self.recorder.saved
+        held = (node for node in self.positions if type(self.recorder.real[node]) is Tensor)
+        return Effects.storages([*held, *results]) - self.recorder.saved
 
     def _run(self, kind: type) -> None:
         integers = [self._integer(*each) for each in enumerate(self.call.integers)]
@@ -114,7 +111,9 @@ class Trace:
         self.returned, graph = mapped(result, returned), self.recorder.graph
         graph.output(tuple(results))
         settle_sizes(graph)
-        erase_unused(graph, set(graph.nodes))
+        # Only Python may have used a measure, but each call must take it again.
+        measured = {each.node for each in self.recorder.measures.values()}
+        erase_unused(graph, set(graph.nodes) - measured)
 
     def _number(self, size: Any, value: int) -> Node:
         self.numbers.append(self.recorder.placeholder(size, value))
