@@ -42,6 +42,7 @@ QUESTIONS = {
     "buffer": (lambda m, *_: isinstance(m.seen, nn.Buffer), False),
     "metaclass": (lambda _, x, ids: isinstance(x, ANY), False),
     "claimed class": (lambda *_: isinstance(CLAIMANT, int), False),
+    "tensor": (lambda _, x, ids: isinstance(x, torch.Tensor), True),
     "parameter": (lambda m, *_: isinstance(m.inward.bias, nn.Parameter), True),
     "classes": (lambda m, *_: type(m) is Block and type(m.inward) is nn.Linear, True),
     "one size in a batch": (lambda _, x, ids: x.shape[0] is ids.shape[0], False),

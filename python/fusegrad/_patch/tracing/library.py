@@ -40,7 +40,8 @@ _LOCAL: tuple[Any, ...] = (
 )
 _FUNCTION_HOMES = ("torch.nn.functional", "torch.functional")
 # The metaclasses that go by a value's class. Others may look at the value, as `LongTensor`'s does.
-_PLAIN_TESTS = [kind.__instancecheck__ for kind in (type, abc.ABCMeta, type(torch.nn.Parameter))]
+_PLAIN_METACLASSES: tuple[Any, ...] = (type, abc.ABCMeta, type(torch.nn.Parameter))
+_PLAIN_TESTS = [kind.__instancecheck__ for kind in _PLAIN_METACLASSES]
 
 
 def type_of(value: Any) -> type:
