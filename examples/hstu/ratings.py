@@ -34,9 +34,20 @@ LATEST_TIME = 10**11
 class Ratings:
     """One entry a rating, in any order. Its stars play no part in predicting the next item."""
 
-    users: NDArray[np.int64]
-    items: NDArray[np.int64]
+    users: NDArray[np.int64]  # codes from 0, in the order of the ids
+    items: NDArray[np.int64]  # likewise
     times: NDArray[np.int64]  # seconds
+    user_ids: list[str]  # of each code
+    item_ids: list[str]
+
+    @classmethod
+    def from_numbers(
+        cls, users: NDArray[np.int64], items: NDArray[np.int64], times: NDArray[np.int64]
+    ) -> "Ratings":
+        """Ratings whose ids are these whole numbers."""
+        user_ids, users = np.unique(users, return_inverse=True)
+        item_ids, items = np.unique(items, return_inverse=True)
+        return cls(users, items, times, list(map(str, user_ids)), list(map(str, item_ids)))
 
 
 def read_ratings(path: Path) -> Ratings:
@@ -56,7 +67,7 @@ def read_ratings(path: Path) -> Ratings:
     users, items, times = table.T
     while np.median(times) > LATEST_TIME:  # milli-, micro- or nanoseconds
         times //= 1000
-    return Ratings(users, items, times)
+    return Ratings.from_numbers(users, items, times)
 
 
 def _read_table(lines: Iterable[str], layout: Layout) -> NDArray[np.int64]:

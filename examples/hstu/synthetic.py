@@ -27,4 +27,4 @@ def generate_ratings(users: int = 2000, items: int = 1000, longest: int = 80) ->
 
     gaps = 1 + random.exponential(np.where(follows, MINUTE, WEEK)).astype(np.int64)
     kept = np.arange(longest) < random.integers(longest // 4, longest + 1, size=(users, 1))
-    return Ratings(kept.nonzero()[0], chosen[kept], gaps.cumsum(axis=1)[kept])
+    return Ratings.from_numbers(kept.nonzero()[0], chosen[kept], gaps.cumsum(axis=1)[kept])

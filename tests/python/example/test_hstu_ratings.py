@@ -94,7 +94,10 @@ def save(path, content):
 
 def read(path):
     ratings = read_ratings(path)
-    return list(zip(ratings.users, ratings.items, ratings.times, strict=True))
+    return [
+        (int(ratings.user_ids[user]), int(ratings.item_ids[item]), time)
+        for user, item, time in zip(ratings.users, ratings.items, ratings.times, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("form", READABLE)

@@ -15,7 +15,7 @@ from hstu.synthetic import generate_ratings
 
 
 def split(rows):
-    return split_histories(Ratings(*np.array(rows).T))
+    return split_histories(Ratings.from_numbers(*np.array(rows).T))
 
 
 def in_order(*users):
