@@ -4,21 +4,18 @@ import argparse
 import copy
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from padded_hstu import ModelConfig, Recommender
 from torch import Tensor, nn
 
 import fusegrad
 from fusegrad.bench._timing import wall_times_us
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-from hstu.loss import sampled_softmax_loss
 from hstu.memory import peak_growth
-from hstu.model import ModelConfig, Recommender
-from hstu.operators import Operators
 
 MODELS = ("hstu", "hstu-table-first", "gpt2", "bert", "llama")
 WARM_UP_STEPS = 3
@@ -50,8 +47,8 @@ def hstu(name: str, batch: int | None, layers: int | None, dropout: bool) -> Tas
     times = (2 ** (20 * torch.rand(users, length))).long().cumsum(1)
     sampled = ids[torch.randint(occurring, (users, length, negatives))]
     inputs = history[:, :-1].contiguous(), times, history[:, 1:].contiguous(), sampled
-    operators = Operators(loss=partial(sampled_softmax_loss, table_first=name != "hstu"))
-    return Task(Recommender(items, config, operators), lambda model: model(*inputs))
+    recommender = Recommender(items, config, table_first=name != "hstu")
+    return Task(recommender, lambda model: model(*inputs))
 
 
 def language_model(name: str, batch: int | None, layers: int | None, dropout: bool) -> Task:

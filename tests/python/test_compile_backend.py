@@ -11,12 +11,10 @@ import torch.nn.functional as F
 from compiling import Rewritten, assert_same, leaves
 from inputs import kernels_run
 from language_models import tiny
+from padded_hstu import ModelConfig, Recommender
 from torch.utils.checkpoint import checkpoint
 
 import fusegrad
-from hstu.loss import sampled_softmax_loss
-from hstu.model import ModelConfig, Recommender
-from hstu.operators import Operators
 
 ALWAYS = {"fusegrad.always": True}
 
@@ -201,11 +199,8 @@ def model_step(model, loss):
 
 @pytest.mark.parametrize("table_first", [False, True])
 def test_the_plain_hstu_model(device, table_first):
-    def loss(*tensors, **options):
-        return sampled_softmax_loss(*tensors, **options, table_first=table_first)
-
     config = ModelConfig(length=6, width=16, dropout=0.0)
-    model = Recommender(20, config, Operators(loss=loss)).to(device, torch.float64)
+    model = Recommender(20, config, table_first).to(device, torch.float64)
     items, times, positives = torch.randint(21, (3, 4, 6), device=device)
     batch = items, times.cumsum(1), positives, torch.randint(21, (4, 6, 5), device=device)
     if device == "cuda":
