@@ -93,7 +93,8 @@ void TableCall::sum_into_table(const TableSum& sum, void* table) {
             .width = width_,
             .address_bits = sum.rows.address_bits() | reinterpret_cast<uintptr_t>(table),
             .plain = sum.factors.values == nullptr && !sum.divides_by_count && !sum.ids.has_gaps &&
-                     !sum.has_wide_rows,
+                     !sum.has_wide_rows && sum.factors.common == nullptr && sum.group == 1 &&
+                     sum.sources == nullptr,
             .marks_rows = sum.normalized_table.has_value(),
             .group = sum.group});
   if (chosen.route == Route::kPrivate) return sum_privately(sum, chosen, table);
@@ -184,7 +185,8 @@ void TableCall::sort_and_sum(const TableSum& sum, const Plan& plan, const Result
             .group = sum.group,
             .factors = sum.factors,
             .skipped_key = sum.padding_idx,
-            .kept = pass.kept},
+            .kept = pass.kept,
+            .sources = sum.sources},
            sum.has_wide_rows ? accumulation_dtype(dtype_) : dtype_, plan, results);
 }
 

@@ -23,6 +23,8 @@ struct TableSum {
   bool divides_by_count = false;
   // Whether `rows` have the accumulation dtype, and not the table's.
   bool has_wide_rows = false;
+  // If set, position p adds rows[sources[p]], and `group` is 1.
+  const uint32_t* sources = nullptr;
 
   // If set, the sum is the gradient of this table's rows over max(|row|, eps), and the result is
   // that of the rows themselves.

@@ -37,6 +37,8 @@ struct Terms {
   const int64_t* kept = nullptr;
   // Of bags: the row that `kOwnRow` names in each.
   Rows own_rows;
+  // Of sorted terms: if set, each position's row.
+  const uint32_t* sources = nullptr;
 
   [[nodiscard]] FUSEGRAD_INLINE int64_t key(int64_t index) const {
     if (index < 0 || index >= (kept != nullptr ? *kept : count)) return kNoKey;
@@ -131,8 +133,10 @@ class Chunk {
     if (terms.kind == Terms::Kind::kSlots) {
       return {position != 0 ? terms.rows.at<void>(index) : nullptr, 1};
     }
-    return {terms.rows.at<void>(terms.group == 1 ? position : position / terms.group),
-            terms.factors.at<Real>(position)};
+    const int64_t row = terms.sources != nullptr ? terms.sources[position]
+                        : terms.group == 1       ? position
+                                                 : position / terms.group;
+    return {terms.rows.at<void>(row), terms.factors.at<Real>(position)};
   }
 
   // For the sum up to a term that has `key` and is followed by one that has `next_key`.
