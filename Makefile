@@ -16,7 +16,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 demo: install
 	python -m fusegrad info
-	python examples/hstu --ops both --seconds 60 $(if $(RATINGS),--ratings "$(RATINGS)")
+	python examples/hstu --preset demo $(if $(RATINGS),--ratings "$(RATINGS)")
 
 test: test-cpp test-python
 

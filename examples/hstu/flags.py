@@ -1,66 +1,15 @@
-"""Declares the command line's flags, checks them, and turns them into a configuration."""
+"""The command line's flags. One that is not given is None, so a preset or a save can set it."""
 
 import argparse
 import math
 import os
 from collections.abc import Callable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from hstu import processes
-from hstu.errors import InputError
-from hstu.model import ModelConfig
-from hstu.operators import OPERATOR_NAMES, load_operators
-from hstu.train import TrainConfig
-
-
-def check_backend(name: str) -> None:
-    if name == "fusegrad":
-        load_operators(name)  # It may be asked for beside `--ops torch`.
-    if name not in torch.compiler.list_backends(exclude_tags=()):
-        known = ", ".join(torch.compiler.list_backends())
-        raise InputError(f"--backend {name}: expected a backend of torch.compile, such as {known}")
-
-
-def check_writable(path: Path, ratings: Path | None) -> None:
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"--json {path}: expected a file in a folder that exists")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"--json {path}: no permission to write there")
-    if ratings and path.resolve() == ratings.resolve():
-        raise InputError(f"--json {path}: that would overwrite the ratings")
-
-
-def build_config(arguments: argparse.Namespace) -> TrainConfig:
-    if arguments.width % arguments.heads:
-        raise InputError(f"--width {arguments.width} is no multiple of --heads {arguments.heads}")
-    values: dict[str, Any] = dict(vars(arguments), device=choose_device(arguments.device))
-    if arguments.steps is None and arguments.seconds is None:
-        values["steps"] = TrainConfig.steps
-    values["compile"] = arguments.compile or arguments.backend is not None
-    values["backend"] = arguments.backend or TrainConfig.backend
-    values["model"] = ModelConfig(**{f.name: values[f.name] for f in fields(ModelConfig)})
-    return TrainConfig(**{f.name: values[f.name] for f in fields(TrainConfig)})
-
-
-def choose_device(name: str | None) -> str:
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    present = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{index}" for index in range(gpus))]
-    if name is None:
-        name = "cuda" if gpus else "cpu"
-    if name not in present:
-        raise InputError(f"--device {name}: this machine has {', '.join(present)}")
-    index = processes.local_rank()
-    if index is None or name == "cpu":
-        return name
-    if name != "cuda":
-        raise InputError(f"--device {name}: under torchrun each process takes its own; say cuda")
-    if index >= gpus:
-        raise InputError(f"more processes than GPUs ({gpus}); start fewer, or pass --device cpu")
-    return f"cuda:{index}"
+from hstu.config import ModelConfig, TrainConfig
+from hstu.operators import OPERATOR_NAMES
+from hstu.presets import PRESET_NAMES
 
 
 def _number(kind: type, allowed: Callable[[float], bool], expected: str) -> Callable[[str], Any]:
@@ -75,33 +24,37 @@ def _number(kind: type, allowed: Callable[[float], bool], expected: str) -> Call
     return parse
 
 
+def _path(text: str) -> Path:
+    """A shell leaves the tilde in `--save=~/run.pt` alone."""
+    return Path(os.path.expanduser(text))
+
+
 def build_parser(description: str) -> argparse.ArgumentParser:
     count = _number(int, lambda n: n > 0, "a whole number above 0")
     positive = _number(float, lambda n: 0 < n < math.inf, "a number above 0")
     ratio = _number(float, lambda n: 0 <= n < 1, "a ratio of at least 0 and below 1")
     seed = _number(int, lambda n: 0 <= n < 2**32, "a whole number from 0 to 2**32 - 1")
-
     parser = argparse.ArgumentParser(prog="hstu", description=description, allow_abbrev=False)
-    add = parser.add_argument
-    add(
-        "--ratings",
-        type=Path,
-        metavar="FILE",
-        help="MovieLens's ratings.csv, ratings.dat or u.data, or its folder (default: generated)",
-    )
-    add(
-        "--ops",
-        choices=(*OPERATOR_NAMES, "both"),
-        default="fusegrad",
-        help="whose operators to train with (default: %(default)s)",
-    )
-    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
-    add(
-        "--steps",
-        type=count,
-        help=f"stop after this many steps (default: {TrainConfig.steps} without --seconds)",
-    )
-    add("--seconds", type=positive, help="stop after training this long, all models together")
+
+    add = parser.add_argument_group("what to read and write").add_argument
+    for flag, meaning in (
+        ("--ratings", "such as MovieLens's ratings.csv, or its folder (default: generated)"),
+        ("--save", "write the run here after each epoch, and at the end"),
+        ("--resume", "continue a saved run, with its ratings and flags"),
+        ("--json", "also write the metrics and every step's loss"),
+        ("--chart", "draw loss and HR@10 against time, as .png, .svg or .pdf"),
+    ):
+        add(flag, type=_path, metavar="FILE", help=meaning)
+    add("--recommend", metavar="USER", help="print ten items that this user has not rated")
+
+    limits = f"in total when resuming; with none of these, after {TrainConfig.steps} steps"
+    add = parser.add_argument_group("when to stop", limits).add_argument
+    add("--epochs", type=count, metavar="N", help="passes over the users")
+    add("--steps", type=count, metavar="N", help="steps of the optimiser")
+    add("--seconds", type=positive, metavar="N", help="of training, all models together")
+
+    add = parser.add_argument_group("what to train").add_argument
+    add("--preset", choices=PRESET_NAMES, help="a set of these flags; those given override it")
     for flag, kind, default, meaning in (
         ("--seed", seed, TrainConfig.seed, "of the weights, batches, negatives and dropout"),
         ("--batch", count, TrainConfig.batch, "users in a step, in each process"),
@@ -113,13 +66,26 @@ def build_parser(description: str) -> argparse.ArgumentParser:
         ("--dropout", ratio, ModelConfig.dropout, "of the input and of each gate"),
         ("--learning-rate", positive, TrainConfig.learning_rate, "of Adam"),
     ):
-        add(flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})")
-    add("--bfloat16", action="store_true", help="train under bfloat16 autocast")
+        add(flag, type=kind, metavar="N", help=f"{meaning} (default: {default})")
+    add(
+        "--history",
+        choices=("whole", "latest"),
+        help="latest, as in the paper, forgets all but a user's last --length items "
+        f"(default: {TrainConfig.history})",
+    )
+
+    add = parser.add_argument_group("how to compute it").add_argument
+    add(
+        "--ops",
+        choices=(*OPERATOR_NAMES, "both"),
+        help=f"whose operators to train with (default: {TrainConfig.ops})",
+    )
+    add("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    add("--bfloat16", action=argparse.BooleanOptionalAction, help="train under bfloat16 autocast")
     add("--compile", action="store_true", help="train through torch.compile")
     add(
         "--backend",
         metavar="NAME",
         help=f"of torch.compile; implies --compile (default: {TrainConfig.backend})",
     )
-    add("--json", type=Path, metavar="FILE", help="also write the metrics and every step's loss")
     return parser

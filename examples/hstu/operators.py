@@ -1,62 +1,32 @@
 """The choice between plain PyTorch and fusegrad. No other file tells them apart."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from hstu.config import ModelConfig
 from hstu.errors import InputError
+from hstu.layer import PlainLayer
 from hstu.loss import sampled_softmax_loss
 
 OPERATOR_NAMES = ("torch", "fusegrad")
-
-
-class Gate(nn.Module):
-    """`dropout(layer_norm(x) * u)` in plain PyTorch."""
-
-    def __init__(self, width: int, eps: float, dropout_ratio: float) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-        self.bias = nn.Parameter(torch.zeros(width))
-        self.eps = eps
-        self.dropout_ratio = dropout_ratio
-
-    def forward(self, x: Tensor, u: Tensor) -> Tensor:
-        normed = F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
-        return F.dropout(normed * u, self.dropout_ratio, self.training)
-
-
-def add_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float
-) -> tuple[Tensor, Tensor]:
-    """`(layer_norm(x + residual), x + residual)` in plain PyTorch."""
-    total = x + residual
-    return F.layer_norm(total, weight.shape, weight, bias, eps), total
-
-
-def quarters(x: Tensor) -> Sequence[Tensor]:
-    """Four views of equal width, in plain PyTorch."""
-    return x.chunk(4, dim=-1)
+LARGEST_FUSED_HEAD = 256
 
 
 @dataclass(frozen=True)
 class Operators:
-    """What the model is built from. The defaults are plain PyTorch."""
+    """What the model is built from."""
 
-    gate: Callable[[int, float, float], nn.Module] = Gate
-    layer_norm: type[nn.LayerNorm] = nn.LayerNorm
-    add_norm: Callable[..., tuple[Tensor, Tensor]] = add_norm
-    quarters: Callable[[Tensor], Sequence[Tensor]] = quarters
-    embedding: type[nn.Embedding] = nn.Embedding
-    loss: Callable[..., Tensor] = sampled_softmax_loss
+    embedding: type[nn.Embedding]
+    layer: Callable[[ModelConfig], nn.Module]
+    loss: Callable[..., Tensor]
 
 
 def load_operators(name: str) -> Operators:
     """The operators for one of `OPERATOR_NAMES`."""
     if name == "torch":
-        return Operators()
+        return Operators(nn.Embedding, PlainLayer, sampled_softmax_loss)
     try:
         # Imported here so that the plain model runs where fusegrad is not installed.
         import fusegrad.nn
@@ -64,18 +34,11 @@ def load_operators(name: str) -> Operators:
         raise InputError(
             f"cannot import fusegrad ({error}); run `pip install .`, or pass --ops torch"
         ) from None
-    return Operators(
-        gate=fusegrad.nn.NormMultiplyDropout,
-        layer_norm=fusegrad.nn.LayerNorm,
-        add_norm=fusegrad.add_norm,
-        quarters=_sliced_quarters,
-        embedding=fusegrad.nn.Embedding,
-        loss=fusegrad.sampled_softmax_loss,
-    )
 
+    def layer(config: ModelConfig) -> nn.Module:
+        if config.head_size > LARGEST_FUSED_HEAD:
+            return PlainLayer(config)
+        shape = config.width, config.heads, config.head_size, config.positions
+        return fusegrad.nn.HSTULayer(*shape, dropout_ratio=config.dropout)
 
-def _sliced_quarters(x: Tensor) -> Sequence[Tensor]:
-    import fusegrad
-
-    width = x.shape[-1] // 4
-    return fusegrad.slices(x, -1, [slice(part * width, (part + 1) * width) for part in range(4)])
+    return Operators(fusegrad.nn.Embedding, layer, fusegrad.sampled_softmax_loss)

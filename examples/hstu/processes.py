@@ -4,12 +4,15 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from hstu.errors import InputError
+
+T = TypeVar("T")
 
 
 def _joined() -> bool:
@@ -63,6 +66,14 @@ def failing_together() -> Iterator[None]:
         dist.all_gather_object(messages, messages[rank()])
     if message := next(filter(None, messages), None):
         raise InputError(message)
+
+
+def from_first(value: T) -> T:
+    """The first process's `value`, in all of them."""
+    values = [value]
+    if _joined():
+        dist.broadcast_object_list(values)
+    return values[0]
 
 
 def mean(value: float) -> float:

@@ -28,3 +28,8 @@ def generate_ratings(users: int = 2000, items: int = 1000, longest: int = 80) ->
     gaps = 1 + random.exponential(np.where(follows, MINUTE, WEEK)).astype(np.int64)
     kept = np.arange(longest) < random.integers(longest // 4, longest + 1, size=(users, 1))
     return Ratings.from_numbers(kept.nonzero()[0], chosen[kept], gaps.cumsum(axis=1)[kept])
+
+
+def ratings_for_length(length: int) -> Ratings:
+    """A model of the paper's length gets histories that fill it, and a catalogue to match."""
+    return generate_ratings() if length <= 100 else generate_ratings(8000, 10_000, 320)

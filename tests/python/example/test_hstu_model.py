@@ -1,75 +1,87 @@
 """The example's model and loss against their formulas."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from inputs import calls_made
 
+from hstu.config import ModelConfig
+from hstu.layer import time_buckets
 from hstu.loss import sampled_softmax_loss
-from hstu.model import Layer, ModelConfig, Recommender, time_buckets
+from hstu.model import Recommender
 from hstu.operators import OPERATOR_NAMES, load_operators
+from hstu.sequences import Sequences
 
-CONFIG = ModelConfig(length=6, width=8, layers=2, heads=2, dropout=0.5)
-ITEMS = torch.tensor([[3, 1, 4, 5, 9, 2]])
-TIMES = torch.tensor([[0, 1, 1, 60, 4000, 90000]]) + 1_260_759_144
+CONFIG = ModelConfig(length=5, width=8, layers=2, heads=2, dropout=0.5)
+START = 1_260_759_144
+BATCH = Sequences(
+    items=torch.tensor([3, 1, 4, 5, 8, 2, 0, 7]),
+    times=torch.tensor([0, 1, 1, 60, 4000, 7, 500, 510]) + START,
+    positions=torch.tensor([0, 1, 2, 3, 4, 0, 0, 1]),
+    next_items=torch.tensor([1, 4, 5, 8, 6, 0, 7, 3]),
+    next_times=torch.tensor([1, 1, 60, 4000, 90000, 9, 510, 10**8]) + START,
+    offsets=torch.tensor([0, 5, 6, 8]),
+)
+NEGATIVES = torch.arange(32).view(8, 4) % 9
 
 
-def build(name):
+def build(name, config=CONFIG):
     torch.manual_seed(0)
-    return Recommender(9, CONFIG, load_operators(name)).eval()
+    return Recommender(9, config, load_operators(name)).eval()
 
 
-def test_time_buckets_resolve_seconds_and_stay_in_the_table():
-    buckets = time_buckets(torch.tensor([[0, 1, 2, 100, 2**40]]) + 1_260_759_144)[0]
-    assert buckets[:, 0].tolist() == [0, 4, 6, 26, 128]
-    assert buckets.triu().count_nonzero() == 0
+def layer_by_formula(layer, x):
+    def norm(rows):
+        return F.layer_norm(rows, (8,), eps=1e-6)
 
-
-@pytest.mark.parametrize("name", OPERATOR_NAMES)
-@pytest.mark.parametrize("first", [True, False])
-def test_a_layer_matches_its_formula(name, first):
-    torch.manual_seed(0)
-    layer = Layer(CONFIG, load_operators(name)).double().eval()
-    for parameter in layer.parameters():
-        torch.nn.init.normal_(parameter)
-    stream, update = torch.randn(2, 1, 6, 8, dtype=torch.float64)
-    x = stream[0] if first else (stream + update)[0]
-    buckets = time_buckets(TIMES)
-
-    normed = F.layer_norm(x, (8,), layer.norm.weight, layer.norm.bias)
-    u, v, q, k = F.silu(layer.projection(normed)).split(8, dim=1)
+    u, v, q, k = F.silu(norm(x) @ layer.in_weight).split(8, dim=1)
     attention = torch.zeros_like(x)
-    for head in (slice(0, 4), slice(4, 8)):
-        for i in range(6):
-            for j in range(i + 1):
-                bias = layer.position_bias.weight[i - j] + layer.time_bias.weight[buckets[0, i, j]]
-                attention[i, head] += F.silu(q[i, head] @ k[j, head] + bias) / 6 * v[j, head]
-    gated = F.layer_norm(attention, (8,), layer.gate.weight, layer.gate.bias) * u
+    for i, position in enumerate(BATCH.positions.tolist()):
+        for j in range(i - position, i + 1):
+            gap = max(int(BATCH.next_times[i] - BATCH.times[j]), 1)
+            bias = layer.position_bias[j - i + 15] + layer.time_bias[int(math.log(gap) / 0.301)]
+            for head in (slice(0, 4), slice(4, 8)):
+                attention[i, head] += F.silu(q[i, head] @ k[j, head] + bias) / 16 * v[j, head]
+    return x + (u * norm(attention)) @ layer.out_weight + layer.out_bias
 
-    distances = (torch.arange(6)[:, None] - torch.arange(6)).clamp(min=0)
-    terms = layer(stream, None if first else update, distances, buckets)
-    torch.testing.assert_close(terms, (x[None], layer.output(gated)[None]))
+
+def loss_by_formula(model):
+    x = model.items.weight[BATCH.items] * math.sqrt(8) + model.positions.weight[BATCH.positions]
+    for layer in model.layers:
+        x = layer_by_formula(layer, x)
+    odds = (F.normalize(x) @ F.normalize(model.items.weight).T / 0.05).exp()
+    positives = BATCH.next_items[:, None]
+    against = (odds.gather(1, NEGATIVES) * (positives != NEGATIVES)).sum(1, keepdim=True)
+    return (against / odds.gather(1, positives)).log1p().mean()
+
+
+def test_time_buckets_are_the_papers():
+    gaps = torch.tensor([0, 1, 2, -2, 100, 86_400, 2**62])
+    assert time_buckets(gaps).tolist() == [0, 0, 2, 2, 15, 37, 128]
 
 
 @pytest.mark.parametrize("name", OPERATOR_NAMES)
-def test_later_items_and_times_change_no_earlier_output(name):
-    model = build(name)
-    items, times = ITEMS.clone(), TIMES.clone()
-    items[0, 3:], times[0, 3:] = 7, times[0, 3:] + 500
-    before, after = model.encode(ITEMS, TIMES)[0], model.encode(items, times)[0]
-    assert torch.equal(before[:3], after[:3])
-    assert not torch.allclose(before[3], after[3])
+def test_the_loss_and_every_gradient_match_the_formula(name, device):
+    model = build(name).double()
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    expected = loss_by_formula(model)
+    expected = expected, *torch.autograd.grad(expected, list(model.parameters()))
+    actual = model.to(device)(Sequences(*(x.to(device) for x in BATCH)), NEGATIVES.to(device))
+    actual = actual, *torch.autograd.grad(actual, list(model.parameters()))
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9, check_device=False)
 
 
-def test_padding_changes_neither_scores_nor_loss():
-    model = build("torch")
-    items, positives = ITEMS * (torch.arange(6) < 3), torch.tensor([[1, 4, 5, 0, 0, 0]])
-    padded = (items, TIMES, positives, torch.randint(1, 10, (1, 6, 4)))
-    short = [tensor[:, :3] for tensor in padded]
-    torch.testing.assert_close(model.score_next(*padded[:2]), model.score_next(*short[:2]))
-    torch.testing.assert_close(model(*padded), model(*short))
+@pytest.mark.parametrize("name", OPERATOR_NAMES)
+def test_a_query_sees_no_later_item_and_no_other_user(name):
+    model, items = build(name), BATCH.items.clone()
+    items[3] = 7
+    before = model.encode(BATCH)
+    after = model.encode(BATCH._replace(items=items, next_items=BATCH.next_items * 0))
+    assert (before != after).any(dim=1).nonzero().flatten().tolist() == [3, 4]
 
 
 def test_both_variants_start_from_the_same_state():
@@ -78,38 +90,23 @@ def test_both_variants_start_from_the_same_state():
     )
 
 
-def test_with_fusegrad_every_norm_is_fusegrads():
-    calls = calls_made(lambda: build("fusegrad").encode(ITEMS, TIMES))
-    names = [name for name in calls if "::" in name]
-    assert [name for name in names if "norm_" in name or "layer_norm" in name] == [
-        "fusegrad::layer_norm_forward",
-        "fusegrad::norm_multiply_dropout_forward",
-        "fusegrad::add_norm_forward",
-        "fusegrad::norm_multiply_dropout_forward",
-    ]
+@pytest.mark.parametrize(("name", "fused"), [("torch", 0), ("fusegrad", 1)])
+def test_only_fusegrads_variant_calls_fusegrad(name, fused):
+    model = build(name)
+    names = calls_made(lambda: model(BATCH, NEGATIVES).backward())
+    assert names.count("fusegrad::hstu_layer_backward") == 2 * fused
+    assert names.count("fusegrad::embedding_dense_backward") == 2 * fused
+    assert names.count("fusegrad::sampled_softmax_backward") == fused
 
 
-def test_with_fusegrad_every_table_gradient_is_fusegrads():
-    loss = build("fusegrad")(ITEMS, TIMES, ITEMS.roll(-1), torch.randint(1, 10, (1, 6, 4)))
-    names = calls_made(loss.backward)
-    assert "aten::embedding_dense_backward" not in names
-    # The items' table, and two of biases in each layer.
-    assert names.count("fusegrad::embedding_dense_backward") == 5
-    assert names.count("fusegrad::sampled_softmax_backward") == 1
-    assert names.count("fusegrad::slices_backward") == 2
-
-
-def test_the_gate_gets_u_as_a_slice_of_the_projection():
-    model, strides = build("fusegrad"), []
-    model.layers[0].gate.register_forward_pre_hook(lambda _, args: strides.append(args[1].stride()))
-    model.encode(ITEMS, TIMES)
-    assert strides == [(6 * 32, 32, 1)]
+def test_a_head_too_large_to_fuse_still_computes_the_same():
+    config = replace(CONFIG, width=257, heads=1, layers=1)
+    plain, fused = (build(name, config)(BATCH, NEGATIVES) for name in OPERATOR_NAMES)
+    torch.testing.assert_close(fused, plain)
 
 
 @pytest.mark.parametrize("normalize", [False, True])
-@pytest.mark.parametrize("weights", [None, [2.0, 0.0, 0.5, 1.0]])
-def test_the_loss_matches_its_formula(normalize, weights):
-    torch.manual_seed(0)
+def test_the_loss_matches_its_formula(normalize):
     queries, table = torch.randn(4, 5).double(), torch.randn(6, 5).double()
     positives, negatives = [1, 0, 2, 3], [[2, 2, 5], [1, 3, 4], [2, 4, 0], [3, 3, 3]]
 
@@ -120,15 +117,6 @@ def test_the_loss_matches_its_formula(normalize, weights):
         math.log(1 + sum(odds(query, n) for n in row if n != positive) / odds(query, positive))
         for query, positive, row in zip(queries, positives, negatives, strict=True)
     ]
-    shares = weights or [1] * 4
-    expected = sum(loss * share for loss, share in zip(losses, shares, strict=True)) / sum(shares)
-    actual = sampled_softmax_loss(
-        queries,
-        table,
-        torch.tensor(positives),
-        torch.tensor(negatives),
-        temperature=0.5,
-        normalize=normalize,
-        weights=weights and torch.tensor(weights),
-    )
-    assert actual.item() == pytest.approx(expected, rel=1e-12)
+    ids = torch.tensor(positives), torch.tensor(negatives)
+    actual = sampled_softmax_loss(queries, table, *ids, temperature=0.5, normalize=normalize)
+    assert actual.item() == pytest.approx(sum(losses) / 4, rel=1e-12)
