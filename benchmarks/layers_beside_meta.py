@@ -6,10 +6,12 @@ contender has dropout of 0.2, and recomputes in backward.
 
 import argparse
 import importlib
+import importlib.util
 import itertools
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -89,6 +91,11 @@ def main() -> None:
     options = parser.parse_args()
     sys.path.insert(0, str(options.checkout))
     provide_fbgemm()
+    if not importlib.util.find_spec("torchrec"):
+        # The checkout imports one function from it, which these layers never call.
+        name = "torchrec.modules.sorted_index_select"
+        sys.modules[name] = ModuleType(name)
+        vars(sys.modules[name])["maybe_sorted_index_select"] = None
     for length in options.lengths:
         found = {name: warmed_up(name, SHAPES[length]) for name in options.contenders}
         steps = {name: step for name, (step, _) in found.items()}
