@@ -1,55 +1,51 @@
-"""Parses one cell of a ratings file. A `ValueError` says what was expected."""
+"""What the text of one cell means as a number or a time."""
 
 import re
-from datetime import datetime, timezone
+from datetime import datetime, timedelta
 from decimal import Decimal
 
-INT64_LIMIT = 2**63
+import numpy as np
+from numpy.typing import NDArray
 
-_NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?([eE][+-]?\d{1,2})?")
+Numbers = NDArray[np.int64]
+
+NO_TIME = -(2**63)
+# 1973: above every MovieLens id and below every MovieLens time.
+EARLIEST_TIME = 10**8
+
+_NUMBER = re.compile(r"[+-]?\d{1,99}([.,]\d*)?([eE][+-]?\d{1,2})?")
 # A lone "1,029" or "1.029" could be a fraction, so those two marks need a second group.
-_GROUPED = re.compile(r"\d{1,3}(([.,])\d{3}(\2\d{3})+|([\s'’]\d{3})+)")
+_GROUPED = re.compile(r"\d{1,3}(([.,])\d{3}(\2\d{3})+|([\s'’]\d{3}){1,9})")
 _YEAR_FIRST_DATE = re.compile(r"\d{4}([-/])\d\d\1\d\d")
+_EPOCH, _SECOND = datetime(1970, 1, 1), timedelta(seconds=1)
+
+
+class LineError(Exception):
+    def __init__(self, line: int, cause: str, found: str) -> None:
+        shown = repr(found.strip().splitlines()[0][:80]) if found.strip() else "nothing"
+        super().__init__(f"line {line}: {cause}; found {shown}")
 
 
 def parse_number(cell: str) -> Decimal | None:
     """The exact value of `31`, `31.0`, `31,0`, `3.1e1` or `1,260,759,144`; else None."""
-    cell = cell.strip().strip("\"'\ufeff")
+    cell = cell.strip().strip("\"'")
     if _NUMBER.fullmatch(cell):
         return Decimal(cell.replace(",", "."))
-    if _GROUPED.fullmatch(cell):
-        return Decimal(re.sub(r"\D", "", cell))
-    return None
-
-
-def parse_id(cell: str) -> int:
-    """A whole number, however it is formatted."""
-    if cell.isdecimal() and len(cell) < 19:
-        return int(cell)
-    number = parse_number(cell)
-    if number is None or abs(number) >= INT64_LIMIT:
-        raise ValueError("a whole number of up to 18 digits")
-    if number != int(number):
-        raise ValueError("a whole number with no thousands separator")
-    return int(number)
+    return Decimal(re.sub(r"\D", "", cell)) if _GROUPED.fullmatch(cell) else None
 
 
 def parse_time(cell: str) -> int:
-    """A Unix time, or a year-first date as one. A date that names no zone is in UTC."""
-    cell = cell.strip()
-    expected = "a Unix time, or a date written as 2009-12-14 02:52:24"
-    if _YEAR_FIRST_DATE.match(cell):
-        try:
-            moment = datetime.fromisoformat(
-                cell.replace("/", "-").removesuffix("Z").removesuffix(" UTC")
-            )
-        except ValueError:
-            raise ValueError(expected) from None
-        return int((moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp())
-    number = parse_number(cell)
-    if number is None or not 0 <= number < INT64_LIMIT:
-        raise ValueError(expected)
-    return int(number)
+    """A Unix time, or a year-first date as one; else `NO_TIME`. A date with no zone is in UTC."""
+    if cell.isdecimal() and len(cell) < 20:
+        return time if (time := int(cell)) < 2**63 else NO_TIME
+    if not _YEAR_FIRST_DATE.match(cell := cell.strip()):
+        number = parse_number(cell)
+        return int(number) if number is not None and 0 <= number < 2**63 else NO_TIME
+    try:
+        date = datetime.fromisoformat(cell.replace("/", "-").removesuffix("Z").removesuffix(" UTC"))
+    except ValueError:
+        return NO_TIME
+    return int(date.timestamp()) if date.tzinfo else (date - _EPOCH) // _SECOND
 
 
 def is_rounded(cell: str) -> bool:

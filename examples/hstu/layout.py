@@ -1,168 +1,108 @@
-"""Works out a ratings file's separator and columns from its first lines."""
+"""Finds the user, the item and the timestamp among the columns of a file's first lines."""
 
 import csv
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
+from statistics import mode
+from typing import NamedTuple
 
-from hstu.fields import parse_number, parse_time
-
-if TYPE_CHECKING:
-    from _csv import Reader
+from hstu.fields import EARLIEST_TIME, LineError, parse_number, parse_time
 
 SEPARATORS = ("::", "\t", ";", ",", "|", " ")
-COLUMN_NAMES = {
-    "user": ("userid", "user", "uid"),
-    "item": ("movieid", "itemid", "filmid", "movie", "item", "iid"),
-    "timestamp": ("timestamp", "unixtimestamp", "unixtime", "tstamp", "ts", "datetime", "time"),
-}
-LARGEST_RATING = 10
-# 1973: above every MovieLens id and below every MovieLens time.
-EARLIEST_TIME = 10**8
+COLUMN_NAMES = (
+    ("userid", "user", "uid"),
+    ("movieid", "itemid", "filmid", "movie", "item", "iid"),
+    ("timestamp", "unixtimestamp", "unixtime", "tstamp", "ts", "datetime", "time"),
+)
+MOST_STARS = 10
+# What pandas (0, 1, 2), R (V1, V2, V3) and Excel (Column1) call unnamed columns.
+_UNNAMED = re.compile(r"(\D*0)?\D*1\D+2(\D+3(\D+4(\D+5)?)?)?\W*")
+_EXPECTED = (
+    "expected a header that names userId, movieId and timestamp once each, "
+    "or a row of user, item, rating and Unix time in that order"
+)
 
 
-class LineError(Exception):
-    """A line of a ratings file that cannot be read."""
-
-    def __init__(self, line: int, cause: str) -> None:
-        super().__init__(f"line {line}: {cause}")
-
-
-@dataclass(frozen=True)
-class Layout:
-    """Where a file keeps its values."""
-
+class Layout(NamedTuple):
     separator: str
-    skipped_lines: int
+    lines_above: int
     width: int
-    columns: tuple[int, ...]  # of the user, the item and the timestamp
-    header: Sequence[str] = ()
+    columns: list[int]  # of the user, the item and the timestamp
+    starts_with_number: bool  # and so a row that starts with # is no rating
 
 
-def split_rows(lines: Iterable[str], separator: str) -> "Reader":
-    """A CSV reader over `lines`, also for the separators that `csv` cannot take."""
-    if separator == "::":
-        lines, separator = (line.replace("::", "\t") for line in lines), "\t"
-    elif separator == " ":
-        lines = (line.strip() + "\n" for line in lines)
-    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
-
-
-def is_filler(cells: Sequence[str]) -> bool:
-    """Whether a row is blank, a comment or a DOS end-of-file mark."""
-    text = "".join(cells).strip().strip("\x1a\ufeff")
-    if text.startswith("#"):
-        # #N/A or #REF! beside other values is a spreadsheet's error in a row of data.
-        return not (re.fullmatch(r"#[^\sa-z\d][^\sa-z]*", cells[0]) and any(cells[1:]))
-    return not text
-
-
-def plain_names(cells: Sequence[str]) -> list[str]:
-    """Column names without case, punctuation or a type suffix such as `:token`."""
-    return [re.sub(r":.*|[\W_]", "", cell.lower()) for cell in cells]
-
-
-def detect_layout(lines: Sequence[str]) -> Layout:
-    """The layout that a header names or, without one, MovieLens's own column order."""
-    rows = [(number, *_split_line(line)) for number, line in enumerate(lines, 1)]
-    unknown: tuple[int, list[str]] | None = None
-    for number, separator, cells in rows:
-        names = plain_names(cells)
-        below = [row for _, _, row in rows[number:] if not is_filler(row)]
-        if sum(any(name in known for name in names) for known in COLUMN_NAMES.values()) >= 2:
-            if separator == " " and below and not any(map(_is_number, below[0])):
-                continue  # a title that mentions the columns
-            return _named_layout(number, separator, cells, below)
-        if is_filler(cells) or _is_placeholder_header(names):
-            continue
-        if len(cells) >= 3 and _is_number(cells[0]) and _is_number(cells[1]):
-            if unknown is None:
-                return _positional_layout(number, separator, [cells, *below])
-            break
-        # Anything shorter, or only spaced, is a title unless it starts like data.
-        if (separator != " " and sum(map(bool, cells)) >= 3) or _is_number(cells[0]):
-            unknown = unknown or (number, cells)
-    number = unknown[0] if unknown else next(n for n, line in enumerate(lines, 1) if line.strip())
-    raise LineError(
-        number,
-        "expected the header userId,movieId,rating,timestamp or a row of those four values, "
-        f"found {lines[number - 1].strip()[:80]!r}",
-    )
-
-
-def _split_line(line: str) -> tuple[str, list[str]]:
-    """The first separator that gives three cells or more, and those cells."""
-    line = line[: csv.field_size_limit() - 1].replace("\0", "?")  # `csv` would raise on either
+def find_layout(lines: list[str]) -> Layout:
+    """The columns that a header names or, without one, those of MovieLens's own order."""
     for separator in SEPARATORS:
-        cells = next(split_rows([line], separator), [])
-        if len(cells) >= 3:
-            return separator, cells
-    return ",", next(split_rows([line], ","), [])
+        rows = {n: _split(line, separator) for n, line in enumerate(lines, 1)}
+        wide = {n: row for n, row in rows.items() if len(row) > 2 and row[0][:1] != "#"}
+        width = mode([len(row) for row in reversed(wide.values())] or [0])
+        if spaced := separator == " ":  # which splits a title too
+            last = next((row for row in reversed(wide.values()) if len(row) == width), [])
+            wide = {n: row for n, row in wide.items() if not _is_title(row, last)}
+        data = [n for n, row in wide.items() if _is_time(row[-1])]
+        for line, cells in list(rows.items())[: data[1] if data[1:] else None]:
+            # R numbers the rows in a column with no name; NumPy writes "# " before the names.
+            cells = cells[1:] if spaced and cells[:1] == ["#"] else cells
+            if -1 not in named_columns(cells) and not (spaced and len(cells) > width > 0):
+                below = [row for n, row in wide.items() if n > line]
+                cells = ["", *cells] if len(cells) < width and _is_index(below) else cells
+                return Layout(separator, line, len(cells), named_columns(cells), _is_numeric(below))
+        if data:
+            # An unknown header is no title: the order may be another.
+            full = (n for n in wide if sum(map(bool, wide[n])) > 2)
+            line = next((n for n in full if not _UNNAMED.fullmatch(lines[n - 1])), data[0])
+            below, width = [rows[n] for n in data], len(rows[line])
+            user = int(_is_index(below) and not all(map(_is_in_order, below)))
+            usual = line in data and mode(_is_in_order(row[user:]) for row in below)
+            if not (_is_in_order(rows[line][user:]) or (usual and width == len(below[-1]))):
+                raise LineError(line, _EXPECTED, lines[line - 1])
+            # Lines that start with # are judged with the rows, as they may hold an id.
+            above = max((n for n in range(1, line) if "#" not in lines[n - 1][:2]), default=0)
+            return Layout(separator, above, width, [user, user + 1, width - 1], _is_numeric(below))
+    # The line that is most like a header.
+    text = min(lines, key=lambda s: (not s.strip(), named_columns(re.split(r"\W", s)).count(-1)))
+    raise LineError(lines.index(text) + 1, _EXPECTED, text)
 
 
-def _is_number(cell: str) -> bool:
-    return parse_number(cell) is not None
+def named_columns(cells: Iterable[str]) -> list[int]:
+    """Where a header has each of the three columns, or -1 if it has none or several."""
+    names = [re.sub(r":.*|[\W_]", "", cell.lower()) for cell in cells]
+    found = [next((name for name in known if name in names), known[0]) for known in COLUMN_NAMES]
+    return [names.index(name) if names.count(name) == 1 else -1 for name in found]
 
 
-def _is_placeholder_header(names: list[str]) -> bool:
-    """What pandas (0, 1, 2), R (V1, V2, V3) and Excel (Column1) call unnamed columns."""
-    numbers = [re.sub(r"^(v|x|c|column)", "", name) for name in names if name]
-    counted = [str(number) for number in range(len(numbers) + 1)]
-    return len(numbers) >= 3 and numbers in (counted[:-1], counted[1:])
+def _split(line: str, separator: str) -> list[str]:
+    """A line's cells, up to the last that is not blank."""
+    if separator == "::":
+        line, separator = line.replace("::", "\x1f"), "\x1f"
+    cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True))
+    return cells[: max((n for n, cell in enumerate(cells, 1) if cell.strip()), default=0)]
 
 
-def _named_layout(line: int, separator: str, header: list[str], below: list[list[str]]) -> Layout:
-    if separator == " " and header[0] == "#":  # as numpy.savetxt writes it
-        header = header[1:]
-    names = plain_names(header)
-    columns = []
-    for role, known in COLUMN_NAMES.items():
-        name = next((name for name in known if name in names), None)
-        if name is None:
-            raise LineError(line, f"expected a column named {known[0]!r}, found {header}")
-        if names.count(name) > 1:
-            raise LineError(line, f"expected one {role} column, found several in {header}")
-        columns.append(names.index(name))
-    # R's write.table numbers the rows and gives that column no name.
-    shift = int(
-        _starts_with_index(below)
-        and all(len(row) == len(header) + 1 and row[-1].strip() for row in below)
-        and _is_time(below[0][columns[2] + 1])
-    )
-    width = len(_without_trailing_blanks(header)) + shift
-    return Layout(separator, line, width, tuple(column + shift for column in columns), header)
+def _is_title(words: list[str], row: list[str]) -> bool:
+    """Whether these words are neither a header nor a rating like `row`."""
+    same_time = _is_time(words[-1]) and _is_numeric([words[-1:]]) == _is_numeric([row[-1:]])
+    fits = len(words) == len(row) and (same_time or named_columns(words).count(-1) < 2)
+    return not (fits or _is_numeric([words]))
 
 
-def _positional_layout(line: int, separator: str, rows: list[list[str]]) -> Layout:
-    cells = _without_trailing_blanks(rows[0])
-    user = int(len(cells) == 5 and _starts_with_index(rows))
-    ratings = [parse_number(cell) for cell in cells[user + 2 : -1]]
-    if (
-        len(cells) - user in (3, 4)
-        and all(rating is not None and rating <= LARGEST_RATING for rating in ratings)
-        and _is_time(cells[-1])
-    ):
-        return Layout(separator, line - 1, len(cells), (user, user + 1, len(cells) - 1))
-    raise LineError(
-        line,
-        f"with no header, expected user, item, rating and Unix time in that order, found {cells}; "
-        "add a header that names userId, movieId and timestamp",
-    )
+def _is_numeric(rows: list[list[str]]) -> bool:
+    return bool(rows) and all(parse_number(cells[0]) is not None for cells in rows)
 
 
-def _starts_with_index(rows: list[list[str]]) -> bool:
-    """Whether the first column numbers the rows: a user's id would repeat or jump."""
-    numbers = [parse_number(row[0]) for row in rows]
-    return len(rows) > 1 and any(numbers == list(range(n, n + len(rows))) for n in (0, 1))
+def _is_in_order(cells: list[str]) -> bool:
+    """Whether these are a user, an item, perhaps its stars, and a time."""
+    stars = [parse_number(cell) for cell in cells[2:-1]]
+    plausible = all(count is not None and count <= MOST_STARS for count in stars)
+    return len(cells) in (3, 4) and plausible and _is_time(cells[-1])
 
 
 def _is_time(cell: str) -> bool:
-    try:
-        return parse_time(cell) >= EARLIEST_TIME
-    except ValueError:
-        return False
+    return parse_time(cell) >= EARLIEST_TIME
 
 
-def _without_trailing_blanks(cells: list[str]) -> list[str]:
-    return cells[: max((i + 1 for i, cell in enumerate(cells) if cell.strip()), default=0)]
+def _is_index(rows: list[list[str]]) -> bool:
+    """Whether the first column counts the rows: a user's id would repeat or jump."""
+    numbers = [parse_number(cells[0]) for cells in rows]
+    return len(rows) > 1 and any(numbers == list(range(n, n + len(rows))) for n in (0, 1))

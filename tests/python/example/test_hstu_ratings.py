@@ -1,10 +1,15 @@
 """The example reads MovieLens files as people save them, or says why it cannot."""
 
 import gzip
+import os
+import sys
+from pathlib import Path
 
 import pytest
 
+from hstu import ratings, table
 from hstu.errors import InputError
+from hstu.ids import find_code
 from hstu.ratings import read_ratings
 
 HEADER = "userId,movieId,rating,timestamp\n"
@@ -52,36 +57,55 @@ READABLE = {
     "grouped digits": HEADER + rows('{u},{i},4,"{t:,}"'),
     "milliseconds": HEADER + rows("{u},{i},4,{t}000"),
     "nanoseconds": HEADER + rows("{u},{i},4,{t}000000000"),
+    "title with a date": "Ratings,exported,2024-01-05\n" + "time,item,user\n" + rows("{t},{i},{u}"),
+    "title above spaces": "Ratings by user and item and time\n" + rows("{u} {i} 4 {t}"),
+    "rows commented out": "#9,9,4,851868750\n" + BODY + "#old: 9,9,4,851868750\n#" + "a, " * 99,
+    "titles with # and ::": "title," + HEADER + rows('"#1::\n#2",{u},{i},4,{t}'),
+    "title first, with #": "title," + HEADER + rows("# Alive,{u},{i},4,{t}"),
+    "some trailing separators": CSV.replace("9\n", "9,,,\n"),
+    "empty last column": HEADER.replace("\n", ",tag\n") + rows("{u},{i},4,{t},"),
+    "index, no header, no stars": rows("{n}|{u}|{i}|{t}"),
+    "one id in two spellings": CSV.replace("7,31", "7,031"),
+    "no header, first stars missing": BODY.replace("2.5", "NaN", 1),
+    "dated title above spaces": "Exported on 2024-01-05\n" + rows("{u} {i} {t}"),
+    "fenced": "```csv\n" + CSV + "```\n",
+    "many blank lines": CSV + "\n" * 5000,
     "dates": HEADER + rows("{u},{i},4,{date}"),
 }
 
+NO_LAYOUT = "expected a header that names userId, movieId and timestamp once each, or a row"
 UNREADABLE = {
-    "empty": ("\n \n", "the file is empty"),
+    "empty": ("\n \n", "found nothing"),
+    "no bytes": ("", "found nothing"),
     "header alone": (HEADER, "line 1: expected ratings below this header"),
-    "movies.csv": ("movieId,title,genres\n1,Heat,Crime\n", "line 1: expected the header"),
-    "web page": ("<html>\n<p>Not found</p>\n", "line 1: expected the header .*'<html>'"),
-    "no timestamp": ("userId,movieId,rating\n1,2,3\n", "line 1: .* column named 'timestamp'"),
-    "two user columns": ("userId," + HEADER + "1,1,2,3,4\n", "line 1: expected one user column"),
-    "unknown names": ("film,person,stars,when\n" + BODY, "line 1: expected the header"),
-    "no header, reordered": (rows("{u},{t},{i},4"), "line 1: with no header, .* add a header"),
-    "no header, no times": (rows("{u},{i},4"), "line 1: with no header"),
-    "no header, split stars": (rows("{u},{i},2,5,{t}"), "line 1: with no header"),
-    "no header, bad first row": ("x,2,3,851868750\n" + BODY, "line 1: expected"),
-    "split stars": (HEADER + rows("{u},{i},2,5,{t}"), "line 2: expected 4 columns, found 5"),
-    "short row": (CSV + "\n7,31\n", "line 6: expected 4 columns, found 2"),
-    "cut off": (CSV[:-4], "line 4: the timestamp 851868 is too short"),
-    "missing id": (CSV + ",5,4,851868750\n", "line 5: expected the user as a whole number"),
-    "text id": (CSV + "7,Heat,4,851868750\n", "line 5: expected the item .* found 'Heat'"),
+    "movies.csv": ("movieId,title,genres\n1,Heat,Crime\n", f"line 1: {NO_LAYOUT}"),
+    "web page": ("<html>\n<p>Not found</p>\n", f"line 1: {NO_LAYOUT}.*'<html>'"),
+    "no timestamp": ("Title\nuserId,movieId,rating\n1,2,3\n", f"line 2: {NO_LAYOUT}"),
+    "two user columns": ("userId," + HEADER + "1,1,2,3,4\n", f"line 1: {NO_LAYOUT}"),
+    "unknown names": ("film,person,stars,when\n" + BODY, f"line 1: {NO_LAYOUT}"),
+    "unknown name, spaces": ("item user stars when\n" + rows("{i} {u} 4 {t}"), "line 1: expected"),
+    "no header, reordered": (rows("{u},{t},{i},4"), f"line 1: {NO_LAYOUT}"),
+    "no header, no times": (rows("{u},{i},4"), f"line 1: {NO_LAYOUT}"),
+    "no header, split stars": (rows("{u},{i},2,5,{t}"), f"line 1: {NO_LAYOUT}"),
+    "no header, bad first row": ("1,2,3,x\n" + BODY, f"line 1: {NO_LAYOUT}"),
+    "split stars": (HEADER + rows("{u},{i},2,5,{t}"), "line 2: expected 4 columns"),
+    "short row": (CSV + "\n7,31\n", "line 6: expected 4 columns; found '7,31'"),
+    "short row, time first": ("time,user,item,stars\n851868750,31,4\n", "line 2: expected 4 col"),
+    "cut off": (CSV[:-4], "line 4: the file seems cut off.*'851868'"),
+    "missing id": (CSV + ",5,4,851868750\n", "line 5: the user is missing"),
+    "NaN among numbers": (CSV + "7,NaN,4,851868750\n", "line 5: the item is missing"),
     "spreadsheet error": (CSV + "#N/A,5,4,851868750\n", "line 5: .* found '#N/A'"),
     "ambiguous id": (CSV + "7,1.029,4,851868750\n", "line 5: .* thousands separator"),
-    "huge id": (CSV + f"7,{10**30},4,851868750\n", "line 5: .* up to 18 digits"),
+    "rounded id": (CSV + "7,9.78031E+12,4,851868750\n", "line 5: the item has lost its last"),
+    "id in a code page": ((CSV + "Zoé,5,4,851868750\n").encode("cp1252"), "line 5: .* as UTF-8"),
     "missing time": (CSV + "7,5,4,NaN\n", "line 5: expected the timestamp"),
     "ambiguous date": (HEADER + "7,5,4,01/02/2009\n", "line 2: .* date written as 2009-12-14"),
     "rounded times": (HEADER + rows("{u},{i},4,{t:.2E}"), "line 2: .* lost its last digits"),
-    "open quote": (HEADER + '1,"2,3,4\n' + BODY, "line 2: expected 4 columns, found 2"),
-    "open quote, long file": (HEADER + '1,"2,3,4\n' + BODY * 5000, "line 2: .* quote left open"),
-    "gzip": (gzip.compress(CSV.encode()), "compressed file; unpack it"),
-    "zip": (b"PK\x03\x04\0\0", "zip archive or a workbook"),
+    "days": (HEADER + "7,5,4,40161.12\n", "line 2: .* a spreadsheet's days"),
+    "open quote": (CSV + '1,"2,3,4\n' + BODY, "line 5: expected every quote to be closed"),
+    "two open quotes": (CSV + '1,"2,3,851868750\n' * 2, "line 5: the item spans lines"),
+    "gzip": (gzip.compress(CSV.encode()), "binary data; unpack an archive"),
+    "zip": (b"PK\x03\x04\0\0", "binary data; .* workbook"),
     "binary": (bytes(64), "found binary data"),
 }
 
@@ -92,12 +116,18 @@ def save(path, content):
     return path
 
 
-def read(path):
-    ratings = read_ratings(path)
+def read(path, id_type=int):
+    found = read_ratings(path)
     return [
-        (int(ratings.user_ids[user]), int(ratings.item_ids[item]), time)
-        for user, item, time in zip(ratings.users, ratings.items, ratings.times, strict=True)
+        (id_type(found.user_ids[user]), id_type(found.item_ids[item]), time)
+        for user, item, time in zip(found.users, found.items, found.times, strict=True)
     ]
+
+
+@pytest.fixture
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(ratings, "BLOCK_SIZE", 200)
+    monkeypatch.setattr(table, "ROWS_IN_CHUNK", 3)
 
 
 @pytest.mark.parametrize("form", READABLE)
@@ -120,10 +150,53 @@ def test_a_bad_file_gets_its_name_and_the_cause(tmp_path, form):
         read(save(tmp_path / "saved", content))
 
 
-def test_line_numbers_hold_across_read_blocks(tmp_path):
-    path = save(tmp_path / "saved", HEADER + BODY * 20_000 + "oops\n")
-    with pytest.raises(InputError, match="line 60002: "):
-        read(path)
+@pytest.mark.usefixtures("small_pieces")
+def test_rows_and_line_numbers_hold_across_blocks_and_chunks(tmp_path):
+    text = "title," + HEADER + (rows('"a\nb",{u},{i},4,{t}') + "\n" * 7) * 20
+    assert read(save(tmp_path / "saved", text)) == ROWS * 20
+    for bad_row in ("oops", '"open', "a,,5,4,851868750"):
+        with pytest.raises(InputError, match="line 262: "):
+            read(save(tmp_path / "saved", text + bad_row))
+
+
+@pytest.mark.parametrize("header", ["", HEADER])
+@pytest.mark.parametrize("separator", [",", ";", "\t", "::", "|", " "])
+def test_ids_may_be_any_text(tmp_path, header, separator):
+    ids = ["#tag", "Zoë", "null", "007", "7", "7.0", "1.029", "千尋 🐉", "a, b; c", "#12", "9" * 30]
+    expected = [(user, item, 851868750) for user in ids for item in ids[:3]]
+    expected += [("bob", item, 851868750) for item in ids]
+    body = "".join(f'"{u}"@"{i}"@4@{t}\n' for u, i, t in expected) + "# bob@x@4@851868750\n"
+    text = (header.replace(",", "@") + body).replace("@", separator)
+    assert read(save(tmp_path / "saved", text), str) == expected
+
+
+@pytest.mark.parametrize(
+    ("cells", "ids", "codes"),
+    [
+        (["10", "9.0", "007", "1e1"], ["007", "9", "10"], [2, 1, 0, 2]),
+        (["10", "9", "b", "B"], ["10", "9", "B", "b"], [0, 1, 3, 2]),
+    ],
+)
+def test_codes_follow_the_order_of_the_ids(tmp_path, cells, ids, codes):
+    text = HEADER + "".join(f"1,{cell},4,851868750\n" for cell in cells)
+    found = read_ratings(save(tmp_path / "saved", text))
+    assert (found.item_ids, found.items.tolist()) == (ids, codes)
+    assert [find_code(ids, f" {cell}") for cell in cells] == codes
+    assert find_code(ids, "8") is find_code(ids, "absent") is None
+
+
+def test_a_pipe_is_read_like_a_file():
+    output, source = os.pipe()
+    with open(output, "rb"):
+        os.write(source, CSV.encode())
+        os.close(source)
+        assert read(Path(f"/dev/fd/{output}")) == ROWS
+
+
+def test_without_pandas_the_message_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pandas", None)
+    with pytest.raises(InputError, match=r"needs pandas.*\[example\]"):
+        read(save(tmp_path / "saved", CSV))
 
 
 def test_a_rare_round_time_in_scientific_notation_is_exact(tmp_path):
