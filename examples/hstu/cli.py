@@ -43,6 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # as under `| head`
+        return 141
 
 
 def _run_in_step(argv: Sequence[str] | None) -> int:

@@ -159,3 +159,12 @@ def test_without_fusegrad_it_says_what_to_do(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "fusegrad.nn", None)
     assert cli.main([*SMALL, "--ops=both"]) == 2
     assert "pass --ops torch" in capsys.readouterr().err
+
+
+def test_a_reader_that_has_left_ends_the_run_quietly(monkeypatch, capsys):
+    def write(_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(sys.stdout, "write", write)
+    assert cli.main(SMALL) == 141
+    assert capsys.readouterr().err == ""
