@@ -6,13 +6,12 @@ import os
 import signal
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
-from hstu import cli, data
+from hstu import cli
 from hstu.errors import InputError
 from hstu.saves import read_save
 
@@ -205,15 +204,9 @@ def test_a_changed_byte_is_refused_or_changes_nothing(saved):
     assert refused > len(whole) / 499 / 2
 
 
-def test_it_recommends_unrated_items_under_their_own_ids(monkeypatch, capsys):
-    def read_with_text_ids(path, read=data.read_ratings):
-        ratings = read(path)
-        users, items = ratings.user_ids, ratings.item_ids
-        return replace(
-            ratings, user_ids=[f"Zoë {u}" for u in users], item_ids=[f"film {i}" for i in items]
-        )
-
-    monkeypatch.setattr(data, "read_ratings", read_with_text_ids)
+def test_it_recommends_unrated_items_under_their_own_ids(capsys):
+    rows = "".join("Zoë " + row.replace(",", ",film ", 1) for row in ROWS)
+    Path("ratings.csv").write_text("userId,movieId,rating,timestamp\n" + rows, encoding="utf-8")
     assert run(*SMALL, "--epochs=1", "--save=run.pt", "--recommend=Zoë 10", "--json=run.json") == 0
     items = capsys.readouterr().out.splitlines()[-10:]
     unrated = {f"film {row.split(',')[1]}" for row in ROWS}
