@@ -30,6 +30,7 @@ struct Arguments {
   const OptionalTensor& time_edges;
   const OptionalTensor& times;
   const OptionalTensor& query_times;
+  bool clamp_gaps;
 
   [[nodiscard]] HstuAttention described(const TorchCall& call) const {
     HstuAttention op{call.view("q", q),
@@ -49,7 +50,8 @@ struct Arguments {
                      call.view("time_bias", time_bias),
                      call.view("time_edges", time_edges),
                      call.view("times", times),
-                     call.view("query_times", query_times)};
+                     call.view("query_times", query_times),
+                     clamp_gaps};
     op.allows_tf32 = uses_tf32(call.context(), op.q.dtype);
     return op;
   }
@@ -61,12 +63,13 @@ Tensor hstu_attention_forward(const Tensor& q, const Tensor& k, const Tensor& v,
                               int64_t window, int64_t context, const OptionalTensor& mask,
                               const OptionalTensor& bias, const OptionalTensor& position_bias,
                               const OptionalTensor& time_bias, const OptionalTensor& time_edges,
-                              const OptionalTensor& times, const OptionalTensor& query_times) {
+                              const OptionalTensor& times, const OptionalTensor& query_times,
+                              bool clamp_gaps) {
   const TorchCall call("hstu_attention", q);
   const HstuAttention op =
-      Arguments{q,         k,          v,      offsets,    max_length, alpha, scale,
-                causal,    targets,    window, context,    mask,       bias,  position_bias,
-                time_bias, time_edges, times,  query_times}
+      Arguments{q,         k,          v,      offsets,     max_length, alpha, scale,
+                causal,    targets,    window, context,     mask,       bias,  position_bias,
+                time_bias, time_edges, times,  query_times, clamp_gaps}
           .described(call);
   const Output out = call.output(infer(op));
   forward(call.context(), op, out.view);
@@ -79,12 +82,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> hstu_attention_backwa
     const OptionalTensor& targets, int64_t window, int64_t context, const OptionalTensor& mask,
     const OptionalTensor& bias, const OptionalTensor& position_bias,
     const OptionalTensor& time_bias, const OptionalTensor& time_edges, const OptionalTensor& times,
-    const OptionalTensor& query_times, int64_t wanted) {
+    const OptionalTensor& query_times, bool clamp_gaps, int64_t wanted) {
   const TorchCall call("hstu_attention", q);
   const HstuAttention op =
-      Arguments{q,         k,          v,      offsets,    max_length, alpha, scale,
-                causal,    targets,    window, context,    mask,       bias,  position_bias,
-                time_bias, time_edges, times,  query_times}
+      Arguments{q,         k,          v,      offsets,     max_length, alpha, scale,
+                causal,    targets,    window, context,     mask,       bias,  position_bias,
+                time_bias, time_edges, times,  query_times, clamp_gaps}
           .described(call);
   const auto of_bias = [&](int index, const OptionalView& given) {
     return call.parameter_gradient(wants(wanted, index), given, op.q.dtype, true);

@@ -48,6 +48,8 @@ struct HstuAttention {
   // int64, [T] or [B, N]. `query_times` defaults to `times`.
   OptionalView times{};
   OptionalView query_times{};
+  // Gives a key that is later than its query a gap of 0.
+  bool clamp_gaps = false;
 
   // Lets a GPU round float32 factors to TF32.
   bool allows_tf32 = false;

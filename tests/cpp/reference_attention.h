@@ -114,8 +114,9 @@ class ReferenceAttention {
   }
 
   [[nodiscard]] int64_t bucket(int64_t query, int64_t key) const {
-    const int64_t gap = std::abs(integer(op_.query_times ? op_.query_times : op_.times, query) -
-                                 integer(op_.times, key));
+    const int64_t elapsed =
+        integer(op_.query_times ? op_.query_times : op_.times, query) - integer(op_.times, key);
+    const int64_t gap = op_.clamp_gaps && elapsed < 0 ? 0 : std::abs(elapsed);
     int64_t count = 0;
     for (int64_t i = 0; op_.time_edges && i < op_.time_edges->numel(); ++i)
       count += integer(op_.time_edges, i) <= gap;

@@ -58,6 +58,7 @@ def test_matches_the_formula(device, data):
         call = with_tables(call, draw(st.sampled_from([(), (heads,)])))
         if draw(st.booleans()):
             call["query_times"] = call["times"].flip(-1)
+        call["clamp_gaps"] = draw(st.booleans())
     if draw(st.booleans()):
         shape = _broadcast(data, (len(lengths), heads, length, length))
         call["bias"] = leaf(shape, draw(st.sampled_from([dtype, oracle.wide(dtype)])), device)
@@ -88,6 +89,16 @@ def test_all_plans_agree_with_the_formula(device, dtype, has_bias):
             for plan in ["", *PLANS[device]]:
                 with prefer_plan(plan):
                     assert_right(call)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_clamped_gaps_between_times_in_any_order(device, dtype):
+    call = with_tables(jagged([130, 0, 7], device, dtype, 2, (64, 64)))
+    times = call["times"]
+    call |= {"times": times[torch.randperm(len(times))], "query_times": times, "clamp_gaps": True}
+    for plan in ["", *PLANS[device]]:
+        with tf32(device == "cuda"), prefer_plan(plan):
+            assert_right(call)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)

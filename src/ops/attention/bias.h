@@ -52,6 +52,7 @@ struct Bias {
   // Entry `j - i + middle` is for query i and key j.
   Table position;
   int middle = 0;
+  bool clamps_gaps = false;
   Table time;
   Buckets buckets;
   // By row.
@@ -69,7 +70,9 @@ struct Bias {
   // 0 without a time table.
   [[nodiscard]] FUSEGRAD_INLINE int bucket(const Sequence& sequence, int i, int j) const {
     if (time.data == nullptr) return 0;
-    return buckets.between(query_times[sequence.start + i], key_times[sequence.start + j]);
+    const int64_t query = query_times[sequence.start + i];
+    const int64_t key = key_times[sequence.start + j];
+    return buckets.between(query, clamps_gaps ? lesser(key, query) : key);
   }
 
   template <class Real>

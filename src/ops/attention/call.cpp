@@ -123,6 +123,7 @@ void AttentionCall::read_bias() {
     tables_.time = read_table("time_bias", *op_.time_bias, 0, op_.time_bias->sizes[0], bias.time);
     bias.key_times = integers("times", *op_.times);
     bias.query_times = op_.query_times ? integers("query_times", *op_.query_times) : bias.key_times;
+    bias.clamps_gaps = op_.clamp_gaps;
     bias.buckets = {integers("time_edges", *op_.time_edges),
                     static_cast<Cell*>(staging_.allocate(Buckets::kCells * sizeof(Cell))),
                     static_cast<int>(op_.time_edges->sizes[0])};

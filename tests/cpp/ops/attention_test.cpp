@@ -185,6 +185,14 @@ TEST_P(AttentionTest, GivesEachGradientAlone) {
   for (int i = 0; i < 6; ++i) expect_right(1 << i);
 }
 
+TEST_P(AttentionTest, GivesLaterKeysTheBucketOfEqualTimes) {
+  make_jagged(kBFloat16, {3, 70}, 1, 8, 8);
+  add_tables(kFloat32, {139}, {7});
+  op_.time_edges = integers({0, 1, 3, 9, 21, 30});
+  op_.clamp_gaps = true;
+  expect_right();
+}
+
 TEST_P(AttentionTest, FindsItsSequenceAmongMany) {
   Dims lengths(70);
   lengths[33] = 66;

@@ -44,6 +44,7 @@ def hstu_attention(
     time_edges=None,
     times=None,
     query_times=None,
+    clamp_gaps=False,
     **rule,
 ):
     """A sequence at a time."""
@@ -65,7 +66,8 @@ def hstu_attention(
             x = x + by_head(position_bias, i - i[:, None] + len(position_bias) // 2)
         if time_bias is not None:
             own = times if query_times is None else query_times
-            gaps = (own.flatten()[rows, None] - times.flatten()[rows]).abs()
+            gaps = own.flatten()[rows, None] - times.flatten()[rows]
+            gaps = gaps.clamp(min=0) if clamp_gaps else gaps.abs()
             x = x + by_head(time_bias, (time_edges <= gaps[..., None]).sum(-1))
         sees = seen(n, 0 if targets is None else int(targets[b]), **rule).to(q.device)
         if mask is not None:

@@ -39,12 +39,13 @@ class Attention(Operator):
     time_edges: Tensor | None = tensor("buckets", _TIMES)
     times: Tensor | None = tensor("*rows", _TIMES)
     query_times: Tensor | None = tensor("*rows", _TIMES)
+    clamp_gaps: bool = False
 
     out: Tensor = result("*rows h value_size", like("q"))
 
     class Backward(Gradients):
         takes = """d_out q k v offsets max_length alpha scale causal targets window context mask
-                   bias position_bias time_bias time_edges times query_times wanted"""
+                   bias position_bias time_bias time_edges times query_times clamp_gaps wanted"""
 
     formula = attend
 
@@ -157,6 +158,7 @@ def hstu_attention(
     time_edges: Tensor | None = None,
     times: Tensor | None = None,
     query_times: Tensor | None = None,
+    clamp_gaps: bool = False,
 ) -> Tensor:
     """The attention of an HSTU layer, which never holds a sequence's scores in memory.
 
@@ -167,7 +169,8 @@ def hstu_attention(
     That is for each sequence and head. `scale` defaults to 1 / N, and `query_times` to `times`.
     An item sees itself and, within `window` if that is not 0, the items before it, or all others
     unless `causal`. The last `targets` items do not see each other, and the first `context` see
-    all but those. `mask` hides further pairs. Rows that belong to no sequence are zeros.
+    all but those. `mask` hides further pairs. Rows that belong to no sequence are zeros. With
+    `clamp_gaps`, a key that is later than its query is in the bucket of equal times.
 
     Shapes: `q`, `k` and `v` are `[T, H, size]` with `offsets`, which is `[B + 1]`, and N is then
     `max_length`. Without, they are `[B, N, H, size]`. Sizes go up to 256, and `out` has that of
@@ -180,11 +183,12 @@ def hstu_attention(
     tensor([ 500.,  500., 1000.])
     """
     check = Attention.check
-    if not isinstance(causal, bool):
-        raise check.error(f"causal must be a bool, but is {type(causal).__name__}")
+    for name, flag in (("causal", causal), ("clamp_gaps", clamp_gaps)):
+        if not isinstance(flag, bool):
+            raise check.error(f"{name} must be a bool, but is {type(flag).__name__}")
     check.number("alpha", alpha)
     check.number("scale", 1.0 if scale is None else scale)
     length = None if max_length is None else check.integer("max_length", max_length)
     rule = causal, targets, check.integer("window", window), check.integer("context", context), mask
-    biases = bias, position_bias, time_bias, time_edges, times, query_times
+    biases = bias, position_bias, time_bias, time_edges, times, query_times, clamp_gaps
     return Attention(q, k, v, offsets, length, alpha, scale, *rule, *biases).apply()

@@ -65,7 +65,7 @@ def attend(call: Any) -> Tensor:
         times = dense(call.times)
         own_times = times if call.query_times is None else dense(call.query_times)
         pair = own_times[:, :, None], times[:, None]
-        gaps = torch.maximum(*pair) - torch.minimum(*pair)
+        gaps = (pair[0] if call.clamp_gaps else torch.maximum(*pair)) - torch.minimum(*pair)
         gaps = gaps.masked_fill(gaps < 0, 2**63 - 1).contiguous()  # It overflowed.
         scores = scores + _looked_up(call.time_bias, torch.searchsorted(edges, gaps, right=True))
     scores = torch.where(seen if call.mask is None else seen & call.mask, scores, 0)

@@ -224,6 +224,8 @@ def layer_around(node: Node) -> Found | None:
         return None
     if attention.bias is not None:
         raise NoLayer("its attention has a dense bias")
+    if attention.clamp_gaps:
+        raise NoLayer("its attention clamps the gaps between times")
     heads, value_size, head_size = map(fixed, (*shape_of(node)[1:], shape_of(attention.q)[-1]))
     if None in (heads, value_size, head_size):
         raise NoLayer("the number or the size of its heads may vary")

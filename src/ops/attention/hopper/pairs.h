@@ -92,6 +92,7 @@ class Pairs {
     FUSEGRAD_UNROLL
     for (int& each : places) each = 0;
     if (has_times) find_places(places, quick, scratch);
+    if (bias.clamps_gaps) place_later_keys(places);
     FUSEGRAD_UNROLL
     for (float& each : biases) each = 0;
     if (has_times) {
@@ -157,6 +158,17 @@ class Pairs {
     }
     FUSEGRAD_UNROLL
     for (int i = 0; i < 32; ++i) places[i] = found[i * kWarpSize];
+  }
+
+  // At the entry for a gap of 0.
+  FUSEGRAD_DEVICE void place_later_keys(int (&places)[32]) const {
+    const int64_t* own = of_task_.times + own_index();
+    const int place = 4 * problem_.bias.buckets.cells[0].lowest;
+    patch_.step.for_each_value([&](int i) {
+      // Equal times have that entry anyway.
+      const bool is_own_later = own[lane_.row(i)] > of_step_.times[lane_.column(i)];
+      if (is_own_later == patch_.owns_keys) places[i] = place;
+    });
   }
 
   const Problem& problem_;

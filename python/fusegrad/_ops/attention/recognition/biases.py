@@ -71,14 +71,14 @@ class Biases:
     def reads(self) -> list[Node]:
         found = [each.placed.node for each in self.dense if is_tensor(each.placed.node)]
         if self.time:
-            rows, _, query_times, key_times = self.time[0]
-            found += [rows.table.node, query_times.node, key_times.node]
+            time = self.time[0]
+            found += [time.rows.table.node, time.query_times.node, time.key_times.node]
         return found + ([self.position[0].table] if self.position else [])
 
-    def arguments(self, site: Site) -> dict[str, Node | None]:
+    def arguments(self, site: Site) -> dict[str, Any]:
         builder, call, frame = site.builder, site.call, site.frame
         names = "bias position_bias time_bias time_edges times query_times"
-        found: dict[str, Node | None] = dict.fromkeys(names.split())
+        found: dict[str, Any] = {**dict.fromkeys(names.split()), "clamp_gaps": False}
 
         def weighted(node: Node, weight: float) -> Node:
             if weight != 1 or dtype_of(node) != site.dtype:
@@ -105,6 +105,7 @@ class Biases:
             found["time_edges"] = builder.constant(time.edges)
             found["times"] = builder.share(site.by_row(time.key_times, frame.key))
             found["query_times"] = builder.share(site.by_row(time.query_times, frame.query))
+            found["clamp_gaps"] = time.clamps_gaps
         return found
 
 

@@ -41,6 +41,7 @@ class TimeBias(NamedTuple):
     edges: Tensor
     query_times: Placed
     key_times: Placed
+    clamps_gaps: bool
 
 
 def rows_at(placed: Placed, frame: Frame) -> Rows | None:
@@ -93,8 +94,14 @@ def _stays_monotone(step: Node, before: Tensor, after: Tensor, others: Sequence[
     return bool((after[1:] >= after[:-1]).all() or (after[1:] <= after[:-1]).all())
 
 
-def _edges(steps: Sequence[tuple[Node, Node]], count: int, device: torch.device) -> Tensor | None:
-    """The model's own steps run on its own device, so that they round as they do in the model."""
+def _edges(
+    steps: Sequence[tuple[Node, Node]], count: int, device: torch.device, sign: int, is_even: bool
+) -> Tensor | None:
+    """`sign` makes the query's time less the key's into what the first step takes.
+
+    Unless the steps are even, they must give all later keys the bucket of equal times. They run on
+    the model's device, so that they round as they do in the model.
+    """
     constants = {
         each: value
         for step, source in steps
@@ -103,18 +110,21 @@ def _edges(steps: Sequence[tuple[Node, Node]], count: int, device: torch.device)
     }
 
     def bucket_of(gaps: Tensor) -> Tensor:
+        gaps = sign * gaps
         for step, source in steps:
             gaps = run(step, {**constants, source: gaps})
         return gaps
 
     with for_real(), contextlib.suppress(ArgumentError, RuntimeError, TypeError):
-        values = torch.tensor([0, *(2**power for power in range(63))], device=device)
+        powers = [2**power for power in range(63)]
+        later = [] if is_even else [-each for each in reversed(powers)]
+        values = sign * torch.tensor([*later, 0, *powers], device=device)
         for step, source in steps:
             before, values = values, run(step, {**constants, source: values})
             others = [constants[each] for each in operands(step) if each in constants]
             if not _stays_monotone(step, before, values, others):
                 return None
-        if 0 <= values[0] <= values[-1]:
+        if 0 <= values[0] == values[len(later)] <= values[-1]:
             return time_edges(bucket_of, count, device=device)
     return None
 
@@ -131,11 +141,12 @@ def time_bias_at(placed: Placed, frame: Frame) -> TimeBias | None:
     pair = [gap.operand(difference.input), gap.operand(difference.other)]
     if not all(is_tensor(each.node) and dtype_of(each.node) == torch.int64 for each in pair):
         return None
-    query, key = sorted(map(unmoved, pair), key=lambda each: frame.key in each.axes)
+    first, second = map(unmoved, pair)
+    query, key = (second, first) if frame.key in first.axes else (first, second)
     sides = (query, frame.query), (key, frame.key)
     if not all(set(times.axes) <= {*frame.batch, axis} for times, axis in sides):
         return None
-    if not _is_even([step for step, _ in steps]):
-        return None
-    edges = _edges(steps, rows.entries.size - 1, example(gap.node).device)
-    return None if edges is None else TimeBias(rows, edges, query, key)
+    is_even = _is_even([step for step, _ in steps])
+    sign = 1 if is_even or query is first else -1
+    edges = _edges(steps, rows.entries.size - 1, example(gap.node).device, sign, is_even)
+    return None if edges is None else TimeBias(rows, edges, query, key, not is_even)
