@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from attention_graphs import Attending, options_of
 from compiling import leaves
 
+import fusegrad
 from fusegrad._graph.values import RELIED_ON
 
 B, N, H, D = 3, 5, 2, 4
@@ -230,6 +231,15 @@ def test_biases_that_are_tables(device):
         ("bias time_bias", lambda p: p.biased(p.bias - 2 * p.table[:, 0][minutes(p)][:, None])),
     ]
     assert_found(cases, device)
+
+
+def test_entries_that_distances_share_get_a_repeatable_gradient():
+    def attend(q, table):
+        places = torch.arange(q.shape[1])
+        return F.silu(q @ q.mT + table[(places[:, None] - places).abs() // 2]) @ q
+
+    report = fusegrad.explain(attend, torch.randn(2, 6, 4), torch.randn(3, requires_grad=True))
+    assert sorted(report.replaced) == ["embedding", "hstu_attention"]
 
 
 def test_biases_that_only_look_like_tables(device):

@@ -60,7 +60,7 @@ class _Insertion:
             return clones.get(node, self._current(node))
 
         fix_numbers(rewrite.covered)
-        builder = Builder(self._graph, last, resolve)
+        builder = Builder(self._graph, last, resolve, trains(last))
         builder.recompute = self._recompute
         # The operator may save a tensor for backward that the model's steps did not, and that the
         # model then changes. Autograd needs a copy of that, which Inductor drops again.
