@@ -32,7 +32,7 @@ class Embedding(torch.nn.Embedding):
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.weight  # A parametrization makes a new tensor at every read.
-        look_up = embedding if suit_lookup(input, weight, self.sparse) else functional.embedding
+        look_up = embedding if suit_lookup(input, weight) else functional.embedding
         options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         return look_up(input, weight, self.padding_idx, *options)
 

@@ -10,7 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from .exchange import concatenated
+from .sparse_shard import wrapped
+from .torch_private import stored_indices, stored_values, unchecked_sparse_tensor
 
 Placements = tuple[Placement, ...]
 
@@ -29,6 +33,16 @@ class Layout(NamedTuple):
 
 def _placed(tensor: DTensor, placements: Placements) -> DTensor:
     return tensor if tensor.placements == placements else tensor.redistribute(placements=placements)
+
+
+def _sparse_sum(local: Tensor, layout: Layout) -> tuple[Tensor, Layout]:
+    """Lists all the ranks' rows at once, where DTensor would later reduce a dense table."""
+    for axis in (axis for axis, each in enumerate(layout.values) if each.is_partial()):
+        parts = stored_indices(local)[0], stored_values(local)
+        ids, values = concatenated(parts, layout.mesh.get_group(axis))
+        local = unchecked_sparse_tensor(ids[None], values, local.shape)
+    summed = tuple(Replicate() if each.is_partial() else each for each in layout.values)
+    return local, layout._replace(values=summed)
 
 
 class _ToLocal(torch.autograd.Function):
@@ -56,8 +70,12 @@ class _FromLocal(torch.autograd.Function):
         ctx.layout = layout.of_gradient()
         ctx.save_for_backward(*watched)
         ctx.set_materialize_grads(False)
+        local = local.detach()
+        if local.is_sparse:
+            local, layout = _sparse_sum(local, layout)
+            placements = layout.values
         tensor = DTensor.from_local(
-            local.detach().contiguous(),
+            wrapped(local, layout.mesh) if local.is_sparse else local.contiguous(),
             layout.mesh,
             layout.values,
             shape=layout.shape,

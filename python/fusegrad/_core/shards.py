@@ -17,6 +17,8 @@ from .declaration import Declaration, Labels, as_list, as_returned
 from .torch_private import replicates_implicitly
 
 _Call = TypeVar("_Call", bound=Declaration)
+# A label that no tensor has.
+_TERMS = "terms"
 
 
 def _with_tensors(call: _Call, change: Callable[[str, Any], Any]) -> _Call:
@@ -45,10 +47,10 @@ class Shards:
 
     def __init__(self, call: Declaration) -> None:
         first: Any = call.first_tensor()
-        self._check, self._results, self.mesh = call.check, call.results, first.device_mesh
+        self.check, self._results, self.mesh = call.check, call.results, first.device_mesh
         coordinate = self.mesh.get_coordinate()
         if coordinate is None:
-            raise self._check.error("the mesh must include this rank, but does not")
+            raise self.check.error("the mesh must include this rank, but does not")
         self.coordinate: Sequence[int] = coordinate
         # A write to one of these must be noticed by the backward pass.
         self._watched: list[Tensor] = []
@@ -57,10 +59,10 @@ class Shards:
         if not isinstance(given, DTensor):
             # It may differ from rank to rank, which nothing here could notice.
             if not replicates_implicitly():
-                raise self._check.not_distributed(name)
+                raise self.check.not_distributed(name)
             return from_local(given, self._whole(given.shape))
         if given.device_mesh != self.mesh:
-            raise self._check.error(f"{name} must be on {self.mesh}, but is on {given.device_mesh}")
+            raise self.check.error(f"{name} must be on {self.mesh}, but is on {given.device_mesh}")
         return given
 
     @staticmethod
@@ -68,8 +70,10 @@ class Shards:
         """The whole call on meta tensors. All ranks check that, so all fail alike."""
         return _with_tensors(call, lambda _, t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
 
-    def split(self, call: _Call, outline: Declaration | None = None) -> _Call:
-        """Returns this rank's part of the call."""
+    def split(
+        self, call: _Call, outline: Declaration | None = None, keeping: Sequence[str] = ()
+    ) -> _Call:
+        """Returns this rank's part of the call. The tables named in `keeping` stay DTensors."""
         operands: list[tuple[DTensor, str]] = []
 
         def place(name: str, given: Tensor) -> DTensor:
@@ -85,7 +89,10 @@ class Shards:
         self.labels, self._saved = outline.labels(), call.read_in_backward()
         # The label that each dimension of the mesh splits.
         self.splits = [self._choose(axis, operands) for axis in range(self.mesh.ndim)]
-        return _with_tensors(call, self._local_argument)
+        return _with_tensors(
+            call,
+            lambda name, given: given if name in keeping else self._local_argument(name, given),
+        )
 
     def _choose(self, axis: int, operands: Sequence[tuple[DTensor, str]]) -> Any:
         """Of the labels that are split already, the one that leaves the least to communicate."""
@@ -119,11 +126,31 @@ class Shards:
         replicas = (Replicate(),) * self.mesh.ndim
         return Layout(self.mesh, shape, replicas, replicas)
 
-    def _local_argument(self, name: str, given: DTensor) -> Tensor:
-        layout = self._layout(given.shape, self.labels.get(name, ()))
+    def _local_argument(self, name: str, given: DTensor, layout: Layout | None = None) -> Tensor:
+        layout = layout or self._layout(given.shape, self.labels.get(name, ()))
         if name in self._saved and layout.values == given.placements:
             self._watched.append(given)
         return to_local(given, layout)
+
+    @staticmethod
+    def row_axes(table: Tensor) -> list[int]:
+        """The mesh's axes that split its rows."""
+        placements = table.placements if isinstance(table, DTensor) else ()
+        return [axis for axis, each in enumerate(placements) if _label_split_by(each, [True])]
+
+    def own_rows(self, name: str, table: Any, sparse: bool) -> Tensor:
+        """This rank's part of a table that was kept. Its rows stay where they are."""
+        axes = self.row_axes(table)
+        layout = self._layout(table.shape, self.labels.get(name, ()))
+        values, gradients = (
+            tuple(Shard(0) if axis in axes else each for axis, each in enumerate(placements))
+            for placements in (layout.values, layout.gradients)
+        )
+        if sparse and values != table.placements:
+            raise self.check.error(
+                f"sparse=True needs {name} placed as {values}, but it is {table.placements}"
+            )
+        return self._local_argument(name, table, Layout(self.mesh, table.shape, values, gradients))
 
     def local(self, name: str, given: Tensor, labels: Labels = (), same_along: Any = ()) -> Tensor:
         """This rank's part. Along the mesh's axes `same_along`, each has the whole gradient."""
@@ -140,12 +167,29 @@ class Shards:
 
     def extent(self, label: Any, size: int) -> tuple[int, int]:
         """Where this rank's part of a dimension starts, and its length: as `torch.chunk` cuts."""
+        return self.extent_along(() if label is None else self.axes(label), size)
+
+    def extent_along(self, axes: Sequence[int], size: int) -> tuple[int, int]:
         start = 0
-        for axis in () if label is None else self.axes(label):
+        for axis in axes:
             chunk = (size + self.mesh.size(axis) - 1) // self.mesh.size(axis)
             skipped = min(chunk * self.coordinate[axis], size)
             start, size = start + skipped, min(chunk, size - skipped)
         return start, size
+
+    def capacity(self, name: str, shape: Sequence[int]) -> list[int]:
+        """The shape of the largest part of an argument, which is the first rank's."""
+        sizes = list(shape)
+        for axis, label in enumerate(self.splits):
+            if label is not None and label in self.labels[name]:
+                dim, ranks = self.labels[name].index(label), self.mesh.size(axis)
+                sizes[dim] = (sizes[dim] + ranks - 1) // ranks
+        return sizes
+
+    def leave_partial(self, axes: Sequence[int]) -> None:
+        """Makes the results sums along axes that split nothing so far."""
+        for axis in axes:
+            self.splits[axis] = _TERMS
 
     def join(self, outputs: Any) -> Any:
         """The whole call's results, from the local one's."""
@@ -169,6 +213,13 @@ class Shards:
         """The sum of the shards' terms, on every rank."""
         layout = self._layout(term.shape, ()).of_gradient()
         return from_local(term, layout, self._whole(term.shape).values, self._watched)
+
+    def greatest(self, local: Tensor) -> Tensor:
+        """Of the shards' integers, on every rank."""
+        whole = self._whole(local.shape)
+        return to_local(
+            from_local(local, whole._replace(values=self._placements((), Partial("max")))), whole
+        )
 
     def of_first_replica(self, local: Tensor) -> Tensor:
         """The integers that the first of the ranks with this shard holds."""

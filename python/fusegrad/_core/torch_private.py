@@ -59,11 +59,31 @@ def has_own_memory(tensor: torch.Tensor) -> bool:
     return (tensor.is_cpu or tensor.is_cuda) and torch._C._has_storage(tensor)
 
 
+def empty_wrapper(kind: Any, like: torch.Tensor) -> Any:
+    """A dense tensor of that subclass, with no memory."""
+    return torch.Tensor._make_wrapper_subclass(
+        kind, like.shape, dtype=like.dtype, device=like.device
+    )
+
+
+def schema_of(overload: Any) -> Any:
+    return overload._schema
+
+
 def replicates_implicitly() -> bool:
     """Whether `implicit_replication()` lets plain tensors stand beside DTensors."""
     from torch.distributed.tensor import DTensor
 
     return DTensor._op_dispatcher._allow_implicit_replication
+
+
+def stored_indices(sparse: torch.Tensor) -> torch.Tensor:
+    """Whether it is coalesced or not."""
+    return sparse._indices()
+
+
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._values() if tensor.is_sparse else tensor
 
 
 def direct_call(overload: Any) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.dtypes import AUTOCAST_DTYPES, FLOATS, HALVES
-from .._core.routing import are_ordinary, is_dtensor
+from .._core.routing import are_ordinary
 from .._core.torch_private import any_autocast_enabled
 from .._ops.layer_norm import LAYER_NORM_AUTOCASTS
 
@@ -36,10 +36,8 @@ def _autocast_unites(*tensors: Tensor | None) -> bool:
     return is_on and all(each.dtype in AUTOCAST_DTYPES for each in present)
 
 
-def suit_lookup(input: Tensor, weight: Tensor, sparse: bool) -> bool:
-    if not are_ordinary(input, weight) or weight.dtype not in FLOATS:
-        return False
-    return not (sparse and is_dtensor(weight))
+def suit_lookup(input: Tensor, weight: Tensor) -> bool:
+    return are_ordinary(input, weight) and weight.dtype in FLOATS
 
 
 def suit_product(input: Tensor, weight: Tensor, bias: Tensor | None, is_patched: bool) -> bool:

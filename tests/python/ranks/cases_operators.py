@@ -29,10 +29,10 @@ def test_embedding_with_an_empty_shard(mesh, ids, table):
     assert run_embedding(mesh, ids, table, rows=1, shape=(1,)).collectives == 0
 
 
-@pytest.mark.parametrize(("rows", "output"), [(100, P), (4, S0)])
-def test_the_cheaper_of_ids_and_table_is_gathered(mesh, rows, output):
+@pytest.mark.parametrize("rows", [100, 4])
+def test_rows_come_to_the_rank_that_names_them(mesh, rows):
     run = run_embedding(mesh, S0, S0, rows)
-    assert (run.outputs, run.gradients) == ([output], [S0])
+    assert (run.outputs, run.gradients) == ([S0], [S0])
 
 
 @pytest.mark.parametrize(
@@ -46,13 +46,6 @@ def test_embedding_on_two_dimensions(grid, ids, table):
 def test_an_id_that_no_rank_holds(mesh, bad):
     with pytest.raises(IndexError, match=rf"indices must be in \[0, 7\), but holds {bad}"):
         fusegrad.embedding(spread(torch.tensor([bad]), mesh, R), spread(leaf(7, 2), mesh, S0))
-
-
-def test_a_sparse_gradient_is_refused(mesh):
-    with pytest.raises(ValueError, match="sparse must be False for a DTensor"):
-        fusegrad.embedding(
-            spread(torch.tensor([1]), mesh, R), spread(leaf(7, 2), mesh, R), sparse=True
-        )
 
 
 @pytest.mark.parametrize(("grad", "ids", "table"), [(S0, S0, P), (S1, R, P), (S2, R, S1)])
@@ -75,7 +68,7 @@ def test_embedding_dot(mesh, queries, table, ids, normalize):
     run = assert_matches(
         fusegrad.embedding_dot, oracle.embedding_dot, mesh, *operands, normalize=normalize
     )
-    assert (run.outputs, run.collectives) == ([ids], 0 if table == R else 2)
+    assert (run.outputs, run.collectives) == ([ids], 0 if table == R else 3 + normalize)
 
 
 @pytest.mark.parametrize("weights", [None, [1.0], [2.0, 1.0, 3.0, 0.0, 0.0]])
@@ -91,7 +84,7 @@ def test_sampled_softmax_loss(mesh, weights, table):
     operands += [(torch.randint(7, shape), S0) for shape in ((count,), (count, 3))]
     operands += [(torch.tensor(weights, requires_grad=True), S0)] if weights else []
     run = assert_matches(loss(fusegrad), loss(oracle), mesh, *operands)
-    assert (run.outputs, run.collectives) == ([R], 1 if table == R else 3)
+    assert (run.outputs, run.collectives) == ([R], 1 if table == R else 11 if weights else 8)
 
 
 @pytest.mark.parametrize(("reduction", "at"), [("mean", R), ("sum", R), ("none", S0)])

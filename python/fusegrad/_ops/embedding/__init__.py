@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
-from torch.nn import functional
 
 from ..._core.aliases import aliases
 from ..._core.declare import SymInt, composite, declare
 from ..._core.dtypes import widen
 from ..._core.fields import FLOAT, IDS, Sizes, like, result, tensor
 from ..._core.operator import Operator, Shards, records_gradients
+from ..._core.routing import is_dtensor
 from ..._core.symbolic import is_known
 from ..._core.torch_private import outside_compile, unchecked_sparse_tensor
 from .ids import (
@@ -52,7 +52,7 @@ class Embedding(Operator):
 
     rows: Tensor = result("*positions d", like("weight"))
 
-    splits = ("vocabulary", "d", "*positions")
+    splits = ("d", "*positions")
     saves = ("indices",)
 
     def formula(self) -> Tensor:
@@ -92,35 +92,9 @@ class Embedding(Operator):
         return (gradient,)
 
     def on_shards(self, shards: Shards) -> Any:
-        trains, rows = records_gradients(self.weight), self.weight.shape[0]
-        local = shards.split(self)
-        if trains and self.sparse:
-            raise self.check.error("sparse must be False for a DTensor, but is True")
-        # A kernel would count only the ids that it sees.
-        sees_all = all(label in (None, ("d", 0)) for label in shards.splits)
-        local.scale_grad_by_freq &= sees_all
-        vocabulary = ("vocabulary", 0)
-        if shards.axes(vocabulary):
-            found = local._look_up_own_rows(*shards.extent(vocabulary, rows), rows)
-        else:
-            found = local.run()
-        if trains and self.scale_grad_by_freq and not sees_all:
-            counts = torch.embedding(_all_occurrences(self, shards, rows), local.indices)
-            found = _with_divided_gradient(widen(found), counts).to(found.dtype)
-        return shards.join(found)
+        from .sharded import look_up_in_shards
 
-    def _look_up_own_rows(self, start: int, count: int, rows: int) -> Tensor:
-        """Zeros for the ids that other ranks hold, so that the ranks' results sum to the lookup."""
-        ids, padding = self.indices.long(), self.padding_idx - start
-        check_range(self.check, "indices", ids, rows)
-        # An id that no rank holds stays out of range, for the kernel to refuse.
-        elsewhere = (ids >= 0) & (ids < rows) & ((ids < start) | (ids >= start + count))
-        own = Embedding(
-            weight=self.weight if count > 0 else functional.pad(self.weight, (0, 0, 0, 1)),
-            indices=(ids - start).masked_fill(elsewhere, 0).masked_fill(ids >= rows, -1),
-            padding_idx=padding if 0 <= padding < count else -1,
-        )
-        return own.run().masked_fill(elsewhere[..., None], 0)
+        return look_up_in_shards(self, shards)
 
 
 @declare("embedding_dense_backward")
@@ -188,14 +162,10 @@ class EmbeddingDenseBackward(Operator):
         if not self.scale_grad_by_freq or all(each in (None, ("d", 0)) for each in shards.splits):
             return shards.join(local.run())
         local.grad, local.scale_grad_by_freq = widen(local.grad), False
-        counts = _all_occurrences(self, shards, self.num_weights).clamp(min=1)
+        ids = shards.local("indices", self.indices)
+        check_range(self.check, "indices", ids, self.num_weights)
+        counts = occurrences(ids, self.num_weights).clamp(min=1)
         return shards.join((local.run() / counts).to(self.grad.dtype))
-
-
-def _all_occurrences(call: Embedding | EmbeddingDenseBackward, shards: Shards, rows: int) -> Tensor:
-    ids = shards.local("indices", call.indices)
-    check_range(call.check, "indices", ids, rows)
-    return occurrences(ids, rows)
 
 
 # For the compile backend: Inductor fuses a lookup that it can see into what reads the rows.
@@ -204,6 +174,13 @@ visible_lookup = composite(
     lambda *arguments: Embedding(*arguments).looked_up_by_aten(),
 )
 _run_uncompiled = outside_compile(lambda *arguments: Embedding(*arguments).run())
+
+
+@outside_compile
+def _shorten_in_shards(call: Embedding, max_norm: float, norm_type: float) -> None:
+    from .sharded import shorten_in_shards
+
+    shorten_in_shards(call, max_norm, norm_type)
 
 
 def embedding(
@@ -231,7 +208,9 @@ def embedding(
     check = Embedding.check
     check.tensors(input=input, weight=weight)
     padding = padding_row(check, padding_idx, weight)
-    if max_norm is not None:
+    if max_norm is not None and is_dtensor(weight):
+        _shorten_in_shards(Embedding(weight, input), max_norm, norm_type)
+    elif max_norm is not None:
         check.storages(input=input, weight=weight)
         input = input.contiguous()
         torch.embedding_renorm_(weight.detach(), input, max_norm, norm_type)

@@ -11,7 +11,7 @@ from ..._core.checks import Check
 from ..._core.declare import SymInt, declare
 from ..._core.dtypes import AUTOCAST_DTYPES, HALVES, autocasts, widen
 from ..._core.fields import FLOAT, IDS, like, result, tensor, wide
-from ..._core.operator import Operator
+from ..._core.operator import Operator, Shards
 from ..embedding.ids import check_padding, check_range, gather, is_concrete, padding_row
 from .backward import DotGradients, inverse_lengths
 
@@ -61,6 +61,11 @@ class EmbeddingDot(Operator):
     def check_options(self) -> None:
         check_padding(self.check, self.padding_idx, self.weight.shape[0])
         self.check.eps(self.eps)
+
+    def on_shards(self, shards: Shards) -> Any:
+        from .sharded import dot_in_shards
+
+        return dot_in_shards(self, shards)
 
 
 def in_one_dtype(check: Check, queries: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

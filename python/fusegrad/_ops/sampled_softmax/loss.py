@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core.checks import Check
-from ..._core.declaration import Labels, Output, as_list, as_returned
+from ..._core.declaration import Labels, Output, as_returned
 from ..._core.dtypes import widen
 from ..._core.operator import Operator, Shards, records_gradients
 from ..._core.torch_private import transforms_active
@@ -82,8 +82,12 @@ class Loss(Operator):
 
     def on_shards(self, shards: Shards) -> Any:
         """A mean is 0/0 on a shard with no weight, so the shards only sum."""
-        local = shards.split(self)
-        loss = as_list(local.but(reduction=NONE if self.reduction == NONE else SUM).run())[0]
+        from .sharded import ShardedLoss
+
+        local = shards.split(self, keeping=("weight", "log_q"))
+        loss = ShardedLoss(
+            self, local.but(reduction=NONE if self.reduction == NONE else SUM), shards
+        ).run()
         # The other results serve only the local backward.
         others = [local.empty(Output(None, each.dtype)) for each in local.outputs()[1:]]
         if self.reduction == NONE:
@@ -102,16 +106,17 @@ class Loss(Operator):
     def softmax(self) -> Softmax:
         """Checks the ids first."""
         ignored = self.ignored()
-        for name, ids in self._table_ids().items():
-            counted = ids if name == "negatives" and ids.dim() == 1 else zeroed(ids, ignored)
-            check_range(self.check, name, counted, self.weight.shape[0])
+        for name, ids in self.counted_ids().items():
+            check_range(self.check, name, ids, self.weight.shape[0])
         # The derivative by a weight of 0 is still its query's loss, if that has one.
         if ignored is not None and (records_gradients(self.weights) or transforms_active()):
             ignored = ignored & self._unusable()
         return self.softmax_without(ignored)
 
     def softmax_without(self, ignored: Tensor | None) -> Softmax:
-        dots, scales = self.dots(ignored)
+        return self.softmax_of(*self.dots(ignored), ignored)
+
+    def softmax_of(self, dots: Tensor, scales: Tensor, ignored: Tensor | None) -> Softmax:
         logits = self.corrected(dots / self.temperature, ignored)
         if self.remove_hits:
             fill = -torch.inf if self.hit_logit is None else self.hit_logit
@@ -167,12 +172,24 @@ class Loss(Operator):
             return {"negatives": self.negatives}
         return {"positives": self.positives, "negatives": self.negatives}
 
-    def _unusable(self) -> Tensor:
-        """Which queries have an id outside the table, or a loss that is not finite."""
+    def counted_ids(self) -> dict[str, Tensor]:
+        """The same, with zeros for a query that is ignored."""
+        return {
+            name: ids if name == "negatives" and ids.dim() == 1 else zeroed(ids, self.ignored())
+            for name, ids in self._table_ids().items()
+        }
+
+    def names_no_row(self) -> Tensor:
+        """Which queries have an id outside the table."""
         outside = torch.zeros_like(self.positives, dtype=torch.bool)
         for name, ids in self._table_ids().items():
             bad = (ids < 0) | (ids.long() >= self.weight.shape[0])
             outside = outside | (bad if name == "positives" else bad.any(-1))
+        return outside
+
+    def _unusable(self) -> Tensor:
+        """Those, and the queries whose loss is not finite."""
+        outside = self.names_no_row()
         given = {name: getattr(self, name) for name in self.tensors}
         fixed = self.but(**{name: t.detach() for name, t in given.items() if t is not None})
         return outside | ~fixed.softmax_without(outside).losses.isfinite()
