@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from .boundary import Layout, Placements, from_local, to_local
@@ -42,6 +43,21 @@ def _placement(label: Any, labels: Labels, otherwise: Placement) -> Placement:
     return Shard(labels.index(label)) if label in labels else otherwise
 
 
+def row_axes(tensor: Any) -> list[int]:
+    """The axes of a DTensor's mesh that split its rows."""
+    return [axis for axis, each in enumerate(tensor.placements) if _label_split_by(each, [True])]
+
+
+def extent_along(mesh: DeviceMesh, axes: Sequence[int], size: int) -> tuple[int, int]:
+    """Where this rank's part of a dimension starts, and its length: as `torch.chunk` cuts."""
+    start, coordinate = 0, mesh.get_coordinate() or ()
+    for axis in axes:
+        chunk = (size + mesh.size(axis) - 1) // mesh.size(axis)
+        skipped = min(chunk * coordinate[axis], size)
+        start, size = start + skipped, min(chunk, size - skipped)
+    return start, size
+
+
 class Shards:
     """An operator's `on_shards` calls `split`, runs the local call, and calls `join`."""
 
@@ -71,9 +87,16 @@ class Shards:
         return _with_tensors(call, lambda _, t: torch.empty(t.shape, dtype=t.dtype, device="meta"))
 
     def split(
-        self, call: _Call, outline: Declaration | None = None, keeping: Sequence[str] = ()
+        self,
+        call: _Call,
+        outline: Declaration | None = None,
+        keeping: Sequence[str] = (),
+        leading: str | None = None,
     ) -> _Call:
-        """Returns this rank's part of the call. The tables named in `keeping` stay DTensors."""
+        """Returns this rank's part of the call. The tables named in `keeping` stay DTensors.
+
+        Where the argument `leading` is split, the others follow it, whatever that costs.
+        """
         operands: list[tuple[DTensor, str]] = []
 
         def place(name: str, given: Tensor) -> DTensor:
@@ -88,13 +111,15 @@ class Shards:
         }
         self.labels, self._saved = outline.labels(), call.read_in_backward()
         # The label that each dimension of the mesh splits.
-        self.splits = [self._choose(axis, operands) for axis in range(self.mesh.ndim)]
+        self.splits = [self._choose(axis, operands, leading) for axis in range(self.mesh.ndim)]
         return _with_tensors(
             call,
             lambda name, given: given if name in keeping else self._local_argument(name, given),
         )
 
-    def _choose(self, axis: int, operands: Sequence[tuple[DTensor, str]]) -> Any:
+    def _choose(
+        self, axis: int, operands: Sequence[tuple[DTensor, str]], leading: str | None
+    ) -> Any:
         """Of the labels that are split already, the one that leaves the least to communicate."""
         placed = [
             (t.placements[axis], self.labels.get(name, ()), t.numel()) for t, name in operands
@@ -111,7 +136,10 @@ class Shards:
             ]
             return moved + sum(shape.numel() for shape in summed)
 
-        found = dict.fromkeys(_label_split_by(placement, labels) for placement, labels, _ in placed)
+        found = [_label_split_by(placement, labels) for placement, labels, _ in placed]
+        for label, (_, name) in zip(found, operands, strict=True):
+            if label is not None and name == leading:
+                return label
         return min([label for label in found if label is not None], key=traffic, default=None)
 
     def _placements(self, labels: Labels, otherwise: Placement) -> Placements:
@@ -132,15 +160,9 @@ class Shards:
             self._watched.append(given)
         return to_local(given, layout)
 
-    @staticmethod
-    def row_axes(table: Tensor) -> list[int]:
-        """The mesh's axes that split its rows."""
-        placements = table.placements if isinstance(table, DTensor) else ()
-        return [axis for axis, each in enumerate(placements) if _label_split_by(each, [True])]
-
     def own_rows(self, name: str, table: Any, sparse: bool) -> Tensor:
         """This rank's part of a table that was kept. Its rows stay where they are."""
-        axes = self.row_axes(table)
+        axes = row_axes(table)
         layout = self._layout(table.shape, self.labels.get(name, ()))
         values, gradients = (
             tuple(Shard(0) if axis in axes else each for axis, each in enumerate(placements))
@@ -166,16 +188,7 @@ class Shards:
         return [axis for axis, split in enumerate(self.splits) if split == label]
 
     def extent(self, label: Any, size: int) -> tuple[int, int]:
-        """Where this rank's part of a dimension starts, and its length: as `torch.chunk` cuts."""
-        return self.extent_along(() if label is None else self.axes(label), size)
-
-    def extent_along(self, axes: Sequence[int], size: int) -> tuple[int, int]:
-        start = 0
-        for axis in axes:
-            chunk = (size + self.mesh.size(axis) - 1) // self.mesh.size(axis)
-            skipped = min(chunk * self.coordinate[axis], size)
-            start, size = start + skipped, min(chunk, size - skipped)
-        return start, size
+        return extent_along(self.mesh, () if label is None else self.axes(label), size)
 
     def capacity(self, name: str, shape: Sequence[int]) -> list[int]:
         """The shape of the largest part of an argument, which is the first rank's."""
@@ -205,6 +218,15 @@ class Shards:
         """One of those results."""
         layout = self._layout(self.shapes[name], self.labels.get(name, ())).of_gradient()
         return from_local(local, layout, watched=self._watched)
+
+    def reduced(self, name: str, local: Tensor, scattered_along: Sequence[int]) -> DTensor:
+        """The same, but no partial sum. Those axes split its rows, where they split nothing yet."""
+        layout = self._layout(self.shapes[name], self.labels.get(name, ())).of_gradient()
+        placements = tuple(
+            each if type(each) is Shard else Shard(0) if axis in scattered_along else Replicate()
+            for axis, each in enumerate(layout.values)
+        )
+        return from_local(local, layout, placements, self._watched)
 
     def replicated(self, local: Tensor) -> DTensor:
         return from_local(local, self._whole(local.shape))

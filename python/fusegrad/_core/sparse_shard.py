@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from .checks import ArgumentError
-from .torch_private import empty_wrapper, schema_of, stored_values
+from .torch_private import empty_wrapper, outside_compile, schema_of, stored_values
 
 aten = torch.ops.aten
 
@@ -55,6 +55,7 @@ class SparseShard(Tensor):
         return self.to_dense().tolist()
 
     @classmethod
+    @outside_compile
     def __torch_dispatch__(cls, op: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
         options, name = options or {}, op.overloadpacket.__name__
         if _writes(op, arguments, options, lambda each: not each.contents.is_writable):

@@ -22,7 +22,7 @@ from ..._core.declaration import Declaration
 from ..._core.dtypes import HALVES, widen
 from ..._core.exchange import all_to_all, counts_received
 from ..._core.operator import records_gradients
-from ..._core.shards import Shards
+from ..._core.shards import Shards, extent_along, row_axes
 from ..._core.torch_private import assert_none
 from . import Embedding, _with_divided_gradient
 from .ids import is_concrete
@@ -50,17 +50,13 @@ class ShardedTable:
         self, shards: Shards, name: str, table: Tensor, padding_idx: int = -1, sparse: bool = False
     ) -> None:
         self.shards, self.mesh, self.rows = shards, shards.mesh, table.shape[0]
-        self.axes = shards.row_axes(table)
+        self.axes = row_axes(table)
         # Those along which the ranks have different batches.
         self.split_axes = [axis for axis in self.axes if shards.splits[axis] is not None]
-        self.start, self.count = shards.extent_along(self.axes, self.rows)
-        sparse, padding = sparse and records_gradients(table), padding_idx - self.start
+        self.start, self.count = extent_along(self.mesh, self.axes, self.rows)
+        padding = padding_idx - self.start
         padding = padding if 0 <= padding < self.count else -1
         self.own = OwnRows(shards.own_rows(name, table, sparse), padding, sparse)
-
-    @classmethod
-    def of(cls, call: Any, shards: Shards) -> "ShardedTable":
-        return cls(shards, "weight", call.weight, call.padding_idx, getattr(call, "sparse", False))
 
     def checked(self, name: str, ids: Tensor) -> Tensor:
         """The ids in int64. A bad one raises on every rank, so that none is left waiting."""
@@ -145,7 +141,7 @@ class ShardedTable:
         if level == len(self.axes):
             return Embedding(widen(_look_up(self.own, distinct - self.start)), places).run()
         group = self.mesh.get_group(self.axes[level])
-        start, count = self.shards.extent_along(self.axes[:level], self.rows)
+        start, count = extent_along(self.mesh, self.axes[:level], self.rows)
         chunks = torch.arange(group.size() + 1, device=ids.device) * -(count // -group.size())
         edges = torch.searchsorted(distinct, start + chunks.clamp(max=count))
         wanted = edges.diff()
@@ -172,19 +168,16 @@ def with_stand_in(numbers: Tensor, is_held: Tensor) -> Tensor:
     return torch.where(is_held, numbers, read)
 
 
-def _replicated_along(call: Any, shards: Shards, wanted: Sequence[Placement]) -> Embedding:
-    """With its ids whole along the axes where the table has one of the `wanted` placements."""
-    ids = shards.on_mesh("indices", call.indices)
-    pairs = zip(call.weight.placements, ids.placements, strict=True)
-    placements = [Replicate() if table in wanted else each for table, each in pairs]
-    return call.but(indices=ids.redistribute(placements=placements))
+def split_around_table(call: Any, shards: Shards, *kept: str) -> tuple[Any, ShardedTable]:
+    """This rank's part of a call, in which `weight` and the `kept` arguments are still DTensors."""
+    sparse = getattr(call, "sparse", False) and records_gradients(call.weight)
+    # Otherwise a small table's columns might be gathered.
+    local = shards.split(call, None, ("weight", *kept), leading="weight" if sparse else None)
+    return local, ShardedTable(shards, "weight", local.weight, call.padding_idx, sparse)
 
 
 def look_up_in_shards(call: Embedding, shards: Shards) -> Tensor:
-    # Otherwise a small table's columns might be gathered instead.
-    call = _replicated_along(call, shards, [Shard(1)]) if call.sparse else call
-    local = shards.split(call, keeping=("weight",))
-    table = ShardedTable.of(local, shards)
+    local, table = split_around_table(call, shards)
     # A kernel would count only the ids that it sees.
     if not table.axes and all(label in (None, ("d", 0)) for label in shards.splits):
         return shards.join(table.own.given_to(local).run())
@@ -208,9 +201,8 @@ def shorten_in_shards(call: Any, max_norm: float, norm_type: float) -> None:
     shards, at = Shards(call), call.weight.placements
     if any(each not in (Shard(0), Replicate()) for each in at):
         raise call.check.error(f"max_norm needs a table whose rows are whole, but weight is {at}")
-    call = _replicated_along(call, shards, at)
-    local = shards.split(call, keeping=("weight",))
-    table = ShardedTable(shards, "weight", local.weight.detach())
+    ids = shards.on_mesh("indices", call.indices).redistribute(placements=[Replicate()] * len(at))
+    local, table = split_around_table(call.but(weight=call.weight.detach(), indices=ids), shards)
     numbers, is_held = table.held(table.checked("indices", local.indices))
     torch.embedding_renorm_(table.own.weight, numbers[is_held], max_norm, norm_type)
     torch.autograd.graph.increment_version(call.weight)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core.shards import Shards
-from ..embedding.sharded import GAP, ShardedTable, with_stand_in
+from ..embedding.sharded import GAP, ShardedTable, split_around_table, with_stand_in
 from . import EmbeddingDot
 
 
@@ -31,8 +31,7 @@ def dots_in_shards(
 
 
 def dot_in_shards(call: EmbeddingDot, shards: Shards) -> tuple[Tensor, Tensor]:
-    local = shards.split(call, keeping=("weight",))
-    table = ShardedTable.of(local, shards)
+    local, table = split_around_table(call, shards)
     if not table.axes:
         return shards.join(table.own.given_to(local).run())
     local.indices = table.checked("indices", local.indices)

@@ -84,10 +84,8 @@ class Loss(Operator):
         """A mean is 0/0 on a shard with no weight, so the shards only sum."""
         from .sharded import ShardedLoss
 
-        local = shards.split(self, keeping=("weight", "log_q"))
-        loss = ShardedLoss(
-            self, local.but(reduction=NONE if self.reduction == NONE else SUM), shards
-        ).run()
+        own = ShardedLoss(self, NONE if self.reduction == NONE else SUM, shards)
+        local, loss = own.local, own.run()
         # The other results serve only the local backward.
         others = [local.empty(Output(None, each.dtype)) for each in local.outputs()[1:]]
         if self.reduction == NONE:

@@ -1,6 +1,6 @@
 """The loss with a table that is sharded by rows. The softmax stays with each query's rank."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from ..._core.operator import records_gradients
 from ..._core.shards import Shards
-from ..embedding.sharded import GAP, OwnRows, ShardedTable
+from ..embedding.sharded import GAP, OwnRows, ShardedTable, split_around_table
 from ..embedding_dot import EmbeddingDot
 from ..embedding_dot.sharded import dots_in_shards
 
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 class ShardedLoss:
     """`local` is this rank's part of `call`, but for the table and `log_q`, which are DTensors."""
 
-    def __init__(self, call: "Loss", local: "Loss", shards: Shards) -> None:
-        self.local: Any = local
-        self.table = ShardedTable.of(local, shards)
+    def __init__(self, call: "Loss", reduction: int, shards: Shards) -> None:
+        local, self.table = split_around_table(call, shards, "log_q")
+        self.local = local.but(reduction=reduction)
         log_q = local.log_q
         self.log_q = None if log_q is None else ShardedTable(shards, "log_q", log_q[:, None])
         (self.most_queries,) = shards.capacity("positives", call.positives.shape)
