@@ -30,7 +30,7 @@ def _section(name: str, subject: object) -> str:
 
 def public() -> dict[str, object]:
     """Every function and class, by its name under `fusegrad`."""
-    homes = {"": fusegrad, "jagged.": fusegrad.jagged, "nn.": fusegrad.nn}
+    homes = {"": fusegrad, "jagged.": fusegrad.jagged, "nn.": fusegrad.nn, "optim.": fusegrad.optim}
     found = {at + name: getattr(home, name) for at, home in homes.items() for name in home.__all__}
     return {name: each for name, each in found.items() if callable(each)}
 

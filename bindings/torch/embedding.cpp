@@ -1,6 +1,7 @@
 #include "fusegrad/embedding.h"
 
 #include "call.h"
+#include "table_gradient.h"
 
 namespace fusegrad::bindings {
 namespace {
@@ -26,9 +27,20 @@ Tensor embedding_dense_backward(const Tensor& grad, const Tensor& indices, int64
   return d_weight.tensor;
 }
 
+Tensor embedding_sparse_backward(const Tensor& grad, const Tensor& indices, int64_t num_weights,
+                                 int64_t padding_idx, bool scale_grad_by_freq) {
+  const TorchCall call("embedding_dense_backward", grad);
+  const EmbeddingDenseBackward op{call.view("grad", grad), call.view("indices", indices),
+                                  num_weights, padding_idx, scale_grad_by_freq};
+  TableGradient d_weight(call, true, true, infer(op));
+  backward(call.context(), op, d_weight.sparse());
+  return d_weight.tensor();
+}
+
 }  // namespace
 
 FUSEGRAD_REGISTER(embedding_forward)
 FUSEGRAD_REGISTER(embedding_dense_backward)
+FUSEGRAD_REGISTER(embedding_sparse_backward)
 
 }  // namespace fusegrad::bindings

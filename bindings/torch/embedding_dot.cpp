@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "call.h"
+#include "table_gradient.h"
 
 namespace fusegrad::bindings {
 namespace {
@@ -19,7 +20,7 @@ EmbeddingDot describe(const TorchCall& call, const Tensor& queries, const Tensor
 
 std::tuple<Tensor, Tensor> embedding_dot_forward(const Tensor& queries, const Tensor& weight,
                                                  const Tensor& indices, bool normalize, double eps,
-                                                 int64_t padding_idx, bool wide) {
+                                                 int64_t padding_idx, bool wide, bool /*sparse*/) {
   const TorchCall call("embedding_dot", queries);
   EmbeddingDot op = describe(call, queries, weight, indices, normalize, eps, padding_idx);
   op.wide = wide;
@@ -33,14 +34,15 @@ std::tuple<Tensor, Tensor> embedding_dot_forward(const Tensor& queries, const Te
 std::tuple<Tensor, Tensor> embedding_dot_backward(const Tensor& d_out, const Tensor& queries,
                                                   const Tensor& weight, const Tensor& indices,
                                                   const Tensor& scales, bool normalize, double eps,
-                                                  int64_t padding_idx, int64_t wanted) {
+                                                  int64_t padding_idx, int64_t wanted,
+                                                  bool sparse) {
   const TorchCall call("embedding_dot", queries);
   const EmbeddingDot op = describe(call, queries, weight, indices, normalize, eps, padding_idx);
   const auto d_queries = call.output_if(wants(wanted, 0), op.queries);
-  const auto d_weight = call.output_if(wants(wanted, 1), op.weight);
+  TableGradient d_weight(call, wants(wanted, 1), sparse, op.weight);
   backward(call.context(), op, call.view("d_out", d_out), call.view("scales", scales),
-           {d_queries.view, d_weight.view});
-  return {d_queries.tensor, d_weight.tensor};
+           {d_queries.view, d_weight.dense(), d_weight.sparse()});
+  return {d_queries.tensor, d_weight.tensor()};
 }
 
 }  // namespace

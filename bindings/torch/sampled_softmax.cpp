@@ -4,6 +4,7 @@
 
 #include "call.h"
 #include "gemm.h"
+#include "table_gradient.h"
 
 namespace fusegrad::bindings {
 namespace {
@@ -55,7 +56,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> sampled_softmax_forward(
     const OptionalTensor& weights, double temperature, bool normalize, int64_t padding_idx,
     bool differentiates_queries, double eps, const OptionalTensor& positive_rows,
     const OptionalTensor& log_q, bool remove_hits, std::optional<double> hit_logit,
-    int64_t reduction, const OptionalTensor& hits, const OptionalTensor& candidate_log_q) {
+    int64_t reduction, const OptionalTensor& hits, const OptionalTensor& candidate_log_q,
+    bool /*sparse*/) {
   const TorchCall call(kName, queries);
   SampledSoftmax op =
       loss_of(call, 2, queries, weight, positives, negatives, weights, temperature, normalize,
@@ -80,7 +82,7 @@ std::tuple<Tensor, Tensor> sampled_softmax_backward(const Tensor& d_loss, const 
                                                     const Tensor& query_slopes, bool normalize,
                                                     int64_t padding_idx, int64_t wanted, double eps,
                                                     const OptionalTensor& positive_rows,
-                                                    int64_t reduction) {
+                                                    int64_t reduction, bool sparse) {
   const TorchCall call(kName, queries);
   const SampledSoftmax op{.queries = call.view("queries", queries),
                           .weight = call.view("weight", weight),
@@ -90,12 +92,12 @@ std::tuple<Tensor, Tensor> sampled_softmax_backward(const Tensor& d_loss, const 
                           .positive_rows = call.view("positive_rows", positive_rows),
                           .reduction = reduction_of(call, reduction)};
   const auto d_queries = call.output_if(wants(wanted, 0), op.queries);
-  const auto d_weight = call.output_if(wants(wanted, 1), op.weight);
+  TableGradient d_weight(call, wants(wanted, 1), sparse, op.weight);
   backward(call.context(), op, call.view("d_loss", d_loss),
            {call.view("candidates", candidates), call.view("slopes", slopes),
             call.view("scales", scales), call.view("query_slopes", query_slopes)},
-           {d_queries.view, d_weight.view});
-  return {d_queries.tensor, d_weight.tensor};
+           {d_queries.view, d_weight.dense(), d_weight.sparse()});
+  return {d_queries.tensor, d_weight.tensor()};
 }
 
 Tensor sampled_softmax_rows_backward(const Tensor& d_loss, const Tensor& queries,
@@ -117,7 +119,8 @@ std::tuple<Tensor, Tensor> shared_softmax_forward(
     const Tensor& queries, const Tensor& weight, const Tensor& positives, const Tensor& negatives,
     const OptionalTensor& weights, double temperature, bool normalize, int64_t padding_idx,
     double eps, const OptionalTensor& positive_rows, const OptionalTensor& log_q, bool remove_hits,
-    std::optional<double> hit_logit, int64_t reduction, std::optional<ScalarType> product_dtype) {
+    std::optional<double> hit_logit, int64_t reduction, std::optional<ScalarType> product_dtype,
+    bool /*sparse*/) {
   const TorchCall call(kName, queries);
   SampledSoftmax op =
       loss_of(call, 1, queries, weight, positives, negatives, weights, temperature, normalize,
@@ -136,19 +139,19 @@ std::tuple<Tensor, Tensor, Tensor> shared_softmax_backward(
     double temperature, bool normalize, int64_t padding_idx, double eps,
     const OptionalTensor& positive_rows, const OptionalTensor& log_q, bool remove_hits,
     std::optional<double> hit_logit, int64_t reduction, std::optional<ScalarType> product_dtype,
-    int64_t wanted) {
+    int64_t wanted, bool sparse) {
   const TorchCall call(kName, queries);
   SampledSoftmax op =
       loss_of(call, 1, queries, weight, positives, negatives, weights, temperature, normalize,
               padding_idx, eps, positive_rows, log_q, remove_hits, hit_logit, reduction);
   op.product_dtype = product_dtype_of(call, product_dtype);
   const auto d_queries = call.output_if(wants(wanted, 0), op.queries);
-  const auto d_weight = call.output_if(wants(wanted, 1), op.weight);
+  TableGradient d_weight(call, wants(wanted, 1), sparse, op.weight);
   const auto d_rows =
       call.parameter_gradient(wants(wanted, 2), op.positive_rows, op.queries.dtype, true);
   backward(call.context(), op, call.view("d_loss", d_loss), {.slopes = call.view("slopes", slopes)},
-           {d_queries.view, d_weight.view}, d_rows.view);
-  return {d_queries.tensor, d_weight.tensor, d_rows.tensor};
+           {d_queries.view, d_weight.dense(), d_weight.sparse()}, d_rows.view);
+  return {d_queries.tensor, d_weight.tensor(), d_rows.tensor};
 }
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "fusegrad/context.h"
+#include "fusegrad/sparse.h"
 #include "fusegrad/tensor.h"
 
 namespace fusegrad {
@@ -41,5 +42,8 @@ struct EmbeddingDenseBackward {
 TensorSpec infer(const EmbeddingDenseBackward& op);
 
 void backward(const Context& context, const EmbeddingDenseBackward& op, const OutputView& d_weight);
+// The same rows, but only those that `indices` names.
+void backward(const Context& context, const EmbeddingDenseBackward& op,
+              const SparseOutput& d_weight_rows);
 
 }  // namespace fusegrad

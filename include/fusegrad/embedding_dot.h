@@ -34,6 +34,10 @@ struct EmbeddingDot {
   struct Gradients {
     OptionalOutput d_queries{};
     OptionalOutput d_weight{};
+    // In place of `d_weight`: its rows that were used.
+    SparseOutput d_weight_rows{};
+
+    [[nodiscard]] bool has_table() const { return d_weight || d_weight_rows; }
   };
 };
 

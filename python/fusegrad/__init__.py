@@ -1,6 +1,6 @@
 """Fused training operators for PyTorch that run at the speed of memory."""
 
-from . import jagged, nn
+from . import jagged, nn, optim
 from ._compile.explain import explain
 from ._core.native import __version__
 from ._core.routing import portable
@@ -37,6 +37,7 @@ __all__ = [
     "matmul_backward",
     "nn",
     "norm_multiply_dropout",
+    "optim",
     "patch",
     "portable",
     "rms_norm",

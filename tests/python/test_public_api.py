@@ -18,13 +18,16 @@ def described(name, value):
     if not inspect.isclass(value):
         return [name + (signature(value) if callable(value) else "")]
     own = [method for method in ("__init__", "forward") if method in vars(value)]
-    heading = f"{name}: torch.nn.{value.__base__.__name__}"
+    is_module = issubclass(value, torch.nn.Module)
+    base = f"nn.{value.__base__.__name__}" if is_module else "optim.Optimizer"
+    assert is_module or issubclass(value, torch.optim.Optimizer)
+    heading = f"{name}: torch.{base}"
     return [heading, *(f"{name}.{method}{signature(vars(value)[method])}" for method in own)]
 
 
 def public_api():
     lines = []
-    for module in (fusegrad, fusegrad.jagged, fusegrad.nn):
+    for module in (fusegrad, fusegrad.jagged, fusegrad.nn, fusegrad.optim):
         for name in module.__all__:
             lines += described(f"{module.__name__}.{name}", getattr(module, name))
     for name in torch._C._dispatch_get_all_op_names():

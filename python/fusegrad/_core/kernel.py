@@ -36,7 +36,7 @@ class Kernel:
                 is_plain = not has_torch_function(arguments)
                 return (self._dispatch_plain if is_plain else self.dispatch)(*arguments)
         except (RuntimeError, ValueError) as error:
-            if cause := pytorch_error_behind(error) or _argument_error_behind(error):
+            if cause := cause_of(error):
                 raise cause from None
             # Looking at each argument only now keeps the search off every call that succeeds.
             with contextlib.suppress(TypeError):
@@ -51,6 +51,11 @@ class Kernel:
         if arguments and not keywords and kernel_suffices(arguments[0]):
             return self.call(arguments)
         return self.dispatch(*arguments, **keywords)
+
+
+def cause_of(error: Exception) -> Exception | None:
+    """The exception that a kernel meant to raise, whose type the stable ABI has dropped."""
+    return pytorch_error_behind(error) or _argument_error_behind(error)
 
 
 def _argument_error_behind(error: Exception) -> ArgumentError | None:

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "core/cuda/download.h"
 #include "core/cuda/runtime.h"
 
 namespace fusegrad::cuda {
@@ -236,6 +237,17 @@ std::shared_ptr<void> allocate(const Context& context, size_t bytes) {
 
 void fill_bytes(const Context& context, void* data, int64_t bytes, uint8_t value) {
   check(cudaMemsetAsync(data, value, bytes, stream_of(context)));
+}
+
+void download(const Context& context, void* to, const void* from, int64_t bytes) {
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(stream_of(context), &capture));
+  if (capture != cudaStreamCaptureStatusNone) {
+    throw std::runtime_error(
+        "fusegrad: a CUDA graph cannot hold a sparse gradient, whose size depends on the ids");
+  }
+  check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_of(context)));
+  check(cudaStreamSynchronize(stream_of(context)));
 }
 
 }  // namespace fusegrad::cuda

@@ -112,13 +112,16 @@ void TableCall::sum_into_table(const TableSum& sum, void* table) {
     const int64_t end = std::min(begin + chosen.ids_per_round, sum.ids.count);
     sort_and_sum(part_of(sum, begin, end), chosen, results, results.written, begin == 0 ? rows : 0);
   }
-  if (sum.normalized_table) {
-    const int access = access_for(
-        dtype_, width_, sum.normalized_table->address_bits() | reinterpret_cast<uintptr_t>(table),
-        choices());
-    run(Unnormalize{*sum.normalized_table, rows, width_, access, sum.eps, results, table});
-  }
+  if (sum.normalized_table) unnormalize(sum, results, rows, table);
   run(ClearUnwritten{{table, dtype_, whole.row_bytes, results.written}, rows});
+}
+
+void TableCall::unnormalize(const TableSum& sum, const Results& sums, int64_t rows, void* result,
+                            const int64_t* ids) const {
+  const int access = access_for(
+      dtype_, width_, sum.normalized_table->address_bits() | reinterpret_cast<uintptr_t>(result),
+      choices());
+  run(Unnormalize{*sum.normalized_table, rows, width_, access, sum.eps, sums, result, ids});
 }
 
 void TableCall::sum_into_bags(const Ids& ids, Rows table, Rows own_rows, const Factors& factors,
@@ -157,37 +160,43 @@ void TableCall::sum_privately(const TableSum& sum, const Plan& plan, void* table
 
 void TableCall::sort_and_sum(const TableSum& sum, const Plan& plan, const Results& results,
                              void* cleared, int64_t cleared_bytes) {
-  const int64_t count = sum.ids.count;
-  Sort pass{.ids = sum.ids,
+  Workspace workspace(context_);
+  Terms sorted = sort(sum.ids, plan, workspace, cleared, cleared_bytes);
+  sorted.skipped_key = sum.padding_idx;
+  sum_sorted(sum, sorted, plan, results);
+}
+
+Terms TableCall::sort(const Ids& ids, const Plan& plan, Workspace& workspace, void* cleared,
+                      int64_t cleared_bytes) {
+  const int64_t count = ids.count;
+  Sort pass{.ids = ids,
             .key_shift = static_cast<int>(std::bit_width<uint64_t>(count - 1)),
             .digit_bits = plan.digit_bits,
             .digits = plan.digits,
             .cleared = cleared,
             .cleared_bytes = cleared_bytes};
-  check_(pass.key_shift + std::bit_width<uint64_t>(sum.ids.limit) < 64,
-         "the ids times the table's rows must be under 2^61, but are ", count, " and ",
-         sum.ids.limit);
+  check_(pass.key_shift + std::bit_width<uint64_t>(ids.limit) < 64,
+         "the ids times the table's rows must be under 2^61, but are ", count, " and ", ids.limit);
   const auto tiles =
       ceil_div<int64_t>(count, context_.device == Device::kCuda ? Sort::kGpuTile : Sort::kCpuTile);
   // One allocation, for the host's time. The counts come first, as they must be aligned.
   const int64_t counts = (tiles + 1) * pass.bins();
-  Workspace workspace(context_);
   const int64_t entries = (pass.digits > 1 ? 2 : 1) * count;
   pass.counts = static_cast<int64_t*>(workspace.allocate(8 * (counts + entries + 1)));
   pass.sorted = pass.counts + counts;
   pass.spare = pass.sorted + count;
-  if (sum.ids.has_gaps) pass.kept = pass.sorted + entries;
+  if (ids.has_gaps) pass.kept = pass.sorted + entries;
   run(pass);
-  sum_runs({.count = count,
-            .rows = sum.rows,
-            .entries = pass.sorted,
-            .key_shift = pass.key_shift,
-            .group = sum.group,
-            .factors = sum.factors,
-            .skipped_key = sum.padding_idx,
-            .kept = pass.kept,
-            .sources = sum.sources},
-           sum.has_wide_rows ? accumulation_dtype(dtype_) : dtype_, plan, results);
+  return {.count = count, .entries = pass.sorted, .key_shift = pass.key_shift, .kept = pass.kept};
+}
+
+void TableCall::sum_sorted(const TableSum& sum, Terms sorted, const Plan& plan,
+                           const Results& results) {
+  sorted.rows = sum.rows;
+  sorted.group = sum.group;
+  sorted.factors = sum.factors;
+  sorted.sources = sum.sources;
+  sum_runs(sorted, sum.has_wide_rows ? accumulation_dtype(dtype_) : dtype_, plan, results);
 }
 
 void TableCall::sum_runs(const Terms& terms, DType dtype, const Plan& plan,

@@ -9,6 +9,7 @@
 #include "fusegrad/embedding.h"
 #include "ops/embedding/passes.h"
 #include "ops/embedding/plan.h"
+#include "ops/embedding/rank.h"
 
 namespace fusegrad::embedding {
 
@@ -32,6 +33,26 @@ struct TableSum {
   double eps = 0;
 };
 
+// Where a table's gradient goes, if anywhere: into a contiguous table, or into sparse rows.
+struct TableOutput {
+  void* dense = nullptr;
+  const SparseOutput* sparse = nullptr;
+
+  explicit operator bool() const { return dense != nullptr || sparse != nullptr; }
+};
+
+// Sorted entries without gaps or padding, which have each id's rank in place of that id.
+struct Ranked {
+  const int64_t* entries = nullptr;
+  int key_shift = 0;
+  // Of the entries, and of the distinct ids.
+  int64_t kept = 0;
+  int64_t count = 0;
+  SparseRows rows;
+  // If set, those are only bounds, and the device has the true numbers here.
+  const Tally* on_device = nullptr;
+};
+
 // Stands for the address of rows of `wider` elements among the `address_bits` of rows of `dtype`.
 inline uint64_t address_bits_as(DType dtype, DType wider, const void* data) {
   return reinterpret_cast<uintptr_t>(data) / (size_of(wider) / size_of(dtype));
@@ -47,6 +68,16 @@ class TableCall {
                const std::function<bool(int64_t)>& is_unread = {});
   // The last dimension is the width.
   Rows read_rows(const char* name, const TensorView& view);
+
+  // At most one of them may be given.
+  TableOutput write_table(const OptionalOutput& dense, const SparseOutput& sparse);
+
+  // A sparse output makes it wait for the GPU.
+  void sum_into_table(const TableSum& sum, const TableOutput& output);
+  // Lists the ids in the rows that `output` gives, and leaves their values. It waits too.
+  Ranked rank(const Ids& ids, int64_t padding_idx, const SparseOutput& output);
+  // The same rows in workspace, with values of the accumulation dtype, and without a wait.
+  Ranked sum_into_workspace(const TableSum& sum);
 
   // Each fills a contiguous result.
   void sum_into_table(const TableSum& sum, void* table);
@@ -68,6 +99,13 @@ class TableCall {
   void sum_privately(const TableSum& sum, const Plan& plan, void* table);
   void sort_and_sum(const TableSum& sum, const Plan& plan, const Results& results, void* cleared,
                     int64_t cleared_bytes);
+  Ranked rank(const Ids& ids, int64_t padding_idx, const SparseOutput& output, bool waits);
+  Terms sort(const Ids& ids, const Plan& plan, Workspace& workspace, void* cleared = nullptr,
+             int64_t cleared_bytes = 0);
+  void sum_ranked(const TableSum& sum, const Ranked& ranked, void* values, DType dtype);
+  void sum_sorted(const TableSum& sum, Terms sorted, const Plan& plan, const Results& results);
+  void unnormalize(const TableSum& sum, const Results& sums, int64_t rows, void* result,
+                   const int64_t* ids = nullptr) const;
   void sum_runs(const Terms& terms, DType dtype, const Plan& plan, const Results& results);
 
   Check check_;

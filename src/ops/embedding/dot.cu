@@ -87,12 +87,13 @@ unnormalize_kernel(FUSEGRAD_CONSTANT Unnormalize pass) {
   cuda::await_earlier_kernels();
   cuda::admit_next_kernel();
   const int64_t row = int64_t{cuda::block_index()} * cuda::threads_y() + cuda::thread_y();
-  const int64_t width = row < pass.rows && pass.sums.written[row] != 0 ? pass.width : 0;
+  const int64_t width = row < pass.rows && pass.has_sum(row) ? pass.width : 0;
+  const int64_t id = width > 0 ? pass.id_of(row) : 0;
   const auto for_each_run = [&](auto visit) {
     const Real* sums = static_cast<const Real*>(pass.sums.data) + row * width;
     FUSEGRAD_UNROLL_BY(2)
     for (int64_t at = cuda::thread_x() * kAccess; at < width; at += cuda::threads_x() * kAccess) {
-      visit(at, Run::load(pass.table.at<T>(row) + at), cuda::Run<Real, kAccess>::load(sums + at));
+      visit(at, Run::load(pass.table.at<T>(id) + at), cuda::Run<Real, kAccess>::load(sums + at));
     }
   };
   // The sums may be overwritten, so no thread could go back to them for a row that overflows.

@@ -177,8 +177,8 @@ void run(const Dot& pass, int64_t begin, int64_t end) {
 template <class T>
 void run(const Unnormalize& pass, int64_t begin, int64_t end) {
   for (int64_t row = begin; row < end; ++row) {
-    if (pass.sums.written[row] == 0) continue;
-    const T* values = pass.table.at<T>(row);
+    if (!pass.has_sum(row)) continue;
+    const T* values = pass.table.at<T>(pass.id_of(row));
     const auto* sums = static_cast<const Wide<T>*>(pass.sums.data) + row * pass.width;
     T* out = static_cast<T*>(pass.d_table) + row * pass.width;
     auto products = products_of(values, sums, pass.width);

@@ -12,6 +12,13 @@ Dims with_width(Dims sizes, int64_t width) {
   return sizes;
 }
 
+embedding::TableSum read_sum(embedding::TableCall& call, const EmbeddingDenseBackward& op) {
+  return {.ids = call.read_ids("indices", op.indices, op.num_weights),
+          .rows = call.read_rows("grad", op.grad),
+          .padding_idx = op.padding_idx,
+          .divides_by_count = op.scale_grad_by_freq};
+}
+
 }  // namespace
 
 TensorSpec infer(const Embedding& op) {
@@ -53,12 +60,17 @@ void backward(const Context& context, const EmbeddingDenseBackward& op,
               const OutputView& d_weight) {
   kBackwardCheck.matches("d_weight", d_weight, infer(op));
   embedding::TableCall call(kBackwardCheck, context, op.grad.dtype, op.grad.sizes.back());
-  const embedding::TableSum sum{.ids = call.read_ids("indices", op.indices, op.num_weights),
-                                .rows = call.read_rows("grad", op.grad),
-                                .padding_idx = op.padding_idx,
-                                .divides_by_count = op.scale_grad_by_freq};
+  const embedding::TableSum sum = read_sum(call, op);
   call.sum_into_table(sum, call.staging.write_contiguous("d_weight", d_weight));
   call.staging.deliver();
+}
+
+void backward(const Context& context, const EmbeddingDenseBackward& op,
+              const SparseOutput& d_weight_rows) {
+  const TensorSpec table = infer(op);
+  kBackwardCheck(static_cast<bool>(d_weight_rows), "d_weight_rows must be a function");
+  embedding::TableCall call(kBackwardCheck, context, table.dtype, table.sizes[1]);
+  call.sum_into_table(read_sum(call, op), {.sparse = &d_weight_rows});
 }
 
 }  // namespace fusegrad

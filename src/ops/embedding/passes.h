@@ -165,6 +165,16 @@ struct Unnormalize {
   // Of the accumulation type. They may be `d_table` itself.
   Results sums;
   void* d_table = nullptr;
+  // If set, the table's row for each of the sums, all of which were written.
+  const int64_t* ids = nullptr;
+
+  [[nodiscard]] FUSEGRAD_INLINE bool has_sum(int64_t row) const {
+    return ids != nullptr || sums.written[row] != 0;
+  }
+
+  [[nodiscard]] FUSEGRAD_INLINE int64_t id_of(int64_t row) const {
+    return ids != nullptr ? ids[row] : row;
+  }
 
   // A row's gradient is (sum - along * row) * scale.
   template <class Real>

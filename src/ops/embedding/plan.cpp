@@ -75,7 +75,7 @@ int cpu_chunk(const Problem& problem) {
 int64_t round_for(const Problem& problem, const GpuProfile* gpu, const Choices& chosen) {
   constexpr int64_t kMostRounds = 255;
   const bool wide = problem.marks_rows || accumulation_dtype(problem.dtype) == problem.dtype;
-  if (gpu == nullptr || !wide || problem.group == 1) return problem.ids;
+  if (gpu == nullptr || !wide || problem.group == 1 || problem.is_sparse) return problem.ids;
   const int64_t sources = problem.ids / problem.group;
   const int64_t bytes = sources * problem.width * size_of(problem.dtype);
   const int64_t cached = 4 * bytes <= 3 * gpu->l2_bytes ? 1 : ceil_div(2 * bytes, gpu->l2_bytes);
@@ -111,7 +111,7 @@ Plan plan_for(const Problem& problem, const GpuProfile* gpu, const Choices& chos
   const Route route =
       chosen.one_of<Route>("sums", kRouteNames)
           .value_or(problem.width <= kWidestPrivate ? Route::kPrivate : Route::kSorted);
-  if (route == Route::kPrivate && problem.plain &&
+  if (route == Route::kPrivate && problem.plain && !problem.is_sparse &&
       (gpu != nullptr ? plan_private_tables(problem, *gpu, plan)
                       : plan_private_tasks(problem, plan))) {
     plan.route = Route::kPrivate;
@@ -126,6 +126,7 @@ Plan plan_for(const Problem& problem, const GpuProfile* gpu, const Choices& chos
   plan.clear = problem.marks_rows || plan.ids_per_round < problem.ids
                    ? Clear::kAbsent
                    : chosen.one_of<Clear>("clear", kClearNames).value_or(clear_for(problem, gpu));
+  if (problem.is_sparse) plan.clear = Clear::kNothing;
 
   plan.first.access = access_for(problem.dtype, problem.width, problem.address_bits, chosen);
   plan.later.access = std::min(plan.first.access, 16 / size_of(accumulation_dtype(problem.dtype)));
@@ -146,10 +147,11 @@ std::string describe(const Plan& plan) {
   if (plan.route == Route::kPrivate) {
     return text("private tables of ", plan.ids_per_block, " ids each: the table is tiny");
   }
+  constexpr std::array kZeroed{"the table first", "absent rows last", "nothing"};
   return text("sorted ", plan.ids_per_round, " at a time by ", plan.digits, " digits of ",
               plan.digit_bits, " bits, chunks of ", plan.first.chunk, " and then ",
               plan.later.chunk, ", ", plan.first.access, " columns an access, zeroing ",
-              plan.clear == Clear::kTable ? "the table first" : "absent rows last");
+              kZeroed[static_cast<int>(plan.clear)]);
 }
 
 }  // namespace fusegrad::embedding

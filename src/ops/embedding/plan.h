@@ -30,12 +30,14 @@ struct Problem {
   int64_t group = 1;
   // If positive, the terms already come in runs of this length.
   int64_t bag = 0;
+  // Whether the result has only the rows that occur, so that nothing is zeroed.
+  bool is_sparse = false;
 };
 
 enum class Route : uint8_t { kSorted, kPrivate };
 
-// What is zeroed: the whole table first, or afterwards the rows whose id is absent.
-enum class Clear : uint8_t { kTable, kAbsent };
+// What is zeroed: the whole table first, afterwards the rows whose id is absent, or nothing.
+enum class Clear : uint8_t { kTable, kAbsent, kNothing };
 
 // One level of the segmented sum.
 struct Level {

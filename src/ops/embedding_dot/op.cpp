@@ -36,13 +36,13 @@ void backward(const Check& check, const Context& context, const EmbeddingDot& op
               const Incoming& incoming, const EmbeddingDot::Gradients& gradients) {
   const DType dtype = op.queries.dtype;
   const auto specs = infer(check, op, incoming.indices_name);
-  const auto& [d_queries, d_weight] = gradients;
+  const auto& [d_queries, d_weight, d_weight_rows] = gradients;
   check.shape(incoming.d_out_name, incoming.d_out, specs.dots.sizes);
   check.dtype(incoming.d_out_name, incoming.d_out, dtype, accumulation_dtype(dtype));
   check.matches("scales", incoming.scales, specs.scales);
   if (d_queries) check.matches("d_queries", *d_queries, op.queries);
   if (d_weight) check.matches("d_weight", *d_weight, op.weight);
-  if (!d_queries && !d_weight) return;
+  if (!d_queries && !gradients.has_table()) return;
 
   embedding::TableCall call(check, context, dtype, op.queries.sizes[1]);
   Staging& staging = call.staging;
@@ -64,7 +64,7 @@ void backward(const Check& check, const Context& context, const EmbeddingDot& op
   }
   embedding::Rows table;
   if (d_queries || op.normalize) table = call.read_rows("weight", op.weight);
-  if (d_weight) sum.rows = call.read_rows("queries", op.queries);
+  if (gradients.has_table()) sum.rows = call.read_rows("queries", op.queries);
   embedding::Factors scaled = sum.factors;
   if (op.normalize) {
     sum.normalized_table = table;
@@ -74,14 +74,14 @@ void backward(const Check& check, const Context& context, const EmbeddingDot& op
                           ? staging.read_contiguous("query_slopes", *incoming.query_slopes)
                           : nullptr;
   void* of_queries = d_queries ? staging.write_contiguous("d_queries", *d_queries) : nullptr;
-  void* of_weight = d_weight ? staging.write_contiguous("d_weight", *d_weight) : nullptr;
+  const embedding::TableOutput of_weight = call.write_table(d_weight, d_weight_rows);
   if (known != nullptr) {
     call.run(embedding::Scale{known, sum.factors.common, op.queries.numel(), of_queries,
                               by_query ? op.queries.sizes[1] : 0});
   } else if (d_queries) {
     call.sum_into_bags(sum.ids, table, own_rows, scaled, op.queries.sizes[0], of_queries, dtype);
   }
-  if (d_weight) call.sum_into_table(sum, of_weight);
+  if (gradients.has_table()) call.sum_into_table(sum, of_weight);
   staging.deliver();
 }
 

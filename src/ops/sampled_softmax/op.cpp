@@ -102,7 +102,7 @@ void backward(const Context& context, const SampledSoftmax& op, const TensorView
   if (shares_negatives(op)) {
     kCheck.matches("slopes", saved.slopes, infer(op).saved.slopes);
     sampled_softmax::backward_shared(context, op, d_loss, saved.slopes, gradients);
-  } else if (gradients.d_queries || gradients.d_weight || !d_positive_rows) {
+  } else if (gradients.d_queries || gradients.has_table() || !d_positive_rows) {
     sampled_softmax::backward_own(context, op, d_loss, saved, gradients);
   }
   if (d_positive_rows) take_rows_gradient(context, op, d_loss, saved.slopes, *d_positive_rows);

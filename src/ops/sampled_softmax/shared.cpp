@@ -64,8 +64,8 @@ class SharedCall {
     });
   }
 
-  // Either may be null.
-  void backward(void* d_queries, void* d_weight) {
+  // Either may be absent.
+  void backward(void* d_queries, const embedding::TableOutput& d_weight) {
     if constexpr (kCudaBuilt) {
       if (product_.dtype == DType::kFloat16) {
         auto* unit = static_cast<float*>(allocate(sizeof(float)));
@@ -76,22 +76,22 @@ class SharedCall {
     prepare(product_.width + product_.columns);
     product_.slopes = allocate(chunk_size_ * product_.columns * packed_bytes_);
     const Sums of_queries = d_queries != nullptr ? sums_for(Form::kOfQueries) : Sums{};
-    const Sums of_negatives = d_weight != nullptr ? sums_for(Form::kOfNegatives) : Sums{};
+    const Sums of_negatives = d_weight ? sums_for(Form::kOfNegatives) : Sums{};
 
     const int64_t width = pass.in.width;
     const int64_t row_bytes = width * size_of(wide_);
     const int64_t positives = op_.positive_rows ? 0 : queries();
-    const int64_t count = d_weight != nullptr ? positives + product_.negatives : 0;
+    const int64_t count = d_weight ? positives + product_.negatives : 0;
     const TableTerms terms{allocate(count * row_bytes), static_cast<int64_t*>(allocate(count * 8))};
-    const bool lists_positives = d_weight != nullptr && positives > 0;
+    const bool lists_positives = d_weight && positives > 0;
     for_each_chunk([&] {
-      if (d_weight != nullptr) multiply(of_negatives);
+      if (d_weight) multiply(of_negatives);
       if (d_queries != nullptr) multiply(of_queries);
       if (d_queries == nullptr && !lists_positives) return;
       run(FinishQueries{{}, pass, d_queries, lists_positives ? terms : TableTerms{}},
           product_.chunk.size, in_a_warp(width));
     });
-    if (d_weight == nullptr) return;
+    if (!d_weight) return;
 
     select(of_negatives);
     const TableTerms last{static_cast<char*>(terms.rows) + positives * row_bytes,
@@ -227,19 +227,19 @@ void forward_shared(const Context& context, const SampledSoftmax& op, const Outp
 
 void backward_shared(const Context& context, const SampledSoftmax& op, const TensorView& d_loss,
                      const TensorView& summaries, const EmbeddingDot::Gradients& gradients) {
-  const auto& [d_queries, d_weight] = gradients;
+  const auto& [d_queries, d_weight, d_weight_rows] = gradients;
   if (d_queries) kCheck.matches("d_queries", *d_queries, op.queries);
   if (d_weight) kCheck.matches("d_weight", *d_weight, op.weight);
-  if (!d_queries && !d_weight) return;
+  if (!d_queries && !gradients.has_table()) return;
   SharedCall call(context, op);
   Staging& staging = call.table.staging;
   call.pass.summaries = const_cast<void*>(staging.read_contiguous("slopes", summaries));
   call.pass.d_loss = read_upstream(staging, d_loss);
   void* of_queries = d_queries ? staging.write_contiguous("d_queries", *d_queries) : nullptr;
-  void* of_weight = d_weight ? staging.write_contiguous("d_weight", *d_weight) : nullptr;
+  const embedding::TableOutput of_weight = call.table.write_table(d_weight, d_weight_rows);
   if (op.queries.numel() > 0) {
     call.backward(of_queries, of_weight);
-  } else if (d_weight) {
+  } else if (gradients.has_table()) {
     call.table.sum_into_table({.ids = {.limit = op.weight.sizes[0]}}, of_weight);
   }
   staging.deliver();

@@ -18,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/cuda/download.h"
 #include "emulator/simt.h"
 
 #ifdef __SANITIZE_ADDRESS__
@@ -330,6 +331,10 @@ std::shared_ptr<void> allocate(const Context& /*context*/, size_t bytes) {
 
 void fill_bytes(const Context& /*context*/, void* data, int64_t bytes, uint8_t value) {
   std::memset(data, value, bytes);
+}
+
+void download(const Context& /*context*/, void* to, const void* from, int64_t bytes) {
+  std::memcpy(to, from, bytes);
 }
 
 }  // namespace fusegrad::cuda

@@ -28,7 +28,8 @@ def assert_same(sample, actual, expected):
 
 
 def test_every_public_operator_and_module_has_a_sample():
-    assert {sample.function for sample in SAMPLES} == reference.public().keys() - NOT_OPERATORS
+    names = {name for name in reference.public() if not name.startswith("optim.")}
+    assert {sample.function for sample in SAMPLES} == names - NOT_OPERATORS
 
 
 @each_sample

@@ -13,7 +13,7 @@ from ..._core.fields import FLOAT, IDS, Sizes, like, result, tensor
 from ..._core.operator import Operator, Shards, records_gradients
 from ..._core.routing import is_dtensor
 from ..._core.symbolic import is_known
-from ..._core.torch_private import outside_compile, unchecked_sparse_tensor
+from ..._core.torch_private import outside_compile
 from .ids import (
     check_padding,
     check_range,
@@ -23,6 +23,7 @@ from .ids import (
     padding_row,
     without_gradient,
 )
+from .sparse import keep_coalesced, sparse_rows, without_rows
 
 
 def _frequencies(indices: Tensor, rows: int) -> Tensor:
@@ -83,12 +84,10 @@ class Embedding(Operator):
     def backward(cls, ctx: Any, *incoming: Any) -> Any:
         call = cls.node.restore(ctx)
         options = ctx.num_weights, call.padding_idx, call.scale_grad_by_freq
-        sums = EmbeddingDenseBackward(incoming[0], call.indices, *options)
-        gradient = sums.run_sparse() if call.sparse else sums.run()
-        if call.sparse and not torch.is_grad_enabled():
-            # Autograd forgets that a gradient is coalesced when it takes its memory over for
-            # `.grad`. One that is still held it copies instead, and the copy remembers.
-            ctx.held = gradient
+        if not call.sparse:
+            return (EmbeddingDenseBackward(incoming[0], call.indices, *options).run(),)
+        gradient = EmbeddingSparseBackward.compute(incoming[0], call.indices, *options)
+        keep_coalesced(ctx, gradient)
         return (gradient,)
 
     def on_shards(self, shards: Shards) -> Any:
@@ -137,16 +136,6 @@ class EmbeddingDenseBackward(Operator):
             raise check.error(f"num_weights must give a table of under 2^63 bytes, but is {count}")
         check_padding(check, self.padding_idx, count)
 
-    def run_sparse(self) -> Tensor:
-        """The dense gradient of a table that has only the rows that occur."""
-        rows, ranks = torch.unique(self.indices, return_inverse=True)
-        sums = self.but(indices=ranks, num_weights=len(rows), padding_idx=-1).run()
-        if self.padding_idx >= 0:
-            kept = rows != self.padding_idx
-            rows, sums = rows[kept], sums[kept]
-        shape = (self.num_weights, self.grad.shape[-1])
-        return unchecked_sparse_tensor(rows[None].long(), sums, shape, is_coalesced=True)
-
     @classmethod
     def backward(cls, ctx: Any, *incoming: Any) -> Any:
         call = cls.node.restore(ctx)
@@ -166,6 +155,29 @@ class EmbeddingDenseBackward(Operator):
         check_range(self.check, "indices", ids, self.num_weights)
         counts = occurrences(ids, self.num_weights).clamp(min=1)
         return shards.join((local.run() / counts).to(self.grad.dtype))
+
+
+@declare("embedding_sparse_backward")
+class EmbeddingSparseBackward(EmbeddingDenseBackward):
+    """The same sums, as a coalesced tensor of the rows that occur."""
+
+    def evaluate(self) -> Tensor:
+        """The dense gradient of a table that has only those rows."""
+        self.checked_sizes()
+        check_range(self.check, "indices", self.indices, self.num_weights)
+        rows, ranks = torch.unique(self.indices, return_inverse=True)
+        options = len(rows), -1, self.scale_grad_by_freq
+        sums = EmbeddingDenseBackward(self.grad, ranks, *options).run()
+        if self.padding_idx >= 0:
+            kept = rows != self.padding_idx
+            rows, sums = rows[kept], sums[kept]
+        return sparse_rows(rows, sums, (self.num_weights, self.grad.shape[-1]))
+
+    def fake(self) -> Tensor:
+        return without_rows(super().fake())
+
+    def uses_node(self) -> bool:
+        return False
 
 
 # For the compile backend: Inductor fuses a lookup that it can see into what reads the rows.

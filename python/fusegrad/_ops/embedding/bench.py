@@ -14,7 +14,7 @@ _SKEWS = ("uniform", "zipf", "equal")
 _ZIPF_EXPONENT = 1.05
 
 
-def _ids(skew: str, rows: int, count: int) -> Tensor:
+def skewed_ids(skew: str, rows: int, count: int) -> Tensor:
     if skew == "uniform":
         return torch.randint(rows, (count,))
     if skew == "equal":
@@ -28,7 +28,7 @@ def _ids(skew: str, rows: int, count: int) -> Tensor:
 
 def _build(case: Case) -> Problem:
     rows, width, count = case.shape
-    ids = _ids(case.variant, rows, count)
+    ids = skewed_ids(case.variant, rows, count)
     weight = case.leaf(rows, width)
     row_bytes = width * weight.itemsize
     forward = Work(ids.nbytes + (len(ids.unique()) + count) * row_bytes)  # ids, rows named; y

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._core.dtypes import ID_DTYPES
+from ..._core.dtypes import HALVES, ID_DTYPES
 from ..._graph.rewrite import Builder, Pattern, Rewrite, same_call
 from ..._graph.spellings import name_of, read
 from ..._graph.values import dtype_of, example, is_float, is_tensor, number, shape_of, trains
@@ -26,6 +26,7 @@ class Lookup:
     by_frequency: bool = False
     counts_from_end: bool = False
     eps: float | None = None
+    sparse: bool = False
     mismatch: str | None = None
 
     def padding_row(self, builder: Builder) -> int | Node:
@@ -34,6 +35,16 @@ class Lookup:
             return -1 if self.padding_idx is None else self.padding_idx
         return builder.sum(builder.size(self.table, 0), self.padding_idx)
 
+    def table_as(self, builder: Builder, dtype: torch.dtype) -> Node:
+        """With `sparse`, the operators widen only the rows that they use."""
+        widens = dtype_of(self.table) in HALVES and dtype == torch.float32
+        return self.table if self.sparse and widens else builder.cast(self.table, dtype)
+
+    def needless_copy(self, dtype: torch.dtype) -> str | None:
+        """They cannot do that in a compiled graph."""
+        is_copied = self.sparse and dtype_of(self.table) != dtype
+        return "it would copy a whole table whose gradient is sparse" if is_copied else None
+
     def row_numbers(self, builder: Builder) -> Node:
         if not self.counts_from_end:
             return self.ids
@@ -41,29 +52,31 @@ class Lookup:
         return builder.call(torch.where, builder.call("lt", self.ids, 0), shifted, self.ids)
 
 
-def _embedding(node: Any) -> Lookup | None:
+def _embedding(node: Any, takes_sparse: bool) -> Lookup | None:
     call = read(node, "embedding") or read(node, "functional_embedding")
     if not call:
         return None
     is_functional = name_of(node) == "functional_embedding"
     padding = number(call.padding_idx)
     ids = call.input if is_functional else call.indices
-    lookup = Lookup(call.weight, ids, padding, bool(call.scale_grad_by_freq))
+    lookup = Lookup(
+        call.weight, ids, padding, bool(call.scale_grad_by_freq), sparse=bool(call.sparse)
+    )
     if padding is None and call.padding_idx is not None:
         return replace(lookup, mismatch="its `padding_idx` depends on data")
     # `torch.embedding` ignores one outside the table.
     rows = shape_of(call.weight)[0]
     if not is_functional and (padding < 0 or statically_known_true(padding >= rows)):
         lookup = replace(lookup, padding_idx=None)
-    if call.sparse:
+    if call.sparse and not takes_sparse:
         return replace(lookup, mismatch="its gradient is sparse")
     if is_functional and call.max_norm is not None:
         return replace(lookup, mismatch="`max_norm` changes the table in place")
     return lookup
 
 
-def lookup_at(node: Any) -> Lookup | None:
-    lookup = _embedding(node)
+def lookup_at(node: Any, takes_sparse: bool = False) -> Lookup | None:
+    lookup = _embedding(node, takes_sparse)
     if call := read(node, "getitem"):
         ids = call.other
         if isinstance(ids, tuple) and ids[1:] in ((...,), (slice(None),)):

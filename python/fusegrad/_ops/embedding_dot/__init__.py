@@ -11,8 +11,11 @@ from ..._core.checks import Check
 from ..._core.declare import SymInt, declare
 from ..._core.dtypes import AUTOCAST_DTYPES, HALVES, autocasts, widen
 from ..._core.fields import FLOAT, IDS, like, result, tensor, wide
-from ..._core.operator import Operator, Shards
+from ..._core.operator import Shards
+from ..._core.routing import is_dtensor
 from ..embedding.ids import check_padding, check_range, gather, is_concrete, padding_row
+from ..embedding.sparse import stays_sparse
+from ..embedding.used_rows import TableReader, UsedRows
 from .backward import DotGradients, inverse_lengths
 
 # How much the portable formula gathers at once.
@@ -21,7 +24,7 @@ _OF_SUMS = wide("queries")
 
 
 @declare("embedding_dot_forward")
-class EmbeddingDot(Operator):
+class EmbeddingDot(TableReader):
     queries: Tensor = tensor("t d", FLOAT, grad=True)
     weight: Tensor = tensor("vocabulary d", like("queries"), grad=True)
     indices: Tensor = tensor("t n", IDS)
@@ -29,6 +32,7 @@ class EmbeddingDot(Operator):
     eps: float = 1e-6
     padding_idx: SymInt = -1
     wide: bool = False
+    sparse: bool = False
 
     dots: Tensor = result("t n", lambda call: _OF_SUMS(call) if call.wide else (call.weight.dtype,))
     scales: Tensor = result("t n", _OF_SUMS, grad=False, only_if=lambda call: call.normalize)
@@ -58,6 +62,11 @@ class EmbeddingDot(Operator):
         scales = inverse_lengths(rows, self.eps)[0].squeeze(-1)
         return dots * scales, scales.detach()
 
+    def run_on_used_rows(self) -> Any:
+        check_range(self.check, "indices", self.indices, self.weight.shape[0])
+        used = UsedRows(self, [self.indices], [self.indices])
+        return self.but(indices=used.places(self.indices), **used.options()).run()
+
     def check_options(self) -> None:
         check_padding(self.check, self.padding_idx, self.weight.shape[0])
         self.check.eps(self.eps)
@@ -68,13 +77,20 @@ class EmbeddingDot(Operator):
         return dot_in_shards(self, shards)
 
 
-def in_one_dtype(check: Check, queries: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+def in_float32(weight: Tensor, sparse: bool) -> Tensor:
+    """With `sparse`, the operator widens only the rows that it uses."""
+    return weight if sparse and not is_dtensor(weight) else weight.float()
+
+
+def in_one_dtype(
+    check: Check, queries: Tensor, weight: Tensor, sparse: bool
+) -> tuple[Tensor, Tensor]:
     """Widens the factors where they may differ. Narrowing a table would round its gradient."""
     check.tensors(queries=queries, weight=weight)
     if queries.dtype != weight.dtype and queries.dtype in AUTOCAST_DTYPES:
         if weight.dtype == torch.float32 or (weight.dtype in HALVES and autocasts(queries)):
             check.storages(queries=queries, weight=weight)
-            return queries.float(), weight.float()
+            return queries.float(), in_float32(weight, sparse)
         check.dtype("weight", weight, queries.dtype, torch.float32)
     return queries, weight
 
@@ -87,13 +103,14 @@ def embedding_dot(
     normalize: bool = False,
     eps: float = 1e-6,
     padding_idx: int | None = None,
+    sparse: bool = False,
 ) -> Tensor:
     """The dot products of each query with some rows of a table, which are never gathered.
 
         dots[t, n] = queries[t] · weight[indices[t, n]]
 
     `normalize` divides each row of `weight` by `max(its length, eps)` first. The row `padding_idx`
-    gets no gradient.
+    gets no gradient. `sparse` is as in `embedding`.
 
     Shapes: `queries` is `[T, D]`, `weight` is `[V, D]`, and `indices` and `dots` are `[T, N]`.
 
@@ -101,10 +118,11 @@ def embedding_dot(
     tensor([[3., 2.]])
     """
     check = EmbeddingDot.check
-    factors = in_one_dtype(check, queries, weight)
+    sparse = stays_sparse(sparse, weight)
+    factors = in_one_dtype(check, queries, weight, sparse)
     check.number("eps", eps)
     padding = padding_row(check, padding_idx, weight)
     dtype = torch.get_autocast_dtype(queries.device.type) if autocasts(queries) else queries.dtype
     recast = dtype != factors[0].dtype
-    dots, _ = EmbeddingDot(*factors, indices, normalize, eps, padding, wide=recast).run()
+    dots, _ = EmbeddingDot(*factors, indices, normalize, eps, padding, recast, sparse).run()
     return dots.to(dtype) if recast else dots

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from ..._core.dtypes import widen
-from ..._core.gradients import Gradients, unwanted
+from ..._core.gradients import unwanted
 from ..._core.node import as_bits, only
 from ..embedding import EmbeddingDenseBackward
 from ..embedding.ids import check_range, gather, occurrences
+from ..embedding.sparse import TableGradients
 from ..layer_norm.normalize import rough_distances
 
 
@@ -24,12 +25,12 @@ def inverse_lengths(rows: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return inverse.masked_fill(short, 1 / eps if eps > 0 else math.inf), ~short
 
 
-class DotGradients(Gradients):
+class DotGradients(TableGradients):
     """Without `normalize`, the dots and their two gradients are the three partial derivatives of
     `Σ d_out[t, n] * (queries[t] · weight[indices[t, n]])`. It is linear in each tensor, so a
     derivative of one of them is another, with the incoming gradient in place of a factor."""
 
-    takes = "d_out queries weight indices scales normalize eps padding_idx wanted"
+    takes = "d_out queries weight indices scales normalize eps padding_idx wanted sparse"
     differentiable = ("d_out", "queries", "weight")
     saves = (*differentiable, "indices", "scales")
 
@@ -69,7 +70,7 @@ class DotGradients(Gradients):
         return d_queries, (d_unit - along * unit) * inverse
 
     def uses_node(self) -> bool:
-        return not self.normalize
+        return not (self.normalize or self.sparse)
 
     def remember(self, ctx: Any, outputs: Any) -> None:
         ctx.mark_non_differentiable(*unwanted(outputs, self.wanted))

@@ -24,23 +24,25 @@ def factors_dtype(factors: Sequence[Node], result: Node) -> torch.dtype:
 
 def _rewrite(node: Node, dots: Dots, gathered: Gathered, ids: Node) -> Rewrite:
     query, lookup = unwidened(dots.query), replace(gathered.lookup, ids=ids)
+    dtype = factors_dtype([query, lookup.table], node)
 
     def build(builder: Builder) -> Sequence[Node]:
-        dtype = factors_dtype([query, lookup.table], node)
         call = builder.run(
             EmbeddingDot,
             queries=builder.cast(as_rows(builder, query, builder.size(lookup.table, 1)), dtype),
-            weight=builder.cast(lookup.table, dtype),
+            weight=lookup.table_as(builder, dtype),
             indices=as_rows(builder, lookup.row_numbers(builder), dots.count),
             normalize=lookup.eps is not None,
             eps=lookup.eps or 0.0,
             padding_idx=lookup.padding_row(builder),
             wide=dtype != dtype_of(node),
+            sparse=lookup.sparse,
         )
         result = shaped_as(builder, builder.parts(1, call)[0], node, [ids, query])
         return [builder.cast(result, dtype_of(node))]
 
     rewrite = Rewrite("embedding_dot", [node], [query, lookup.table, ids], build, lookup.mismatch)
+    rewrite.no_gain = lambda: lookup.needless_copy(dtype)
     return leaving_shared_steps(rewrite, gathered.step)
 
 

@@ -79,11 +79,11 @@ def plain_rows(rows: Rows, dtype: torch.dtype) -> Rows:
 def gathered_at(rows: Rows, width: Any, dtype: torch.dtype) -> list[Gathered]:
     """The ways to see them as rows of a table, best first."""
     step, eps = plain_rows(rows, dtype)
-    lookup = lookup_at(step) if has_width(step, width) else None
+    lookup = lookup_at(step, takes_sparse=True) if has_width(step, width) else None
     if lookup is None or lookup.by_frequency or example(lookup.table).dim() != 2:
         return []
     lookups = [replace(lookup, eps=eps)]
-    if eps is None and (unit := unit_rows(lookup.table)):
+    if eps is None and not lookup.sparse and (unit := unit_rows(lookup.table)):
         lookups.insert(0, replace(lookup, table=unit.source, eps=unit.eps))
     return [Gathered(each, step) for each in lookups]
 

@@ -10,7 +10,8 @@ from ..._core.dtypes import AUTOCAST_DTYPES, HALVES, ID_DTYPES, accumulation_dty
 from ..._core.operator import records_gradients
 from ..._core.routing import needs_formula
 from ..embedding.ids import padding_row
-from ..embedding_dot import in_one_dtype
+from ..embedding.sparse import stays_sparse
+from ..embedding_dot import in_float32, in_one_dtype
 from .loss import CHECK, REDUCTIONS
 from .own import SampledSoftmax
 from .shared import SharedSoftmax
@@ -18,16 +19,18 @@ from .shared import SharedSoftmax
 __all__ = ["REDUCTIONS", "SampledSoftmax", "SharedSoftmax", "sampled_softmax_loss"]
 
 
-def _with_rows(queries: Tensor, weight: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _with_rows(
+    queries: Tensor, weight: Tensor, rows: Tensor, sparse: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     """As `in_one_dtype`: the rows may have any dtype that the table may."""
     CHECK.tensors(queries=queries, weight=weight, positive_rows=rows)
     if queries.dtype in AUTOCAST_DTYPES and not (rows.dtype in HALVES and autocasts(queries)):
         CHECK.dtype("positive_rows", rows, queries.dtype, torch.float32)
-    queries, weight = in_one_dtype(CHECK, queries, weight)
+    queries, weight = in_one_dtype(CHECK, queries, weight, sparse)
     if rows.dtype == queries.dtype or queries.dtype not in AUTOCAST_DTYPES:
         return queries, weight, rows
     CHECK.storages(queries=queries, weight=weight, positive_rows=rows)
-    return queries.float(), weight.float(), rows.float()
+    return queries.float(), in_float32(weight, sparse), rows.float()
 
 
 def _as_sums(name: str, given: Tensor | None, dtype: torch.dtype) -> Tensor | None:
@@ -57,6 +60,7 @@ def sampled_softmax_loss(
     hit_logit: float = -math.inf,
     reduction: str = "mean",
     positive_rows: Tensor | None = None,
+    sparse: bool = False,
 ) -> Tensor:
     """The cross-entropy of a positive row of a table against sampled negative ones.
 
@@ -67,8 +71,8 @@ def sampled_softmax_loss(
     `reduction` gives `sum(losses) / sum(weights)` for "mean", `sum(losses)` for "sum", and `losses`
     for "none". With `remove_hits`, a negative that equals its positive has the logit `hit_logit`,
     which by default leaves it out. `positive_rows` stand in for `weight[positives]`. A query of
-    weight 0 plays no part, whatever it or its ids hold. `normalize`, `padding_idx` and `eps` are as
-    in `embedding_dot`.
+    weight 0 plays no part, whatever it or its ids hold. `normalize`, `padding_idx`, `eps` and
+    `sparse` are as in `embedding_dot`.
 
     Shapes: `queries` and `positive_rows` are `[T, D]`, `weight` is `[V, D]`, `log_q` is `[V]`, and
     `positives` and `weights` are `[T]`. `negatives` is `[T, N]`, or `[N]` if all queries share
@@ -78,10 +82,11 @@ def sampled_softmax_loss(
     >>> fusegrad.sampled_softmax_loss(torch.zeros(1, 2), torch.eye(2), *ids)
     tensor(0.6931)
     """
+    sparse = stays_sparse(sparse, weight)
     if positive_rows is None:
-        queries, weight = in_one_dtype(CHECK, queries, weight)
+        queries, weight = in_one_dtype(CHECK, queries, weight, sparse)
     else:
-        queries, weight, positive_rows = _with_rows(queries, weight, positive_rows)
+        queries, weight, positive_rows = _with_rows(queries, weight, positive_rows, sparse)
     CHECK.tensors(positives=positives, negatives=negatives)
     CHECK.number("temperature", temperature)
     CHECK.number("eps", eps)
@@ -111,6 +116,7 @@ def sampled_softmax_loss(
         remove_hits=remove_hits,
         hit_logit=None if hit_logit == -math.inf else hit_logit,
         reduction=REDUCTIONS[reduction],
+        sparse=sparse,
     )
     if isinstance(call, SharedSoftmax):
         dtype = torch.get_autocast_dtype("cuda") if queries.is_cuda and autocasts(queries) else None

@@ -140,7 +140,7 @@ class FoundLoss:
         weights = [builder.cast(each, accumulation_dtype(self.dtype)) for each in weights]
         common: dict[str, Any] = arguments | {
             "queries": queries,
-            "weight": builder.cast(lookup.table, self.dtype),
+            "weight": lookup.table_as(builder, self.dtype),
             "weights": None,
             "temperature": 1 / logits.scale,
             "normalize": lookup.eps is not None,
@@ -148,6 +148,7 @@ class FoundLoss:
             "eps": lookup.eps or 0.0,
             "positive_rows": self.positive_rows and self._rows(builder, self.positive_rows),
             "reduction": REDUCTIONS[reduced.reduction],
+            "sparse": lookup.sparse,
         }
         if weights:
             common["weights"] = functools.reduce(functools.partial(builder.call, "mul"), weights)

@@ -9,10 +9,11 @@ from torch.nn import functional
 from ..._core.checks import Check
 from ..._core.declaration import Labels, Output, as_returned
 from ..._core.dtypes import widen
-from ..._core.operator import Operator, Shards, records_gradients
+from ..._core.operator import Shards, records_gradients
 from ..._core.torch_private import transforms_active
 from ..embedding import Embedding
 from ..embedding.ids import check_padding, check_range
+from ..embedding.used_rows import TableReader, UsedRows
 from ..embedding_dot import EmbeddingDot
 from ..embedding_dot.backward import inverse_lengths
 
@@ -31,7 +32,7 @@ class Softmax(NamedTuple):
     scales: Tensor
 
 
-class Loss(Operator):
+class Loss(TableReader):
     """A subclass declares these as its fields, and gives `dots`."""
 
     queries: Tensor
@@ -76,6 +77,25 @@ class Loss(Operator):
     def uses_node(self) -> bool:
         """The formula gives the gradients of `weights` and `log_q`."""
         return not records_gradients(self.weights, self.log_q)
+
+    def run_on_used_rows(self) -> Any:
+        return self.on_used_rows()[0].run()
+
+    def on_used_rows(self) -> tuple["Loss", UsedRows]:
+        """Checks the ids first."""
+        ids, ignored = {"positives": self.positives, "negatives": self.negatives}, self.ignored()
+        counted = dict(ids)
+        for name in ["positives", "negatives"][: self.negatives.dim()]:
+            counted[name] = ids[name] if ignored is None else ids[name][~ignored]
+        for name in self._table_ids():
+            check_range(self.check, name, counted[name], self.weight.shape[0])
+        # By way of its weight's gradient, an ignored query's rows matter at the next order.
+        trained = ids if records_gradients(self.weights) else counted
+        names = ids if self.positive_rows is None else ["negatives"]
+        used = UsedRows(self, list(ids.values()), [trained[name] for name in names])
+        places = {name: used.places(each) for name, each in ids.items()}
+        log_q = None if self.log_q is None else used.entries(self.log_q)
+        return self.but(**places, log_q=log_q, **used.options()), used
 
     def read_in_backward(self) -> tuple[str, ...]:
         return self.names
@@ -153,9 +173,9 @@ class Loss(Operator):
         return _weighted_mean(losses.sum(), self.weights.sum())
 
     def dots_with_table(self, ids: Tensor, ignored: Tensor | None) -> tuple[Tensor, Tensor]:
-        queries, options = zeroed(self.queries, ignored), (self.normalize, self.eps)
-        ids = stand_ins(ids, ignored)
-        return EmbeddingDot(queries, self.weight, ids, *options, self.padding_idx, wide=True).run()
+        factors = zeroed(self.queries, ignored), self.weight, stand_ins(ids, ignored)
+        options = self.normalize, self.eps, self.padding_idx
+        return EmbeddingDot(*factors, *options, wide=True, sparse=self.sparse).run()
 
     def dots_with_rows(self, rows: Tensor, ignored: Tensor | None) -> tuple[Tensor, Tensor]:
         """Both are `[T, 1]`."""

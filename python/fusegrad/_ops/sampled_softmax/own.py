@@ -9,9 +9,9 @@ from ..._core.declaration import Labels
 from ..._core.declare import SymInt, declare
 from ..._core.dtypes import widen
 from ..._core.fields import FLOAT, IDS, Sizes, bind, like, one_of, result, tensor, wide
-from ..._core.gradients import Gradients
 from ..._core.node import as_bits, only
 from ..._core.operator import Operator, records_gradients
+from ..embedding.sparse import TableGradients
 from ..embedding_dot.backward import DotGradients, inverse_lengths
 from .loss import CHECK, MEAN, NONE, Loss, stand_ins, zeroed
 
@@ -39,6 +39,7 @@ class SampledSoftmax(Loss):
     # For models that find the hits, or look up log Q, in a way of their own.
     hits: Tensor | None = tensor("t n", one_of(torch.bool), default=None)
     candidate_log_q: Tensor | None = tensor("t c", wide("queries"), default=None)
+    sparse: bool = False
 
     loss: Tensor = result("*losses", wide("queries"))
     candidates: Tensor = result("t c", like("positives"), grad=False)
@@ -50,9 +51,9 @@ class SampledSoftmax(Loss):
 
     saves = ("positives", "weights", "log_q", "hits", "candidate_log_q")
 
-    class Backward(Gradients):
+    class Backward(TableGradients):
         takes = """d_loss queries weight candidates slopes scales query_slopes normalize
-                   padding_idx wanted eps positive_rows reduction"""
+                   padding_idx wanted eps positive_rows reduction sparse"""
         gives = ("queries", "weight")
 
         def forward_call(self, **_: Any) -> Any:
@@ -119,14 +120,25 @@ class SampledSoftmax(Loss):
         positives = None if self.positive_rows is None else positives
         return super().attach(outputs, (queries, weight, positives, *rest))
 
+    def run_on_used_rows(self) -> Any:
+        call, used = self.on_used_rows()
+        loss, candidates, *saved = call.run()
+        return loss, used.ids_at(candidates), *saved
+
     @classmethod
-    def backward(cls, ctx: Any, *incoming: Any) -> Any:
-        call, needs = cls.node.restore(ctx), ctx.needs_input_grad
-        if torch.is_grad_enabled():
+    def restored(cls, ctx: Any) -> Any:
+        call = cls.node.restore(ctx)
+        call.negatives = call.candidates[:, 1:]
+        if call.positive_rows is None:
+            call.positives = call.candidates[:, 0]
+        return call
+
+    @classmethod
+    def gradients(cls, ctx: Any, *incoming: Any) -> Any:
+        has_order, needs = torch.is_grad_enabled(), ctx.needs_input_grad
+        call = cls.restored(ctx) if has_order else cls.node.restore(ctx)
+        if has_order:
             # The kernel's slopes have no history, and the next order needs theirs.
-            call.negatives = call.candidates[:, 1:]
-            if call.positive_rows is None:
-                call.positives = call.candidates[:, 0]
             call.slopes = call._slopes(call.softmax_without(call.ignored()).log_probabilities)
         given = vars(call) | {"d_loss": incoming[0], "wanted": as_bits(needs[:2])}
         gradients: list[Tensor | None] = [None, None, None]

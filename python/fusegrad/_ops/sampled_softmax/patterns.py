@@ -43,7 +43,7 @@ def _rewrite(found: FoundLoss, reduced: Reduced) -> Rewrite:
             return (
                 "the model's product with its shared negatives is in 16 bits, and ours would not be"
             )
-        return None
+        return found.candidates.source.lookup.needless_copy(found.dtype)
 
     rewrite = Rewrite("sampled_softmax_loss", [node], reads, build, no_gain=no_gain)
     rewrite.mismatch = _mismatch(found, rewrite)

@@ -9,8 +9,8 @@ from torch.nn import functional
 from ..._core.declare import SymInt, declare
 from ..._core.dtypes import HALVES, in_own_dtype, widen
 from ..._core.fields import FLOAT, IDS, Sizes, like, result, tensor, wide
-from ..._core.gradients import Gradients
 from ..embedding import Embedding
+from ..embedding.sparse import TableGradients
 from ..embedding_dot.backward import inverse_lengths
 from .loss import MEAN, Loss, zeroed
 
@@ -33,15 +33,16 @@ class SharedSoftmax(Loss):
     reduction: int = MEAN
     # Autocast's, to which the GPU's kernels may round float32 factors.
     product_dtype: torch.dtype | None = None
+    sparse: bool = False
 
     loss: Tensor = result("*losses", wide("queries"))
     # The positive's slope; the greatest logit of a negative, times the temperature; and its slope.
     slopes: Tensor = result("t summary", wide("queries"), grad=False)
 
-    class Backward(Gradients):
+    class Backward(TableGradients):
         takes = """d_loss slopes queries weight positives negatives weights temperature
                    normalize padding_idx eps positive_rows log_q remove_hits hit_logit reduction
-                   product_dtype wanted"""
+                   product_dtype wanted sparse"""
 
     def formula(self) -> Any:
         # Widened once, so that the terms of each gradient are added before it is rounded.
@@ -62,7 +63,7 @@ class SharedSoftmax(Loss):
             first, _ = self.dots_with_table(self.positives[:, None], ignored)
         else:
             first, _ = self.dots_with_rows(self.positive_rows, ignored)
-        rows = Embedding(self.weight, self.negatives, self.padding_idx).run()
+        rows = Embedding(self.weight, self.negatives, self.padding_idx, sparse=self.sparse).run()
         if self.normalize:
             rows = rows * inverse_lengths(rows, self.eps)[0]
         with in_own_dtype(rows):

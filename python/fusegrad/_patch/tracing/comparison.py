@@ -205,7 +205,7 @@ class Comparison:
             generator = torch.Generator(trained[0].device).manual_seed(0)
             incoming = [torch.empty_like(each).normal_(generator=generator) for each in trained]
             gradients = torch.autograd.grad(trained, leaves, incoming, materialize_grads=True)
-        return [each.detach() for each in (*results, *gradients)]
+        return [each.detach().to_dense() for each in (*results, *gradients)]
 
     def _require_close(
         self, steps: list[list[Tensor]], rounding: float, on_real_inputs: bool

@@ -1,0 +1,70 @@
+"""Clipping by the global norm, which PyTorch's function cannot do to sparse gradients."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ..._core.checks import Check
+from ..._core.torch_private import outside_compile, unchecked_sparse_tensor
+from .formula import summed_by_id
+from .update import rows_of
+
+_check = Check("clip_grad_norm_")
+
+
+def _entries(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """A sparse gradient's indices and values. The norm is that of a row's sum, not of its terms."""
+    if grad.sparse_dim() != 1 or grad.is_complex():
+        grad = grad.coalesce()
+        return grad.indices(), grad.values()
+    values, ids, _ = summed_by_id(rows_of(grad), len(grad))
+    assert ids is not None
+    return ids[None], values
+
+
+@outside_compile
+@torch.no_grad()
+def _clip(
+    parameters: list[Tensor], max_norm: float, norm_type: float, must_be_finite: bool
+) -> Tensor:
+    grads = {each: each.grad for each in parameters if each.grad is not None}
+    dense = [each for each, grad in grads.items() if not grad.is_sparse]
+    sparse = {each: _entries(grad) for each, grad in grads.items() if grad.is_sparse}
+    parts = [*(grads[each] for each in dense), *(values for _, values in sparse.values())]
+    # The greatest of no values is an error.
+    parts = [each if each.numel() else each.new_zeros(1) for each in parts]
+    norm = torch.nn.utils.get_total_norm(parts, norm_type, must_be_finite)
+    torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm)
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+    # Not in place: the values that PyTorch's lookups give may be shared with another gradient.
+    for each, (indices, values) in sparse.items():
+        scaled = values * factor.to(values.device)
+        each.grad = unchecked_sparse_tensor(indices, scaled, each.shape, is_coalesced=True)
+    return norm
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
+    """As `torch.nn.utils.clip_grad_norm_`, but gradients may be sparse. Returns their joint norm.
+
+        grad = grad * min(max_norm / (norm + 1e-6), 1)
+
+    A sparse gradient is replaced by a coalesced one. `norm_type` must be positive, and may be
+    infinite.
+
+    >>> table = torch.nn.Embedding(1000, 4, sparse=True)
+    >>> table(torch.tensor([7, 7])).sum().backward()
+    >>> fusegrad.optim.clip_grad_norm_(table.parameters(), 1.0)
+    tensor(4.)
+    """
+    if not float(max_norm) >= 0:
+        raise _check.error(f"max_norm must not be negative or NaN, but is {float(max_norm):g}")
+    if not float(norm_type) > 0:
+        raise _check.error(f"norm_type must be positive, but is {float(norm_type):g}")
+    listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    return _clip(listed, float(max_norm), float(norm_type), error_if_nonfinite)

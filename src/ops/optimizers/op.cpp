@@ -1,0 +1,197 @@
+#include <algorithm>
+#include <vector>
+
+#include "core/copy.h"
+#include "core/layout.h"
+#include "core/overlap.h"
+#include "fusegrad/norm.h"
+#include "fusegrad/optimizers.h"
+#include "ops/embedding/call.h"
+#include "ops/optimizers/update.h"
+
+namespace fusegrad {
+namespace optimizers {
+namespace {
+
+int64_t rows_of(const TensorSpec& tensor) { return tensor.sizes.empty() ? 1 : tensor.sizes[0]; }
+
+int64_t width_of(const TensorSpec& tensor) {
+  return tensor.numel() / std::max<int64_t>(rows_of(tensor), 1);
+}
+
+// The stride between its rows, if each of them is contiguous.
+std::optional<int64_t> stride_between_rows(const TensorView& view) {
+  if (is_contiguous(view)) return width_of(view);
+  const std::span<const int64_t> sizes(view.sizes.data(), view.sizes.size());
+  const std::span<const int64_t> strides(view.strides.data(), view.strides.size());
+  if (flat_stride(sizes.subspan(1), strides.subspan(1), 1) != 1) return std::nullopt;
+  return view.strides[0];
+}
+
+class StepCall {
+ public:
+  StepCall(Check check, const Context& context, const StepOptions& options, Rule rule)
+      : check_(check), context_(context), workspace_(context), rule_(rule) {
+    check(options.lr >= 0, "lr must not be negative or NaN, but is ", options.lr);
+    check.eps(options.eps);
+    check(options.weight_decay >= 0, "weight_decay must not be negative or NaN, but is ",
+          options.weight_decay);
+    if (const OptionalView& lr = options.lr_tensor) {
+      check.floating("lr", *lr);
+      check(lr->numel() == 1, "lr must have one element, but has ", lr->numel());
+      check.has_data("lr", *lr);
+      rule_.lr_pointer = lr->data;
+      rule_.lr_dtype = lr->dtype;
+    }
+    rule_.lr = options.lr;
+    rule_.eps = options.eps;
+    rule_.weight_decay = options.weight_decay;
+    rule_.seed = options.seed;
+  }
+
+  void run(std::span<const TrainedParameter> parameters) {
+    for (const TrainedParameter& parameter : parameters) validate(parameter);
+    for (const DType dtype :
+         {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+      std::vector<Update> together;
+      for (const TrainedParameter& parameter : parameters) {
+        if (parameter.weight.dtype != dtype) continue;
+        const Update update = stage(parameter);
+        if (parameter.rows && !parameter.are_rows_distinct) {
+          sum_and_update(parameter, update);
+        } else {
+          together.push_back(update);
+        }
+      }
+      if (!together.empty()) launch(dtype, together);
+    }
+    for (const auto& [view, temporary] : undelivered_) copy(context_, *view, {temporary, *view});
+  }
+
+ private:
+  void validate(const TrainedParameter& parameter) const {
+    const OutputView& weight = parameter.weight;
+    check_.floating("weight", weight);
+    const DType wide = accumulation_dtype(weight.dtype);
+    Dims grad_sizes = weight.sizes;
+    if (parameter.rows) {
+      check_(!weight.sizes.empty(), "a weight with a sparse gradient must have a dimension");
+      validate_rows(*parameter.rows, weight.sizes[0]);
+      grad_sizes[0] = parameter.rows->sizes[0];
+    }
+    check_.shape("grad", parameter.grad, grad_sizes);
+    check_.dtype("grad", parameter.grad, weight.dtype, wide);
+    check_.has_data("grad", parameter.grad);
+    validate_output("weight", weight, weight);
+    validate_output("step", parameter.step, {DType::kInt64, {}});
+    check_(parameter.mean.has_value() == rule_.is_adam, "mean must be given for AdamW alone");
+    if (rule_.is_adam) {
+      validate_output("exp_avg", *parameter.mean, {wide, weight.sizes});
+      validate_output("exp_avg_sq", parameter.squares, {wide, weight.sizes});
+    } else {
+      validate_output("sum", parameter.squares, {wide, {rows_of(weight)}});
+    }
+  }
+
+  void validate_rows(const TensorView& rows, int64_t limit) const {
+    check_.rank("rows", rows, 1);
+    check_.dtype("rows", rows, DType::kInt64, DType::kInt64);
+    embedding::TableCall(check_, context_, DType::kFloat32, 0).read_ids("rows", rows, limit);
+  }
+
+  void validate_output(const char* name, const OutputView& view, const TensorSpec& spec) const {
+    check_.matches(name, view, spec);
+    check_.has_data(name, view);
+    check_(is_contiguous(view) || !overlaps_itself(view), name,
+           " must not overlap itself, but has shape ", view.sizes, " and strides ", view.strides);
+  }
+
+  const void* contiguous(const TensorView& view) {
+    if (is_contiguous(view)) return view.data;
+    void* temporary = workspace_.allocate(view.numel() * size_of(view.dtype));
+    copy(context_, {temporary, view}, view);
+    return temporary;
+  }
+
+  void* in_place(const OutputView& view) {
+    void* data = const_cast<void*>(contiguous(view));
+    if (data != view.data) undelivered_.emplace_back(&view, data);
+    return data;
+  }
+
+  Update stage(const TrainedParameter& parameter) {
+    const OutputView& weight = parameter.weight;
+    const int64_t width = width_of(weight);
+    const std::optional<int64_t> stride = stride_between_rows(weight);
+    Update update{
+        .weight = stride ? weight.mutable_data() : in_place(weight),
+        .grad = contiguous(parameter.grad),
+        .squares = in_place(parameter.squares),
+        .mean = parameter.mean ? in_place(*parameter.mean) : nullptr,
+        .step = static_cast<int64_t*>(parameter.step.mutable_data()),
+        .rows = rows_of(parameter.grad),
+        .width = width,
+        .table_rows = rows_of(weight),
+        .weight_stride = stride.value_or(width),
+        .number = static_cast<uint32_t>(parameter.number),
+        .first_place = static_cast<uint32_t>(parameter.first_row) * static_cast<uint32_t>(width),
+        .has_wide_grad = parameter.grad.dtype != weight.dtype};
+    if (parameter.rows) {
+      update.ids = static_cast<const int64_t*>(contiguous(*parameter.rows));
+    } else if (rule_.is_adam && update.weight_stride == width) {
+      // AdamW has no use for rows, and one long one allows the widest accesses.
+      update.rows = update.table_rows = 1;
+      update.width = update.weight_stride = weight.numel();
+    }
+    return update;
+  }
+
+  // On its own, so that only one table's sums are in memory at a time.
+  void sum_and_update(const TrainedParameter& parameter, Update update) const {
+    const DType dtype = parameter.grad.dtype;
+    embedding::TableCall call(check_, context_, dtype, update.width);
+    const embedding::Ranked sums =
+        call.sum_into_workspace({.ids = {update.ids, update.rows, update.table_rows, true},
+                                 .rows = {update.grad, update.width * size_of(dtype)}});
+    update.grad = sums.rows.values;
+    update.has_wide_grad = true;
+    update.ids = sums.rows.ids;
+    update.rows = sums.count;
+    update.counted = sums.on_device != nullptr ? &sums.on_device->distinct : nullptr;
+    launch(parameter.weight.dtype, {&update, 1});
+  }
+
+  void launch(DType dtype, std::span<const Update> updates) const {
+    if constexpr (kCudaBuilt) {
+      if (context_.device == Device::kCuda) return gpu::run(context_, dtype, rule_, updates);
+    }
+    cpu::run(context_, dtype, rule_, updates);
+  }
+
+  Check check_;
+  const Context& context_;
+  Workspace workspace_;
+  Rule rule_;
+  std::vector<std::pair<const OutputView*, const void*>> undelivered_;
+};
+
+}  // namespace
+}  // namespace optimizers
+
+void step(const Context& context, const LazyAdamW& op,
+          std::span<const TrainedParameter> parameters) {
+  constexpr Check kCheck{"LazyAdamW"};
+  for (const double beta : {op.beta1, op.beta2}) {
+    kCheck(beta >= 0 && beta < 1, "betas must be in [0, 1), but one is ", beta);
+  }
+  optimizers::StepCall(kCheck, context, op.options,
+                       {.is_adam = true, .beta1 = op.beta1, .beta2 = op.beta2})
+      .run(parameters);
+}
+
+void step(const Context& context, const RowwiseAdagrad& op,
+          std::span<const TrainedParameter> parameters) {
+  optimizers::StepCall({"RowwiseAdagrad"}, context, op.options, {}).run(parameters);
+}
+
+}  // namespace fusegrad
