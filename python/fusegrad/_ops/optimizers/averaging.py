@@ -12,10 +12,10 @@ from .formula import summed_by_id
 from .update import Rows, rows_of
 
 # DDP checks a hook's annotations, and PyTorch may be built without it.
-if TYPE_CHECKING or not dist.is_available():
+if TYPE_CHECKING:
     GradBucket = Any
 else:
-    GradBucket = dist.GradBucket
+    GradBucket = getattr(dist, "GradBucket", Any)
 
 
 def sparse_allreduce_hook(group: Any, bucket: GradBucket) -> Future[Tensor]:
