@@ -6,7 +6,7 @@ from torch.optim.optimizer import ParamsT
 
 from ._core.checks import Check
 from ._ops.optimizers.averaging import sparse_allreduce_hook
-from ._ops.optimizers.base import RowOptimizer, State, state_dtype
+from ._ops.optimizers.base import RowOptimizer, State, state_dtype, zeros_for_rows
 from ._ops.optimizers.clipping import clip_grad_norm_
 
 __all__ = ["LazyAdamW", "RowwiseAdagrad", "clip_grad_norm_", "sparse_allreduce_hook"]
@@ -88,5 +88,4 @@ class RowwiseAdagrad(RowOptimizer):
         return state_dtype(parameter).to_real()
 
     def _new_state(self, parameter: Tensor) -> State:
-        rows = parameter.shape[:1] or (1,)
-        return {"sum": parameter.new_zeros(rows, dtype=self._state_dtype(parameter))}
+        return {"sum": zeros_for_rows(parameter, self._state_dtype(parameter))}

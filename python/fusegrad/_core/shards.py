@@ -105,10 +105,8 @@ class Shards:
 
         call = _with_tensors(call, place)
         outline = outline or self.outline(call)
-        self.shapes = {
-            name: each.shape
-            for name, each in zip(call.results, as_list(outline.fake()), strict=True)
-        }
+        self._outputs = dict(zip(call.results, as_list(outline.fake()), strict=True))
+        self.shapes = {name: each.shape for name, each in self._outputs.items()}
         self.labels, self._saved = outline.labels(), call.read_in_backward()
         # The label that each dimension of the mesh splits.
         self.splits = [self._choose(axis, operands, leading) for axis in range(self.mesh.ndim)]
@@ -227,6 +225,13 @@ class Shards:
             for axis, each in enumerate(layout.values)
         )
         return from_local(local, layout, placements, self._watched)
+
+    def alone(self, first: Tensor) -> Any:
+        """The results, with empty ones after the `first`: they serve only the local backward."""
+        others = [
+            torch.empty(0, dtype=t.dtype, device=first.device) for t in self._outputs.values()
+        ]
+        return as_returned([first, *map(self.replicated, others[1:])])
 
     def replicated(self, local: Tensor) -> DTensor:
         return from_local(local, self._whole(local.shape))

@@ -19,6 +19,11 @@ def is_concrete(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and not tensor.is_meta
 
 
+def may_wait_for(tensor: Tensor) -> bool:
+    is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+    return is_concrete(tensor.detach()) and not is_captured
+
+
 def check_range(check: Check, name: str, ids: Tensor, rows: int) -> None:
     """On the CPU only. Elsewhere this would wait for the device, so ATen's own assert serves."""
     if ids.is_cpu and is_concrete(ids):

@@ -25,7 +25,7 @@ from ..._core.operator import records_gradients
 from ..._core.shards import Shards, extent_along, row_axes
 from ..._core.torch_private import assert_none
 from . import Embedding, _with_divided_gradient
-from .ids import is_concrete
+from .ids import is_concrete, may_wait_for
 
 _Call = TypeVar("_Call", bound=Declaration)
 # An id that no rank holds. It reads zeros, and names no row in a sparse gradient.
@@ -40,7 +40,7 @@ class OwnRows(NamedTuple):
     sparse: bool
 
     def given_to(self, call: _Call) -> _Call:
-        return call.but(**{name: it for name, it in self._asdict().items() if name in call.names})
+        return call.but(**self._asdict())
 
 
 class ShardedTable:
@@ -56,7 +56,8 @@ class ShardedTable:
         self.start, self.count = extent_along(self.mesh, self.axes, self.rows)
         padding = padding_idx - self.start
         padding = padding if 0 <= padding < self.count else -1
-        self.own = OwnRows(shards.own_rows(name, table, sparse), padding, sparse)
+        self.trains_sparsely = sparse and records_gradients(table)
+        self.own = OwnRows(shards.own_rows(name, table, self.trains_sparsely), padding, sparse)
 
     def checked(self, name: str, ids: Tensor) -> Tensor:
         """The ids in int64. A bad one raises on every rank, so that none is left waiting."""
@@ -109,21 +110,22 @@ class ShardedTable:
         numbers = ids - self.start
         return numbers, (numbers >= 0) & (numbers < self.count)
 
-    def rows_for(self, is_held: Tensor) -> OwnRows:
+    def rows_for(self, is_held: Tensor, dtype: torch.dtype | None = None) -> OwnRows:
         """A kernel must read some row for each id. If none is held, that is a row of no table."""
-        may_wait = self.own.sparse or (is_held.is_cpu and is_concrete(is_held))
+        may_wait = self.trains_sparsely or (is_held.is_cpu and is_concrete(is_held))
         if self.count > 0 and not (may_wait and not is_held.any()):
             return self.own
         nothing = _look_up(self.own, is_held.new_empty(0, dtype=torch.int64))
-        return OwnRows(functional.pad(nothing, (0, 0, 0, 1), value=1), -1, False)
+        return OwnRows(functional.pad(nothing, (0, 0, 0, 1), value=1).to(dtype), -1, False)
 
-    def look_up(self, ids: Tensor, capacity: int) -> Tensor:
+    def look_up(self, ids: Tensor, capacity: int, dtype: torch.dtype | None = None) -> Tensor:
         """`capacity` bounds the number of ids on every rank."""
         flat = ids.flatten()
-        if self.axes and self.split_axes == self.axes and _may_wait_for(flat):
-            rows = self._fetched(flat, 0).to(self.own.weight.dtype)
+        if self.axes and self.split_axes == self.axes and may_wait_for(flat):
+            rows = self._fetched(flat, 0)
         else:
             rows = self.summed(self.term_of_lookup(self.pooled(flat, [capacity], GAP)), flat.shape)
+        rows = rows.to(dtype or self.own.weight.dtype)
         return rows.unflatten(0, ids.shape) if ids.dim() else rows[0]
 
     def term_of_lookup(self, ids: Tensor) -> Tensor:
@@ -158,10 +160,6 @@ def _look_up(rows: OwnRows, ids: Tensor) -> Tensor:
     return Embedding(rows.weight, ids, rows.padding_idx, sparse=rows.sparse).run()
 
 
-def _may_wait_for(ids: Tensor) -> bool:
-    return is_concrete(ids) and not (ids.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
 def with_stand_in(numbers: Tensor, is_held: Tensor) -> Tensor:
     """Other ranks' ids give way to one that is read anyway, so that no other row is touched."""
     read = functional.pad(numbers.masked_fill(~is_held, 0).flatten(), (0, 1)).amax()
@@ -170,10 +168,14 @@ def with_stand_in(numbers: Tensor, is_held: Tensor) -> Tensor:
 
 def split_around_table(call: Any, shards: Shards, *kept: str) -> tuple[Any, ShardedTable]:
     """This rank's part of a call, in which `weight` and the `kept` arguments are still DTensors."""
-    sparse = getattr(call, "sparse", False) and records_gradients(call.weight)
+    outline = shards.outline(call)
+    if call.sparse and call.weight.dtype in HALVES and call.first_tensor().dtype == torch.float32:
+        # As on one device, only the rows that are used will be widened.
+        outline.weight = outline.weight.float()
     # Otherwise a small table's columns might be gathered.
-    local = shards.split(call, None, ("weight", *kept), leading="weight" if sparse else None)
-    return local, ShardedTable(shards, "weight", local.weight, call.padding_idx, sparse)
+    leading = "weight" if call.sparse and records_gradients(call.weight) else None
+    local = shards.split(call, outline, ("weight", *kept), leading)
+    return local, ShardedTable(shards, "weight", local.weight, call.padding_idx, call.sparse)
 
 
 def look_up_in_shards(call: Embedding, shards: Shards) -> Tensor:

@@ -17,7 +17,7 @@ from ..._core.operator import Operator
 from ..._core.routing import is_dtensor, needs_formula
 from ..._core.torch_private import outside_compile
 from . import Embedding
-from .ids import is_concrete
+from .ids import is_concrete, may_wait_for
 from .sparse import keep_coalesced
 
 _run_uncompiled = outside_compile(Operator.run)
@@ -60,11 +60,6 @@ class UsedRows:
         return functional.pad(Embedding(vector[:, None], self.rows).run()[:, 0], (0, 1))
 
 
-def _may_wait_for(tensor: Tensor) -> bool:
-    is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    return is_concrete(tensor.detach()) and not is_captured
-
-
 class TableReader(Operator):
     """A subclass declares these as its fields, and gives `run_on_used_rows`.
 
@@ -90,7 +85,7 @@ class TableReader(Operator):
             return super().route()
         widens = weight.dtype in HALVES and first.dtype == torch.float32
         is_copied = widens or (weight.layout == torch.strided and weight.stride()[-1:] != (1,))
-        if (is_copied or needs_formula(first) or not self.uses_node()) and _may_wait_for(weight):
+        if (is_copied or needs_formula(first) or not self.uses_node()) and may_wait_for(weight):
             self.check_tensors()
             outline = first.new_empty(()).expand(weight.shape) if widens else weight
             self.but(weight=outline).checked_sizes()

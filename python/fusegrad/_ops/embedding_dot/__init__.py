@@ -12,7 +12,6 @@ from ..._core.declare import SymInt, declare
 from ..._core.dtypes import AUTOCAST_DTYPES, HALVES, autocasts, widen
 from ..._core.fields import FLOAT, IDS, like, result, tensor, wide
 from ..._core.operator import Shards
-from ..._core.routing import is_dtensor
 from ..embedding.ids import check_padding, check_range, gather, is_concrete, padding_row
 from ..embedding.sparse import stays_sparse
 from ..embedding.used_rows import TableReader, UsedRows
@@ -79,7 +78,7 @@ class EmbeddingDot(TableReader):
 
 def in_float32(weight: Tensor, sparse: bool) -> Tensor:
     """With `sparse`, the operator widens only the rows that it uses."""
-    return weight if sparse and not is_dtensor(weight) else weight.float()
+    return weight if sparse else weight.float()
 
 
 def in_one_dtype(

@@ -23,7 +23,7 @@ def dots_in_shards(
         queries=table.pooled(call.queries, capacity[:1]).masked_fill(~takes_part, 0),
         indices=torch.where(is_held, numbers, with_stand_in(again, takes_part)),
     )
-    dots, scales = table.rows_for(is_held).given_to(pool).run()
+    dots, scales = table.rows_for(is_held, pool.queries.dtype).given_to(pool).run()
     shape = call.indices.shape
     if with_scales and call.normalize:
         scales = table.summed(scales.masked_fill(~is_held, 0), shape)

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._core.declare import library
 from ..._core.dtypes import accumulation_dtype
 from ..._core.kernel import cause_of
-from ..._core.routing import needs_formula
+from ..._core.routing import is_dtensor, needs_formula
 from ..._core.torch_private import below_autograd, direct_call, stored_indices, stored_values
 from ..._core.torch_private import unchecked_sparse_tensor as sparse_tensor
 from . import formula
@@ -77,6 +77,10 @@ def _run_kernel(rule: Rule, updates: Sequence[Update]) -> None:
 
 def step(rule: Rule, updates: Sequence[Update]) -> None:
     """Changes the weights and their state in place. Gradients must be off."""
+    if any(is_dtensor(update.weight) for update in updates):
+        from .sharded import local_updates
+
+        updates = [local for update in updates for local in local_updates(rule, update)]
     by_device = defaultdict(list)
     for update in updates:
         is_usual = update.grad.dtype == update.weight.dtype and not update.weight.is_complex()

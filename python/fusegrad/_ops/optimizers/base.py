@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._core.checks import Check
+from ..._core.routing import is_dtensor
 from ..._core.torch_private import outside_compile
 from . import Rule, Update, step
 
@@ -33,6 +34,14 @@ def _hide_state(_: object, saved: State) -> State:
 
 def state_dtype(parameter: Tensor) -> torch.dtype:
     return torch.promote_types(parameter.dtype, torch.float32)
+
+
+def zeros_for_rows(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    if is_dtensor(parameter):
+        from .sharded import zeros_for_own_rows
+
+        return zeros_for_own_rows(parameter, dtype)
+    return parameter.new_zeros(parameter.shape[:1] or (1,), dtype=dtype)
 
 
 class RowOptimizer(torch.optim.Optimizer):
@@ -92,6 +101,10 @@ class RowOptimizer(torch.optim.Optimizer):
         for name in names:
             self._check.shape(name, state[name], shape)
             state[name] = state[name].to(parameter.device, self._state_dtype(parameter))
+            if is_dtensor(parameter):
+                from .sharded import placed_beside
+
+                state[name] = placed_beside(parameter, state[name])
         state["step"] = torch.as_tensor(state["step"]).to(parameter.device, torch.int64)
 
     def _update(self, parameter: Tensor, grad: Tensor, number: int) -> Update:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._core.checks import Check
+from ..._core.routing import is_dtensor
 from ..._core.torch_private import outside_compile, unchecked_sparse_tensor
 from .formula import summed_by_id
 from .update import rows_of
@@ -23,20 +24,33 @@ def _entries(grad: Tensor) -> tuple[Tensor, Tensor]:
     return ids[None], values
 
 
+def _total_norm(parts: list[Tensor], norm_type: float, must_be_finite: bool = False) -> Tensor:
+    parts = [_entries(each)[1] if each.is_sparse else each for each in parts]
+    # The greatest of no values is an error.
+    parts = [each if each.numel() else each.new_zeros(1) for each in parts]
+    return torch.nn.utils.get_total_norm(parts, norm_type, must_be_finite)
+
+
 @outside_compile
 @torch.no_grad()
 def _clip(
     parameters: list[Tensor], max_norm: float, norm_type: float, must_be_finite: bool
 ) -> Tensor:
     grads = {each: each.grad for each in parameters if each.grad is not None}
+    sharded = [each for each in grads if is_dtensor(each)]
+    grads = {each: grad for each, grad in grads.items() if not is_dtensor(each)}
     dense = [each for each, grad in grads.items() if not grad.is_sparse]
     sparse = {each: _entries(grad) for each, grad in grads.items() if grad.is_sparse}
     parts = [*(grads[each] for each in dense), *(values for _, values in sparse.values())]
-    # The greatest of no values is an error.
-    parts = [each if each.numel() else each.new_zeros(1) for each in parts]
-    norm = torch.nn.utils.get_total_norm(parts, norm_type, must_be_finite)
+    if sharded:
+        from .sharded import norms_of_shards, scale_shards
+
+        parts += norms_of_shards(sharded, lambda own: _total_norm(own, norm_type))
+    norm = _total_norm(parts, norm_type, must_be_finite)
     torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+    if sharded:
+        scale_shards(sharded, factor)
     # Not in place: the values that PyTorch's lookups give may be shared with another gradient.
     for each, (indices, values) in sparse.items():
         scaled = values * factor.to(values.device)

@@ -1,6 +1,7 @@
 """The optimisers' step from ATen calls, for devices that have no kernels here."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,14 +67,18 @@ def validate(rule: Rule, update: Update) -> None:
         check_range(check, "rows", ids, len(weight))
 
 
-def apply(rule: Rule, update: Update) -> None:
+def apply(
+    rule: Rule, update: Update, mean_of_row: Callable[[Tensor], Tensor] | None = None
+) -> None:
+    """`mean_of_row` takes the sums over a part of each row, if other ranks have the rest."""
     weight, squares = torch.atleast_1d(update.weight, update.squares)
     rows = rows_of(update.grad)
     grad, ids, _ = summed_by_id(rows._replace(values=widen(rows.values)), len(weight))
     grad, at = torch.atleast_1d(grad), slice(None) if ids is None else ids
     lr, step, width = float(rule.lr), int(update.step.add_(1)), math.prod(weight.shape[1:])
     if update.mean is None:
-        squares[at] += grad.reshape(len(grad), width).square().sum(1) / max(width, 1)
+        sums = grad.reshape(len(grad), width).square().sum(1)
+        squares[at] += mean_of_row(sums) if mean_of_row else sums / max(width, 1)
         change = lr * grad / (squares[at].sqrt() + rule.eps).view(-1, *[1] * (grad.dim() - 1))
     else:
         mean, (beta1, beta2) = torch.atleast_1d(update.mean), rule.betas

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core.checks import Check
-from ..._core.declaration import Labels, Output, as_returned
+from ..._core.declaration import Labels
 from ..._core.dtypes import widen
 from ..._core.operator import Shards, records_gradients
 from ..._core.torch_private import transforms_active
@@ -106,8 +106,6 @@ class Loss(TableReader):
 
         own = ShardedLoss(self, NONE if self.reduction == NONE else SUM, shards)
         local, loss = own.local, own.run()
-        # The other results serve only the local backward.
-        others = [local.empty(Output(None, each.dtype)) for each in local.outputs()[1:]]
         if self.reduction == NONE:
             loss = shards.joined("loss", loss)
         elif self.reduction == SUM:
@@ -116,7 +114,7 @@ class Loss(TableReader):
             weights = loss.new_ones(len(local.queries)) if local.weights is None else local.weights
             sums = shards.summed(torch.stack([loss, weights.sum()]))
             loss = _weighted_mean(sums[0], sums[1])
-        return as_returned([loss, *map(shards.replicated, others)])
+        return shards.alone(loss)
 
     def ignored(self) -> Tensor | None:
         return None if self.weights is None else self.weights == 0

@@ -65,13 +65,12 @@ class ShardedLoss:
         """The kernels' loss, with a small table of the negatives' rows and then the positives'."""
         local, count = self.local, len(self.local.negatives)
         ids = torch.cat([local.negatives.long(), _with_gaps(local.positives, ignored)])
-        capacity = count + self.most_queries
+        capacity, dtype = count + self.most_queries, local.queries.dtype
         if local.positive_rows is None:
-            rows = self.table.look_up(ids, capacity)
+            rows = self.table.look_up(ids, capacity, dtype)
         else:
-            rows = functional.pad(
-                self.table.look_up(ids[:count], count), (0, 0, 0, len(ids) - count)
-            )
+            rows = self.table.look_up(ids[:count], count, dtype)
+            rows = functional.pad(rows, (0, 0, 0, len(ids) - count))
         # Equal ids take the place of the first, so that hits stay hits.
         ascending, order = ids.sort(stable=True)
         places = order[torch.searchsorted(ascending, ids)].masked_fill(ids == GAP, GAP)
