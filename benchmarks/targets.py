@@ -56,6 +56,10 @@ DEVICE_TIME: dict[str, Target] = {
     "embedding 50257x768x65536 *": Percent(backward=45),
     "embedding 50257x768x2048 *": Percent(backward=50),
     "embedding 129x1x5120000 *": Percent(backward=20),
+    **{
+        f"embedding_bag 1000000x*x65536x20 float32 {skew}": Speedups(1.5, 6, ("eager", "compile"))
+        for skew in ("uniform", "zipf")
+    },
     "slice_backward 131072x2048 bfloat16": Percent(forward=92),
     "slices 131072x2048 bfloat16": Percent(backward=90),
     "matmul 256x256 @ 512x256x512 *": _backward(1.5),
@@ -92,6 +96,8 @@ CPU_TIME: dict[str, Target] = {
     "layer_norm 8192x512 *": Speedup(1.1),
     "rms_norm 8192x512 *": Speedup(1.1),
     "embedding *": Speedup(1.5),
+    "embedding_bag *, forward": Speedup(1),
+    "embedding_bag *, backward": Speedup(2),
     "hstu_attention 16x200x4x64 float32 uniform, tables": Speedup(3),
     "sampled_softmax_loss 131263x256x2560x128 float32": Speedup(3),
     **dict.fromkeys(("matmul *", "linear *", "product_sweep *"), _NEAR_EAGER),

@@ -8,6 +8,7 @@ from ._ops.add_norm import add_norm
 from ._ops.attention import hstu_attention
 from ._ops.attention.edges import time_edges
 from ._ops.embedding import embedding, embedding_dense_backward
+from ._ops.embedding_bag import embedding_bag
 from ._ops.embedding_dot import embedding_dot
 from ._ops.hstu_layer import hstu_layer
 from ._ops.layer_norm import layer_norm, rms_norm
@@ -24,6 +25,7 @@ __all__ = [
     "add_norm",
     "dot",
     "embedding",
+    "embedding_bag",
     "embedding_dense_backward",
     "embedding_dot",
     "explain",

@@ -8,7 +8,9 @@ from ._core.checks import Check
 from ._core.symbolic import shapes_differ
 from ._layers.hstu import HSTULayer
 from ._layers.suitability import (
+    as_bags_are_saved,
     as_rms_norm_saves,
+    suit_bags,
     suit_layer_norm,
     suit_lookup,
     suit_product,
@@ -16,12 +18,21 @@ from ._layers.suitability import (
 )
 from ._layers.yielding import PATCHED, is_small_norm, is_small_product, yields_to_pytorch
 from ._ops.embedding import embedding
+from ._ops.embedding_bag import embedding_bag
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.matmul.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
 
 # Saved models name these classes, so they must stay importable from here.
-__all__ = ["Embedding", "HSTULayer", "LayerNorm", "Linear", "NormMultiplyDropout", "RMSNorm"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "HSTULayer",
+    "LayerNorm",
+    "Linear",
+    "NormMultiplyDropout",
+    "RMSNorm",
+]
 
 _GATE_OPTIONS = ("u_activation", "concat_u", "concat_u_activation", "concat_x")
 
@@ -35,6 +46,24 @@ class Embedding(torch.nn.Embedding):
         look_up = embedding if suit_lookup(input, weight) else functional.embedding
         options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
         return look_up(input, weight, self.padding_idx, *options)
+
+
+@yields_to_pytorch()
+class EmbeddingBag(torch.nn.EmbeddingBag):
+    """`torch.nn.EmbeddingBag` on fusegrad's kernels."""
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        weight, factors, is_patched = self.weight, per_sample_weights, PATCHED in self.__dict__
+        suits = suit_bags(self, input, weight, offsets, factors, is_patched)
+        if suits and is_patched:
+            input, offsets, factors = as_bags_are_saved(input, offsets, factors)
+        pool = embedding_bag if suits else functional.embedding_bag
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse
+        return pool(
+            input, weight, offsets, *options, factors, self.include_last_offset, self.padding_idx
+        )
 
 
 @yields_to_pytorch(is_small_norm)

@@ -9,17 +9,19 @@ import torch
 from tables import taking
 
 import fusegrad
-from ops import embedding, embedding_dot, sampled_softmax
+from ops import embedding, embedding_bag, embedding_dot, sampled_softmax
 
 TABLE, IDS = embedding.WEIGHT, embedding.ZEROS
 GOOD = {
     "embedding": embedding.GOOD,
+    "embedding_bag": embedding_bag.GOOD,
     "embedding_dense_backward": embedding.GOOD_SUMS,
     "embedding_dot": embedding_dot.GOOD,
     "sampled_softmax_loss": sampled_softmax.GOOD,
 }
 ID_ARGUMENTS = [
     ("embedding", "input"),
+    ("embedding_bag", "input"),
     ("embedding_dense_backward", "indices"),
     ("embedding_dot", "indices"),
     ("sampled_softmax_loss", "positives"),
@@ -90,10 +92,12 @@ def test_bad_id_is_a_device_assert_on_the_gpu(gpu):
         ("fusegrad.embedding_dense_backward(g, ids, 64, -1, False)", 2**32),
         ("fusegrad.embedding_dense_backward(g[-1], ids[-1], 64, -1, False)", 64),
         ("fusegrad.embedding_dense_backward(g[..., :1], ids, 64, -1, False)", -1),
+        ("fusegrad.embedding_bag(ids, w)", -1),
         ("fusegrad.embedding_dot(q, w, ids)", 64),
         ("fusegrad.sampled_softmax_loss(q, w, ids[:, -1], ids[:, :-1])", -1),
         ("fusegrad.sampled_softmax_loss(q, w, ids[:, 0], ids[-1])", -1),
         # Offsets and lengths, with ids[-1, -2:] as the offsets of one sequence.
+        ("fusegrad.embedding_bag(ids[0], w, ids[-1, -2:])", 101),
         ("fusegrad.jagged.pad(g, ids[-1, -2:], 63)", 64),
         ("fusegrad.jagged.unpad(g[:1], ids[-1, -2:], 63)", 64),
         ("fusegrad.hstu_attention(g, g, g, ids[-1, -2:], 99)", 65),

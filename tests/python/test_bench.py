@@ -12,7 +12,7 @@ from inputs import calls_made
 import fusegrad
 from fusegrad import bench
 from fusegrad._core.benchmark import HOST_CASE, Case, Work
-from fusegrad._ops.embedding.bench import _ids
+from fusegrad._ops.embedding.bench import skewed_ids
 from fusegrad._ops.norm_multiply_dropout import bench as gate_bench
 from fusegrad._ops.sampled_softmax import bench as loss_bench
 from fusegrad.bench import _check, _layer_time, _measure, _runner, _selection
@@ -226,7 +226,7 @@ def test_embedding_on_a_cpu_times_backward_alone_at_each_skew(cli):
 
 
 def test_zipf_ids_have_their_exponent():
-    counts = _ids("zipf", 1000, 10**6).bincount().sort(descending=True).values
+    counts = skewed_ids("zipf", 1000, 10**6).bincount().sort(descending=True).values
     assert float(counts[0] / counts[9]) == pytest.approx(10**1.05, rel=0.04)
 
 

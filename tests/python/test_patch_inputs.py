@@ -25,7 +25,9 @@ MODULES = {
     "RMSNorm": lambda: nn.RMSNorm(8),
     "own RMS norm": Norm,
     "Embedding": lambda: nn.Embedding(8, 4, padding_idx=1),
+    "EmbeddingBag": lambda: nn.EmbeddingBag(8, 4, padding_idx=1),
 }
+TABLES = nn.Embedding, nn.EmbeddingBag
 DTYPES = [*FLOATS, torch.complex64, torch.int64]
 
 
@@ -56,7 +58,7 @@ INPUTS = {
 
 
 def input_for(module, device):
-    if isinstance(module, nn.Embedding):
+    if isinstance(module, TABLES):
         return torch.randint(8, (3, 8), device=device)
     return torch.randn(3, 8, device=device)
 
@@ -102,7 +104,9 @@ def test_every_kind_of_input(make, device):
     accepted = {
         name for name, kind in INPUTS.items() if agrees_if_accepted(module, lambda k=kind: k(x))
     }
-    assert accepted >= {"subclass", "wrapper", "no rows", "one row"}
+    assert accepted >= {"subclass", "wrapper", "no rows"}
+    # One bag needs offsets.
+    assert ("one row" in accepted) != isinstance(module, nn.EmbeddingBag)
 
 
 def test_every_kind_of_weight(make, device):
@@ -147,7 +151,8 @@ def test_the_same_mixes_of_dtypes_are_refused(make, device, autocast_on):
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_the_output_has_the_same_strides(make, device, order):
     theirs, x = make(), torch.randn(8, 8, 8, device=device).permute(order)
-    x = x.abs().long().clamp(max=7) if isinstance(theirs, nn.Embedding) else x
+    x = x.abs().long().clamp(max=7) if isinstance(theirs, TABLES) else x
+    x = x[0] if isinstance(theirs, nn.EmbeddingBag) else x
     assert patched_copy(theirs)(x).stride() == theirs(x).stride()
 
 

@@ -15,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -29,6 +30,7 @@ needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason=
 # The arguments of each layer, and the function that it calls.
 LAYERS = {
     "Embedding": ((11, 8), "embedding"),
+    "EmbeddingBag": ((11, 8), "embedding_bag"),
     "LayerNorm": ((8,), "layer_norm"),
     "Linear": ((8, 4), "linear"),
     "RMSNorm": ((8,), "rms_norm"),
@@ -39,12 +41,16 @@ each_origin = pytest.mark.parametrize("origin", ["patched", "constructed"])
 
 def layer_and_input(name, origin, device="cpu"):
     layer = getattr(fusegrad.nn if origin == "constructed" else nn, name)(*LAYERS[name][0])
-    x = ids(device) if name == "Embedding" else torch.randn(3, 8, device=device)
+    x = ids(device) if name.startswith("Embedding") else torch.randn(3, 8, device=device)
     return randomized(fusegrad.patch(layer) if origin == "patched" else layer).to(device), x
 
 
 def doubled(function):
-    return functools.wraps(function)(lambda *args, **kwargs: 2 * function(*args, **kwargs))
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        return tree_map(lambda each: 2 * each, function(*args, **kwargs))
+
+    return call
 
 
 class Doubling(TorchFunctionMode):

@@ -14,7 +14,7 @@ from .torch_private import is_plain_fake, is_random, output_keywords, writes_arg
 from .values import example, is_tensor, tensors_in
 
 # These update an argument, though their names do not say so.
-_WRITERS = ("batch_norm", "native_batch_norm", "instance_norm", "embedding_bag")
+_WRITERS = ("batch_norm", "native_batch_norm", "instance_norm")
 _RESHAPERS = "t transpose swapaxes swapdims squeeze unsqueeze resize resize_as as_strided set"
 # Calls without a value that no operator here depends on; casts are explicit in every rewrite.
 _HARMLESS = ("autocast", "assert", "_check", "log_api_usage", "setitem")
@@ -57,8 +57,8 @@ def _written(module: GraphModule, node: Node, known: dict[GraphModule, bool]) ->
     elif name in ("setitem", "__setitem__") or is_in_place(node):
         return [node.args[0]] if node.args else node.all_input_nodes
     else:
-        lookup = read(node, "functional_embedding")
-        renormalises = lookup and lookup.max_norm is not None
+        lookup = read(node, name) if name.startswith("functional_embedding") else None
+        renormalises = lookup is not None and lookup.max_norm is not None
         has_out = bool(node.kwargs.keys() & {"out", *output_keywords(node.target)})
         writes = by_schema or name in _WRITERS or has_out or renormalises
     return node.all_input_nodes if writes else []

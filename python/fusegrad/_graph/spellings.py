@@ -84,6 +84,9 @@ _SIGNATURES = {
     "embedding": _signature("weight indices", padding_idx=-1) | _TABLE_OPTIONS,
     "functional_embedding": _signature("input weight", padding_idx=None, max_norm=None, norm_type=2)
     | _TABLE_OPTIONS,
+    "functional_embedding_bag": _signature("input weight", offsets=None, max_norm=None, norm_type=2)
+    | {"scale_grad_by_freq": False, "mode": "mean", "sparse": False, "per_sample_weights": None}
+    | {"include_last_offset": False, "padding_idx": None},
     "embedding_dense_backward": _signature(
         "grad_output indices num_weights padding_idx scale_grad_by_freq"
     ),
@@ -143,8 +146,8 @@ def spelled_name(node: Any) -> str | None:
         return _AUGMENTED.get(target.strip("_"), target)
     if target is getattr:
         return str(node.args[1])
-    if target is functional.embedding:
-        return "functional_embedding"
+    if target is functional.embedding or target is functional.embedding_bag:
+        return f"functional_{target.__name__}"
     name = getattr(target, "__name__", "").partition(".")[0]
     packet = getattr(target, "overloadpacket", target)
     homes = (torch, functional, operator, torch.Tensor, torch.ops.aten)

@@ -69,6 +69,7 @@ class Route:
 
 ROUTES: dict[type, Route] = {
     torch.nn.Embedding: Route(torch.nn.Embedding, "embedding"),
+    torch.nn.EmbeddingBag: Route(torch.nn.EmbeddingBag, "embedding_bag"),
     torch.nn.LayerNorm: Route(torch.nn.LayerNorm, "layer_norm"),
     torch.nn.Linear: Route(torch.nn.Linear, "linear"),
     torch.nn.RMSNorm: Route(torch.nn.RMSNorm, "rms_norm"),

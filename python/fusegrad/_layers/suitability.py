@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.dtypes import AUTOCAST_DTYPES, FLOATS, HALVES
+from .._core.dtypes import AUTOCAST_DTYPES, FLOATS, HALVES, ID_DTYPES
 from .._core.routing import are_ordinary
 from .._core.torch_private import any_autocast_enabled
 from .._ops.layer_norm import LAYER_NORM_AUTOCASTS
@@ -79,6 +79,46 @@ def suit_rms_norm(x: Tensor, weight: Tensor | None, eps: float | None, is_patche
 
 def _is_in_order(x: Tensor) -> bool:
     return x.is_contiguous() or list(x.stride()) == sorted(x.stride(), reverse=True)
+
+
+def suit_bags(
+    layer: torch.nn.EmbeddingBag,
+    input: Tensor,
+    weight: Tensor,
+    offsets: Tensor | None,
+    factors: Tensor | None,
+    is_patched: bool,
+) -> bool:
+    if not are_ordinary(input, weight, offsets, factors) or weight.dtype not in FLOATS:
+        return False
+    # PyTorch promotes narrower integers.
+    if input.dtype not in ID_DTYPES or (offsets is not None and offsets.dtype not in ID_DTYPES):
+        return False
+    if not is_patched:
+        return True
+    # PyTorch refuses these.
+    if factors is not None and (factors.dtype != weight.dtype or layer.mode != "sum"):
+        return False
+    # It may have been set since `patch` looked.
+    if layer.scale_grad_by_freq:
+        return False
+    # To coalesce a gradient waits for the GPU, which no compiled or captured graph can do.
+    return not layer.sparse or not (
+        torch.compiler.is_compiling()
+        or (input.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def as_bags_are_saved(
+    input: Tensor, offsets: Tensor | None, factors: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Copies whichever `F.embedding_bag` would save a copy of."""
+    if offsets is None:
+        if factors is not None:
+            factors = factors.reshape(-1).view(factors.shape)
+        return input.contiguous(), None, factors
+    dtype = torch.promote_types(input.dtype, offsets.dtype)
+    return input.to(dtype).contiguous(), offsets.to(dtype).contiguous(), factors
 
 
 def as_rms_norm_saves(x: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:

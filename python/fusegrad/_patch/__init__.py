@@ -36,7 +36,7 @@ def _align_parameters(module: Module) -> None:
 
 
 def patch(model: _Model) -> _Model:
-    """Moves the model's norms, embeddings and linear layers onto fusegrad's kernels, in place.
+    """Moves the model's norms, embeddings, bags and linear layers onto the kernels, in place.
 
     Modules and parameters stay the same objects. One with a `forward` of its own is left alone,
     unless that computes an RMS norm, as Llama's, Gemma's and T5's do, or its code shows it to be an

@@ -19,6 +19,7 @@ from .tracing.running import PLANS, traced_run
 _HOME = "fusegrad._patch"
 _REPLACEMENTS: dict[type, type] = {
     torch.nn.Embedding: nn.Embedding,
+    torch.nn.EmbeddingBag: nn.EmbeddingBag,
     torch.nn.LayerNorm: nn.LayerNorm,
     torch.nn.Linear: nn.Linear,
     torch.nn.RMSNorm: nn.RMSNorm,

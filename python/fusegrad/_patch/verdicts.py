@@ -12,6 +12,7 @@ from torch.nn import Module
 
 from .. import nn
 from .._layers.interception import ROUTES
+from .._ops.embedding_bag.bags import FREQUENCIES_DIFFER
 from .classes import definer, original_class
 from .reading import NO_MEAN, read
 from .refusal import Refusal, require
@@ -50,6 +51,8 @@ def _layer_verdict(module: Module, kind: type, layer: type) -> Verdict:
         return Verdict(route.name, f"{owner.__name__} has a forward of its own")
     if step := route.replaced_step():
         return Verdict(route.name, f"{step} has been replaced")
+    if layer is torch.nn.EmbeddingBag and module.scale_grad_by_freq:
+        return Verdict(route.name, FREQUENCIES_DIFFER)
     return Verdict(route.name, obstacle(module, kind))
 
 

@@ -15,6 +15,9 @@ MIRRORS = {
     "nn.functional.embedding": lambda weight, ids, **options: fusegrad.embedding(
         ids, weight, **options
     ),
+    "nn.functional.embedding_bag": lambda weight, ids, **options: fusegrad.embedding_bag(
+        ids, weight, **options
+    ),
     "nn.functional.layer_norm": fusegrad.layer_norm,
     "nn.functional.linear": fusegrad.linear,
     "nn.functional.rms_norm": fusegrad.rms_norm,
@@ -47,6 +50,20 @@ def results(function, sample):
     return [each.to_dense() for each in (*outputs, *gradients)]
 
 
+def reference(info, sample):
+    """PyTorch's bags refuse a sparse gradient by frequency, and some miscount for a dense one."""
+    if not (info.name.endswith("embedding_bag") and sample.kwargs.get("scale_grad_by_freq")):
+        return info.op
+
+    def by_frequency(weight, ids, *, scale_grad_by_freq, sparse=False, **options):
+        y = info.op(weight, ids, **options)
+        counts = ids.flatten().bincount(minlength=len(weight)).clamp(min=1)
+        weight.register_hook(lambda gradient: gradient / counts[:, None])
+        return y
+
+    return by_frequency
+
+
 @pytest.mark.filterwarnings("ignore:var_mean")
 @pytest.mark.parametrize("name", MIRRORS)
 @pytest.mark.parametrize("path", ["kernels", "portable"])
@@ -63,7 +80,7 @@ def test_values_and_gradients_are_pytorchs(infos, device, name, path):
                 continue
             with on_path(path):
                 actual = results(MIRRORS[name], sample)
-            expected = results(info.op, sample)
+            expected = results(reference(info, sample), sample)
             torch.testing.assert_close(
                 actual,
                 expected,

@@ -61,6 +61,23 @@ def test_embedding_dense_backward(mesh, grad, ids, table, by_frequency):
     assert run == ([table], [grad], int(by_frequency and ids != R))
 
 
+@pytest.mark.parametrize(("ids", "table", "output"), [(S0, R, S0), (R, S1, S1)])
+@pytest.mark.parametrize("mode", ["mean", "max"])
+def test_embedding_bag(mesh, ids, table, output, mode):
+    operands = (torch.randint(7, (3, 5)), ids), (leaf(7, 5), table)
+    run = assert_matches(fusegrad.embedding_bag, oracle.embedding_bag, mesh, *operands, mode=mode)
+    assert (run.outputs, run.collectives) == ([output], 0)
+
+
+@pytest.mark.parametrize(("ids", "table"), [(S0, R), (R, S1), (R, S0)])
+def test_weighted_bags_with_offsets(mesh, ids, table):
+    def pooled(operators):
+        return lambda *t: operators.embedding_bag(*t[:3], mode="sum", per_sample_weights=t[3])
+
+    operands = (torch.randint(7, (9,)), ids), (leaf(7, 5), table), (torch.tensor([0, 2, 7]), R)
+    assert_matches(pooled(fusegrad), pooled(oracle), mesh, *operands, (leaf(9), ids))
+
+
 @pytest.mark.parametrize("normalize", [False, True])
 @pytest.mark.parametrize(("queries", "table", "ids"), [(S0, R, S0), (R, R, S1), (S1, S0, R)])
 def test_embedding_dot(mesh, queries, table, ids, normalize):

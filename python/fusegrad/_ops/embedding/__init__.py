@@ -30,7 +30,7 @@ def _frequencies(indices: Tensor, rows: int) -> Tensor:
     return torch.embedding(occurrences(indices, rows), indices)
 
 
-def _with_divided_gradient(rows: Tensor, counts: Tensor) -> Tensor:
+def with_divided_gradient(rows: Tensor, counts: Tensor) -> Tensor:
     """The same values and tangents, whose gradient is divided by `counts` at any order.
 
     ATen's second derivative forgets the frequency, and its `vmap` counts over the whole batch.
@@ -67,7 +67,7 @@ class Embedding(Operator):
         # Widened first, so that backward sums in float32.
         rows = gather(widen(weight), indices, self.padding_idx)
         if self.scale_grad_by_freq:
-            return _with_divided_gradient(rows, _frequencies(indices, weight.shape[0]))
+            return with_divided_gradient(rows, _frequencies(indices, weight.shape[0]))
         return rows
 
     def looked_up_by_aten(self) -> Tensor:

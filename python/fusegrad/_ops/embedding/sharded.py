@@ -24,7 +24,7 @@ from ..._core.exchange import all_to_all, counts_received
 from ..._core.operator import records_gradients
 from ..._core.shards import Shards, extent_along, row_axes
 from ..._core.torch_private import assert_none
-from . import Embedding, _with_divided_gradient
+from . import Embedding, with_divided_gradient
 from .ids import is_concrete, may_wait_for
 
 _Call = TypeVar("_Call", bound=Declaration)
@@ -194,7 +194,7 @@ def look_up_in_shards(call: Embedding, shards: Shards) -> Tensor:
     if call.scale_grad_by_freq and records_gradients(call.weight):
         every, ids = shards.local("indices", call.indices).flatten().sort().values, ids.contiguous()
         counts = torch.searchsorted(every, ids, right=True) - torch.searchsorted(every, ids)
-        rows = _with_divided_gradient(widen(rows), counts[..., None]).to(rows.dtype)
+        rows = with_divided_gradient(widen(rows), counts[..., None]).to(rows.dtype)
     return shards.join(rows)
 
 

@@ -1,0 +1,95 @@
+// The GPU passes of backward, which go by position and find each one's bag.
+#include <algorithm>
+
+#include "core/cuda/reduce.h"
+#include "core/cuda/run.h"
+#include "ops/embedding/load_ids.h"
+#include "ops/embedding_bag/passes.h"
+
+namespace fusegrad::bags::gpu {
+namespace {
+
+constexpr int kThreads = 256;
+// The adjacent positions that a team takes.
+constexpr int kPositions = 4;
+
+FUSEGRAD_KERNEL_FOR(kThreads, 6)
+list_kernel(FUSEGRAD_CONSTANT ListMembers pass) {
+  cuda::await_earlier_kernels();
+  cuda::admit_next_kernel();
+  const int64_t position = int64_t{cuda::block_index()} * kThreads + cuda::thread_x();
+  if (position < pass.ids.count && !pass.list(position, pass.bags.holding(position))) {
+    embedding::gpu::report_bad_id();
+  }
+}
+
+template <class T, int kAccess>
+FUSEGRAD_KERNEL_FOR(kThreads, 3)
+dots_kernel(FUSEGRAD_CONSTANT Dots pass) {
+  using Real = Wide<T>;
+  using Run = cuda::Run<T, kAccess>;
+  cuda::await_earlier_kernels();
+  cuda::admit_next_kernel();
+  const int64_t team = int64_t{cuda::block_index()} * cuda::threads_y() + cuda::thread_y();
+  // Each lane looks one position up, and the team then shares what they found.
+  const int64_t position = team * kPositions + cuda::thread_x() % kPositions;
+  const bool exists = position < pass.ids.count;
+  const int64_t id = exists ? pass.ids[position] : 0;
+  const int64_t bag = exists ? pass.bags.holding(position) : pass.bags.count;
+  const bool is_in_bag = bag < pass.bags.count;
+  const bool counts = is_in_bag && is_member(pass.ids, id, pass.padding_idx);
+  const int first_lane = (cuda::thread_y() * cuda::threads_x() + cuda::thread_x()) & -kPositions;
+  const T* rows[kPositions];
+  const T* incoming[kPositions];
+  FUSEGRAD_UNROLL
+  for (int i = 0; i < kPositions; ++i) {
+    rows[i] = pass.table.at<T>(cuda::shuffle_from(counts ? id : 0, first_lane + i));
+    incoming[i] = pass.d_out.at<T>(cuda::shuffle_from(counts ? bag : 0, first_lane + i));
+  }
+
+  Real dots[kPositions]{};
+  const int stride = cuda::threads_x() * kAccess;
+  FUSEGRAD_NO_UNROLL
+  for (int64_t at = cuda::thread_x() * kAccess; at < pass.width; at += stride) {
+    Run of_rows[kPositions];
+    Run of_incoming[kPositions];
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < kPositions; ++i) {
+      of_rows[i] = Run::load(rows[i] + at);
+      of_incoming[i] = Run::load(incoming[i] + at);
+    }
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < kPositions; ++i) {
+      Real dot = 0;
+      for (int j = 0; j < kAccess; ++j) dot = std::fma(of_rows[i][j], of_incoming[i][j], dot);
+      dots[i] += dot;
+    }
+  }
+  const Real dot = cuda::sum_four_across(dots);
+  if (exists && cuda::thread_x() < kPositions) {
+    store_as(pass.dots_dtype, pass.dots, position, counts ? dot : 0);
+  }
+  if (is_in_bag && is_bad(pass.ids, id)) embedding::gpu::report_bad_id();
+}
+
+}  // namespace
+
+void run(const Context& context, const ListMembers& pass) {
+  cuda::launch(context, cuda::handle_of<&list_kernel>(),
+               {ceil_div<int64_t>(pass.ids.count, kThreads), kThreads}, pass);
+}
+
+void run(const Context& context, const Dots& pass) {
+  // Eight lanes read a whole cache line. A lane takes at most 16 steps, if a block can span the
+  // row.
+  const int64_t steps = pass.width / pass.access;
+  const int64_t lanes = steps <= kPositions ? kPositions : std::max<int64_t>(8, steps / 16);
+  const cuda::Kernel kernel =
+      cuda::with_run_type(pass.dtype, pass.access, [](auto zero, auto access) {
+        return cuda::handle_of<&dots_kernel<decltype(zero), decltype(access)::value>>();
+      });
+  const auto teams = ceil_div<int64_t>(pass.ids.count, kPositions);
+  cuda::launch(context, kernel, cuda::launch_of_teams(teams, lanes, kThreads), pass);
+}
+
+}  // namespace fusegrad::bags::gpu
