@@ -175,6 +175,17 @@ def test_frequencies_divide_the_gradient_at_every_order(device, route):
     torch.testing.assert_close(actual, gradients(oracle))
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize(("members", "left_over"), [(3, 3), (3, 5000), (3000, 5000)])
+def test_ids_left_over_have_no_frequency(device, members, left_over, sparse):
+    table = torch.ones(2, 1, device=device, requires_grad=True)
+    ids = torch.arange(members + left_over, device=device) % 2
+    options = {"mode": "sum", "include_last_offset": True, "scale_grad_by_freq": True}
+    offsets = torch.tensor([0, members], device=device)
+    fusegrad.embedding_bag(ids, table, offsets, sparse=sparse, **options).sum().backward()
+    torch.testing.assert_close(table.grad.to_dense(), torch.ones_like(table))
+
+
 def test_max_norm_shortens_only_rows_of_the_bags_and_may_do_so_before_backward(device):
     table, ids = powers_of_ten(device), torch.tensor([1, 2, 3, -9], device=device)
     pool = functools.partial(fusegrad.embedding_bag, ids, table, include_last_offset=True)

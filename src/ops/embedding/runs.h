@@ -40,8 +40,10 @@ struct Terms {
   // Of sorted terms: if set, each position's row.
   const uint32_t* sources = nullptr;
 
+  [[nodiscard]] FUSEGRAD_INLINE int64_t present() const { return kept != nullptr ? *kept : count; }
+
   [[nodiscard]] FUSEGRAD_INLINE int64_t key(int64_t index) const {
-    if (index < 0 || index >= (kept != nullptr ? *kept : count)) return kNoKey;
+    if (index < 0 || index >= present()) return kNoKey;
     if (kind == Kind::kBags) return index / group;
     const int64_t key = entries[index] >> key_shift;
     return key == skipped_key ? kNoKey : key;
@@ -160,7 +162,7 @@ class Chunk {
   // For a run that ends in its result.
   [[nodiscard]] FUSEGRAD_INLINE double inverse_count(int64_t key) const {
     const bool here = pass_.terms.kind == Terms::Kind::kSorted;
-    const int64_t limit = here ? end : pass_.sorted.count;
+    const int64_t limit = lesser(here ? end : pass_.sorted.count, pass_.sorted.present());
     const int64_t first = pass_.sorted.first_from(key, here ? begin : 0, limit);
     return 1 / static_cast<double>(pass_.sorted.first_from(key + 1, first, limit) - first);
   }
