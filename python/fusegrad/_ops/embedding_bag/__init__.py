@@ -10,6 +10,7 @@ from ..._core.declaration import Labels
 from ..._core.declare import SymInt, declare
 from ..._core.fields import FLOAT, IDS, Sizes, beside, one_of, result, tensor, wide
 from ..._core.operator import Operator, Shards, records_gradients
+from ..._core.routing import is_dtensor
 from ..._core.torch_private import outside_compile
 from ..embedding.ids import is_concrete, padding_row
 from ..embedding.sparse import keep_coalesced, stays_sparse
@@ -111,12 +112,19 @@ class EmbeddingBag(Operator):
         return {name: [None if x == bags else x for x in each] for name, each in labels.items()}
 
     def on_shards(self, shards: Shards) -> Any:
-        if self.sparse and records_gradients(self.weight):
-            raise self.check.error("sparse must be False for a DTensor, but is True")
-        return super().on_shards(shards)
+        from .sharded import bags_in_shards
+
+        return bags_in_shards(self, shards)
 
 
 _run_uncompiled = outside_compile(lambda *arguments: EmbeddingBag(*arguments).apply())
+
+
+@outside_compile
+def _shorten_in_shards(call: EmbeddingBag, max_norm: float, norm_type: float) -> None:
+    from .sharded import shorten_members
+
+    shorten_members(call, max_norm, norm_type)
 
 
 def _shorten(call: EmbeddingBag, max_norm: float, norm_type: float) -> None:
@@ -170,7 +178,7 @@ def embedding_bag(
     arguments = *tensors, MODES.index(mode), *options, stays_sparse(sparse, weight)
     call = EmbeddingBag(*arguments)
     if max_norm is not None:
-        _shorten(call, max_norm, norm_type)
+        (_shorten_in_shards if is_dtensor(weight) else _shorten)(call, max_norm, norm_type)
     if call.sparse and is_compiling():
         # Not every version of PyTorch can return a sparse gradient from a compiled graph.
         return _run_uncompiled(*arguments)[0]
