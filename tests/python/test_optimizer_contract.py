@@ -218,6 +218,22 @@ def test_a_cuda_graph_replays_a_step(gpu, kind):
     )
 
 
+def test_the_hook_serves_the_devices_own_backend(device, tmp_path, monkeypatch):
+    for name in ("GLOO", "NCCL"):
+        monkeypatch.setenv(f"{name}_SOCKET_IFNAME", "lo")
+    model, twin = (new_model(device) for _ in range(2))
+    backend, store = "gloo" if device == "cpu" else "nccl", f"file://{tmp_path / 'store'}"
+    torch.distributed.init_process_group(backend, store, rank=0, world_size=1)
+    try:
+        replicated = torch.nn.parallel.DistributedDataParallel(model)
+        replicated.register_comm_hook(None, fusegrad.optim.sparse_allreduce_hook)
+        for each in (replicated, twin):
+            each(torch.tensor([4, 9, 4], device=device)).sin().sum().backward()
+        assert_same_bits(*([each.grad for each in own.parameters()] for own in (model, twin)))
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -11,6 +11,7 @@ from inputs import LAYOUTS
 from tables import SKEWS, random_ids, taking
 
 import fusegrad
+from fusegrad._core.torch_private import stored_values
 from fusegrad.optim import LazyAdamW, RowwiseAdagrad, clip_grad_norm_
 
 OPTIONS = {
@@ -67,7 +68,7 @@ def assert_step(optimizer):
         info, slack = torch.finfo(each.dtype), 32 * torch.finfo(oracle.wide(each.dtype)).eps
         torch.testing.assert_close(each.detach().double(), weight, rtol=info.eps, atol=slack)
         assert torch.equal(torch.atleast_1d(each)[~named], torch.atleast_1d(old)[~named])
-        assert torch.equal(each.grad.to_dense(), grad.to_dense())
+        assert torch.equal(stored_values(each.grad), stored_values(grad))
 
 
 def draw_gradient(data, parameter):

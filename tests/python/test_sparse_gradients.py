@@ -193,6 +193,7 @@ def test_under_torch_func_the_gradient_is_dense(device):
 
 
 @pytest.mark.parametrize("form", ["unit dots", "own"])
+@pytest.mark.filterwarnings("error:Dynamo does not know")
 def test_compiled(device, form):
     case = Case(form, device)
     torch.compiler.reset()

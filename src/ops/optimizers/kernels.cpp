@@ -5,21 +5,12 @@
 namespace fusegrad {
 inline namespace FUSEGRAD_ISA_NAMESPACE {
 
-// A loop is not vectorised, since it might set errno.
 template <class Real>
 FUSEGRAD_INLINE Pack<Real> square_root(Pack<Real> value) {
-#if FUSEGRAD_ISA == 2
-  if constexpr (sizeof(Real) == 4) return Vector<Real>(_mm512_maskz_sqrt_ps(0xFFFF, value.lanes));
-  if constexpr (sizeof(Real) == 8) return Vector<Real>(_mm512_maskz_sqrt_pd(0xFF, value.lanes));
-#elif FUSEGRAD_ISA == 1
-  if constexpr (sizeof(Real) == 4) return Vector<Real>(_mm256_sqrt_ps(value.lanes));
-  if constexpr (sizeof(Real) == 8) return Vector<Real>(_mm256_sqrt_pd(value.lanes));
-#else
   for (int i = 0; i < Pack<Real>::kLanes; ++i) {
     value.lanes[i] = fusegrad::square_root(value.lanes[i]);
   }
   return value;
-#endif
 }
 
 }  // namespace FUSEGRAD_ISA_NAMESPACE

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 from torch.nn import functional
 
 from ..._core.declaration import as_list
@@ -75,8 +74,9 @@ class TableReader(Operator):
         raise NotImplementedError
 
     def run(self) -> Any:
-        # Not every version of PyTorch can return a sparse gradient from a compiled graph.
-        return _run_uncompiled(self) if self.sparse and is_compiling() else Operator.run(self)
+        # A compiled graph would forget that the gradient is coalesced. `is_compiling` cannot tell:
+        # after the break, Dynamo skips this frame and then compiles those below it.
+        return _run_uncompiled(self) if self.sparse else Operator.run(self)
 
     def route(self) -> Any:
         first, weight = self.first_tensor(), self.weight
