@@ -12,6 +12,7 @@ enum class Form : uint8_t { kDense, kRepeatingRows, kDistinctRows };
 
 // `facts` has three numbers for each parameter: its form, its number and its first row. `rows` has
 // a tensor for each that is not dense. `means` and `betas` are AdamW's, and empty for Adagrad.
+// NOLINTNEXTLINE(readability-identifier-naming): the underscore keeps the operator private.
 void _optimizer_step(const Tensors& weights, const Tensors& grads, const Tensors& rows,
                      const Tensors& steps, const Tensors& squares, const Tensors& means,
                      const IntList& facts, double lr, const OptionalTensor& lr_tensor,

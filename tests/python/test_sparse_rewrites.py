@@ -55,6 +55,27 @@ def test_through_inductor(device):
     assert_same_sparse_gradient(torch.compile(dots, backend="fusegrad"), dots, device)
 
 
+@pytest.mark.parametrize(
+    ("settings", "is_taken"),
+    [
+        ({}, True),
+        ({"mode": "reduce-overhead"}, False),
+        ({"options": {"triton.cudagraphs": True}}, False),
+    ],
+)
+def test_nothing_that_waits_goes_into_a_cuda_graph(monkeypatch, settings, is_taken):
+    codes = []
+
+    def in_place_of_inductor(module, _):
+        codes.append(module.code)
+        return module
+
+    monkeypatch.setattr("fusegrad._compile.backend.inductor", lambda *_: in_place_of_inductor)
+    torch.compiler.reset()
+    assert_same_sparse_gradient(torch.compile(loss, backend="fusegrad", **settings), loss, "cpu")
+    assert ["ops.fusegrad" in each for each in codes] == [is_taken]
+
+
 def test_the_backend_does_not_copy_a_sparse_table(device):
     compiled = Rewritten(dots, always=False)
     (queries,), ids = leaves((5, 4), device=device, dtype=torch.float32), random_ids((5, 3), 30)

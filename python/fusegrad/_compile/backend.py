@@ -1,13 +1,14 @@
 """What `torch.compile(backend="fusegrad")` calls, through the package's entry point."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import GraphModule
 
 from .mask_inputs import checking_masks
 from .passes import OPERATORS, Policy, rewrite_or_keep
-from .torch_private import inductor, inductor_draws_as_eager, reset_cuda_graphs
+from .torch_private import inductor, inductor_captures, inductor_draws_as_eager, reset_cuda_graphs
 
 
 def _take_policy(options: dict[str, Any]) -> Policy:
@@ -31,7 +32,7 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     options = dict(options or {})
-    policy = _take_policy(options)
+    policy = replace(_take_policy(options), is_captured=inductor_captures(mode, options))
 
     def compile_it() -> Callable[..., Any]:
         rewrite_or_keep(module, policy)

@@ -39,6 +39,8 @@ class Policy:
     draws: bool = True
     # Whether a layer keeps less for backward, and computes it again.
     recompute: bool = False
+    # Whether CUDA graphs will capture the result.
+    is_captured: bool = False
 
 
 class _Note(NamedTuple):
@@ -139,6 +141,8 @@ class _Selection:
             return "the option `fusegrad.skip` names it"
         if portable_requested():
             return "`fusegrad.portable()` is active"
+        if rewrite.is_sparse and self.policy.is_captured:
+            return "its sparse gradient would wait for the GPU, which a CUDA graph cannot"
         if reason := hazard(rewrite, self.effects):
             return reason
         tensor = next(tensors_in(example(rewrite.replaces[0])))

@@ -28,6 +28,13 @@ def inductor_draws_as_eager(options: dict[str, Any]) -> bool:
     return bool(options.get("fallback_random", config.fallback_random))
 
 
+def inductor_captures(mode: str | None, options: dict[str, Any]) -> bool:
+    from torch._inductor import config, list_mode_options
+
+    chosen = (list_mode_options(mode) if mode else {}) | options
+    return bool(chosen.get("triton.cudagraphs", config.triton.cudagraphs))
+
+
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()

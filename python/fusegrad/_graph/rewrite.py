@@ -98,6 +98,8 @@ class Rewrite:
     draws: bool = False
     # Whether it lays its result out as the model did, though that is not in rows.
     keeps_layout: bool = False
+    # Whether it gives a table a sparse gradient, for whose size backward waits.
+    is_sparse: bool = False
 
     @functools.cached_property
     def inputs(self) -> list[Node]:

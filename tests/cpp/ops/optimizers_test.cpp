@@ -142,6 +142,7 @@ class OptimizerTest : public BackendTest {
   void expect_step(bool is_adam, std::deque<Trained>& model,
                    const StepOptions& options = kOptions) {
     std::vector<TrainedParameter> parameters;
+    parameters.reserve(model.size());
     for (Trained& each : model) parameters.push_back(each.parameter());
     take_step(context_, is_adam, parameters, options);
     for (const Trained& each : model) {

@@ -42,7 +42,7 @@ def _rewrite(node: Node, dots: Dots, gathered: Gathered, ids: Node) -> Rewrite:
         return [builder.cast(result, dtype_of(node))]
 
     rewrite = Rewrite("embedding_dot", [node], [query, lookup.table, ids], build, lookup.mismatch)
-    rewrite.no_gain = lambda: lookup.needless_copy(dtype)
+    rewrite.is_sparse, rewrite.no_gain = lookup.sparse, lambda: lookup.needless_copy(dtype)
     return leaving_shared_steps(rewrite, gathered.step)
 
 

@@ -46,6 +46,7 @@ def _rewrite(found: FoundLoss, reduced: Reduced) -> Rewrite:
         return found.candidates.source.lookup.needless_copy(found.dtype)
 
     rewrite = Rewrite("sampled_softmax_loss", [node], reads, build, no_gain=no_gain)
+    rewrite.is_sparse = found.candidates.source.lookup.sparse
     rewrite.mismatch = _mismatch(found, rewrite)
     return leaving_shared_steps(rewrite, found.candidates.source.gathered.step)
 
