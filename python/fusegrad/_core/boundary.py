@@ -50,8 +50,10 @@ class _ToLocal(torch.autograd.Function):
     def forward(ctx: Any, tensor: DTensor, layout: Layout) -> Tensor:
         ctx.layout, ctx.given = layout.of_gradient(), tensor.placements
         ctx.set_materialize_grads(False)
+        # Inference mode cannot make a view of a DTensor from outside it.
+        source: Any = tensor if torch.is_inference_mode_enabled() else tensor.detach()
         # Detached, or autograd would write its history on the DTensor's own local tensor.
-        return _placed(tensor.detach(), layout.values).to_local().detach()  # type: ignore[arg-type]
+        return _placed(source, layout.values).to_local().detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:

@@ -57,7 +57,8 @@ class ShardedTable:
         padding = padding_idx - self.start
         padding = padding if 0 <= padding < self.count else -1
         self.trains_sparsely = sparse and records_gradients(table)
-        self.own = OwnRows(shards.own_rows(name, table, self.trains_sparsely), padding, sparse)
+        own = shards.own_rows(name, table, self.trains_sparsely)
+        self.own = OwnRows(own[:, None] if own.dim() == 1 else own, padding, sparse)
 
     def checked(self, name: str, ids: Tensor) -> Tensor:
         """The ids in int64. A bad one raises on every rank, so that none is left waiting."""
@@ -198,13 +199,14 @@ def look_up_in_shards(call: Embedding, shards: Shards) -> Tensor:
     return shards.join(rows)
 
 
-def shorten_in_shards(call: Any, max_norm: float, norm_type: float) -> None:
-    """Each rank takes all the ids, so that a row's replicas stay equal."""
+@torch.no_grad()
+def shorten_in_shards(call: Any, max_norm: float, norm_type: float, end: int | None = None) -> None:
+    """Each rank takes all the ids before `end`, so that a row's replicas stay equal."""
     shards, at = Shards(call), call.weight.placements
     if any(each not in (Shard(0), Replicate()) for each in at):
         raise call.check.error(f"max_norm needs a table whose rows are whole, but weight is {at}")
     ids = shards.on_mesh("indices", call.indices).redistribute(placements=[Replicate()] * len(at))
-    local, table = split_around_table(call.but(weight=call.weight.detach(), indices=ids), shards)
-    numbers, is_held = table.held(table.checked("indices", local.indices))
+    local, table = split_around_table(call.but(indices=ids), shards)
+    numbers, is_held = table.held(table.checked("indices", local.indices.flatten()[:end]))
     torch.embedding_renorm_(table.own.weight, numbers[is_held], max_norm, norm_type)
     torch.autograd.graph.increment_version(call.weight)

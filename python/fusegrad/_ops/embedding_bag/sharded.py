@@ -69,9 +69,8 @@ def _maxima(call: EmbeddingBag, table: ShardedTable, capacity: int) -> Tensor:
 
 
 def shorten_members(call: EmbeddingBag, max_norm: float, norm_type: float) -> None:
-    shards = Shards(call)
+    shards, end = Shards(call), None
     shards.outline(call).outputs()
-    ids: Tensor = shards.on_mesh("indices", call.indices)
     if call.offsets is not None and call.include_last_offset:
-        ids = ids[: int(shards.on_mesh("offsets", call.offsets).full_tensor()[-1])]
-    shorten_in_shards(Embedding(call.weight, ids), max_norm, norm_type)
+        end = int(shards.on_mesh("offsets", call.offsets).full_tensor()[-1])
+    shorten_in_shards(Embedding(call.weight, call.indices), max_norm, norm_type, end)

@@ -23,7 +23,7 @@ class ShardedLoss:
         local, self.table = split_around_table(call, shards, "log_q")
         self.local = local.but(reduction=reduction)
         log_q = local.log_q
-        self.log_q = None if log_q is None else ShardedTable(shards, "log_q", log_q[:, None])
+        self.log_q = None if log_q is None else ShardedTable(shards, "log_q", log_q)
         (self.most_queries,) = shards.capacity("positives", call.positives.shape)
 
     def run(self) -> Tensor:
