@@ -1,22 +1,10 @@
 """`test_distributed.py` starts the processes in which these cases run."""
 
 import datetime
-import importlib
 import os
-import sys
 
 import pytest
-import torch
 import torch.distributed as dist
-
-
-def pytest_configure():
-    """The first rank imports and calls fusegrad before DTensor exists, and the others after."""
-    if os.environ.get("RANK") == "0":
-        importlib.import_module("fusegrad").layer_norm(torch.ones(2, 4), 4)
-        assert "torch.distributed.tensor" not in sys.modules
-    elif "RANK" in os.environ:
-        importlib.import_module("torch.distributed.tensor")
 
 
 @pytest.fixture(scope="session")

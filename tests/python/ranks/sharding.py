@@ -7,6 +7,7 @@ import oracle
 import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 R, P, S0, S1, S2 = Replicate(), Partial(), Shard(0), Shard(1), Shard(2)
 
@@ -32,6 +33,33 @@ def spread(tensor, mesh, placements):
     return result.requires_grad_(tensor.requires_grad)
 
 
+def own_rows(table):
+    """The numbers of the rows that this rank holds."""
+    placements = tuple(each if each == S0 else R for each in table.placements)
+    return spread(torch.arange(len(table)), table.device_mesh, placements).to_local()
+
+
+class _Traffic(TorchDispatchMode):
+    bytes = 0
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        # A subclass first turns the call into plain ones, which come back here.
+        if any(each is not torch.Tensor and "Fake" not in each.__name__ for each in types):
+            return NotImplemented
+        if "c10d" in op.namespace and not any(word in op.name() for word in ("wait", "wrap")):
+            # Only this one takes its output first.
+            given = arguments[op.name() == "c10d::alltoall_base_"]
+            self.bytes += sum(each.nbytes for each in (given if type(given) is list else [given]))
+        return op(*arguments, **options or {})
+
+
+def bytes_sent(function):
+    """What this rank hands to collectives."""
+    with _Traffic() as traffic:
+        function()
+    return traffic.bytes
+
+
 class Run(NamedTuple):
     """Placements, and the count of collectives in forward and backward together."""
 
@@ -40,8 +68,13 @@ class Run(NamedTuple):
     collectives: int | None
 
 
-def assert_matches(function, formula, mesh, *operands, incoming=None, count=True, **options):
-    """Each operand is a whole tensor and its placements. `incoming` are the outputs' gradients'."""
+def assert_matches(
+    function, formula, mesh, *operands, incoming=None, count=True, inspect=None, **options
+):
+    """Each operand is a whole tensor and its placements. `incoming` are the outputs' gradients'.
+
+    `inspect` is called with the gradients.
+    """
     tensors = [spread(tensor, mesh, placements) for tensor, placements in operands]
     twins = [oracle.exact(each) if each.is_floating_point() else each for each, _ in operands]
     expected = oracle.as_tuple(formula(*twins, **options))
@@ -59,6 +92,8 @@ def assert_matches(function, formula, mesh, *operands, incoming=None, count=True
     results = zip((*outputs, *gradients), (*expected, *truths), strict=True)
     for index, (result, truth) in enumerate(results):
         oracle.assert_rounded(result.full_tensor(), truth, f"result {index}", scale=4)
+    if inspect:
+        inspect(*gradients)
     return Run(
         [_placements(each) for each in outputs],
         [_placements(each) for each in gradients],
