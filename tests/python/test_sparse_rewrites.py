@@ -7,6 +7,7 @@ from compiling import Rewritten, leaves
 from hstu_models import SampledSoftmaxLoss, research_model
 from patch_tracing import LOSS, Pair, counting, quick_traces  # noqa: F401
 from tables import random_ids
+from torch.utils.checkpoint import checkpoint
 
 
 def dots(queries, table, ids, _=None):
@@ -27,6 +28,19 @@ def shared(queries, table, ids, _):
 
 def tied(queries, table, ids, weights):
     return loss(queries + F.embedding(ids[:, 1], table, sparse=True), table, ids, weights)
+
+
+def twice(queries, table, ids, weights):
+    return loss(queries, table, ids, weights) * loss(queries.sin(), table, ids.flip(1), weights)
+
+
+def checkpointed(queries, table, ids, weights):
+    queries = queries + F.embedding(ids[:, 1], table, sparse=True)
+    return checkpoint(loss, queries, table, ids, weights, use_reentrant=False)
+
+
+def transformed(queries, table, ids, weights):
+    return loss(queries, 2 * table, ids, weights)
 
 
 def assert_same_sparse_gradient(compiled, function, device, trains_weights=False):
@@ -50,9 +64,13 @@ def test_the_backend(device, function, trains_weights):
     assert compiled.report.replaced == ["embedding_dot" if function is dots else LOSS]
 
 
-def test_through_inductor(device):
+@pytest.mark.parametrize("function", [dots, tied, twice, checkpointed, transformed])
+def test_through_the_whole_backend(device, function):
+    """Only the first reaches Inductor, which could not compute with the others' gradients."""
     torch.compiler.reset()
-    assert_same_sparse_gradient(torch.compile(dots, backend="fusegrad"), dots, device)
+    with counting() as counts:
+        assert_same_sparse_gradient(torch.compile(function, backend="fusegrad"), function, device)
+    assert counts[LOSS] == {dots: 0, twice: 2, checkpointed: 2}.get(function, 1)
 
 
 @pytest.mark.parametrize(

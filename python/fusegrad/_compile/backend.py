@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 
 from .mask_inputs import checking_masks
 from .passes import OPERATORS, Policy, rewrite_or_keep
+from .sparse_gradients import computes_with_sparse_gradient, run_eagerly
 from .torch_private import inductor, inductor_captures, inductor_draws_as_eager, reset_cuda_graphs
 
 
@@ -36,6 +37,8 @@ def backend(
 
     def compile_it() -> Callable[..., Any]:
         rewrite_or_keep(module, policy)
+        if computes_with_sparse_gradient(module):
+            return run_eagerly(module)
         return inductor(mode, options)(module, inputs)
 
     return checking_masks(module, inputs, compile_it)
