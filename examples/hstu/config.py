@@ -40,9 +40,15 @@ class TrainConfig:
     negatives: int = 32
     # Much higher, and training amplifies rounding until two implementations drift apart.
     learning_rate: float = 1e-3
+    optimiser: str = "adam"
     bfloat16: bool = False
     compile: bool = False
     backend: str = "inductor"
+
+    @property
+    def sparse(self) -> bool:
+        """Whether the items' table gets a sparse gradient."""
+        return self.optimiser != "adam"
 
     @property
     def implementations(self) -> tuple[str, ...]:

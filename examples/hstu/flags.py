@@ -9,6 +9,7 @@ from typing import Any
 
 from hstu.config import ModelConfig, TrainConfig
 from hstu.operators import OPERATOR_NAMES
+from hstu.optimisers import DEFAULT_RATES
 from hstu.presets import PRESET_NAMES
 
 
@@ -64,9 +65,14 @@ def build_parser(description: str) -> argparse.ArgumentParser:
         ("--heads", count, ModelConfig.heads, "attention heads in a layer"),
         ("--negatives", count, TrainConfig.negatives, "items sampled against each next item"),
         ("--dropout", ratio, ModelConfig.dropout, "of the input and of each gate"),
-        ("--learning-rate", positive, TrainConfig.learning_rate, "of Adam"),
+        ("--learning-rate", positive, "0.001, or 0.01 for rowwise-adagrad", "of the optimiser"),
     ):
         add(flag, type=kind, metavar="N", help=f"{meaning} (default: {default})")
+    add(
+        "--optimiser",
+        choices=DEFAULT_RATES,
+        help=f"all but adam change only the items in a step (default: {TrainConfig.optimiser})",
+    )
     add(
         "--history",
         choices=("whole", "latest"),

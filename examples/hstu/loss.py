@@ -13,6 +13,7 @@ def sampled_softmax_loss(
     *,
     temperature: float,
     normalize: bool,
+    sparse: bool = False,
 ) -> Tensor:
     """Mean cross-entropy of `positives [T]` against `negatives [T, N]`, both rows of `weight`.
 
@@ -20,6 +21,9 @@ def sampled_softmax_loss(
     `normalize` scales the rows to unit length. A negative equal to its positive is left out.
     """
     ids = torch.cat([positives[:, None], negatives], dim=1)
+    if sparse:
+        used, ids = ids.unique(return_inverse=True)
+        weight = F.embedding(used, weight, sparse=True)
     if normalize:
         weight = F.normalize(weight, dim=-1, eps=1e-6)  # less work than the gathered rows
     logits = (F.embedding(ids, weight) @ queries[:, :, None]).squeeze(2)

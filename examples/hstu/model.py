@@ -15,11 +15,13 @@ ITEM_STD = 0.02
 class Recommender(nn.Module):
     """Predicts the item that follows each item of a jagged batch."""
 
-    def __init__(self, item_count: int, config: ModelConfig, operators: Operators) -> None:
+    def __init__(
+        self, item_count: int, config: ModelConfig, operators: Operators, sparse: bool = False
+    ) -> None:
         super().__init__()
         self.config = config
         self.loss = operators.loss
-        self.items = operators.embedding(item_count, config.width)
+        self.items = operators.embedding(item_count, config.width, sparse=sparse)
         self.positions = operators.embedding(config.positions, config.width)
         self.dropout = nn.Dropout(config.dropout)
         self.layers = nn.ModuleList(operators.layer(config) for _ in range(config.layers))
@@ -43,6 +45,7 @@ class Recommender(nn.Module):
             negatives,
             temperature=TEMPERATURE,
             normalize=True,
+            sparse=self.items.sparse,
         )
 
     def unit_items(self) -> Tensor:

@@ -11,7 +11,6 @@ _PAPER = {
     "history": "latest",
     "negatives": 128,
     "dropout": 0.2,
-    "learning_rate": 1e-3,
 }
 _SHAPES = {
     "ml-1m": {"width": 50, "layers": 2, "heads": 1},

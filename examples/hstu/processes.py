@@ -85,7 +85,7 @@ def mean(value: float) -> float:
     return values.mean().item()
 
 
-def data_parallel(model: nn.Module, device: torch.device) -> nn.Module:
+def data_parallel(model: nn.Module, device: torch.device, sparse: bool = False) -> nn.Module:
     """`model`, with its gradients averaged over the processes."""
     if not _joined():
         return model
@@ -93,4 +93,9 @@ def data_parallel(model: nn.Module, device: torch.device) -> nn.Module:
         return nn.parallel.DistributedDataParallel(model)
     torch.cuda.set_device(device)
     gpus = dist.new_group(backend="nccl")
-    return nn.parallel.DistributedDataParallel(model, [device], process_group=gpus)
+    replicated = nn.parallel.DistributedDataParallel(model, [device], process_group=gpus)
+    if sparse:  # NCCL cannot average a sparse gradient by itself.
+        from fusegrad.optim import sparse_allreduce_hook
+
+        replicated.register_comm_hook(gpus, sparse_allreduce_hook)
+    return replicated

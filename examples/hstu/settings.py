@@ -10,12 +10,13 @@ from hstu import processes
 from hstu.config import ModelConfig, TrainConfig
 from hstu.errors import InputError
 from hstu.operators import load_operators
+from hstu.optimisers import DEFAULT_RATES
 from hstu.presets import preset_flags
 from hstu.saves import Save
 
 LIMITS = ("steps", "epochs", "seconds")
 # A save's weights and optimiser state fit no other value of these.
-FIXED = ("ops", "length", "width", "layers", "heads")
+FIXED = ("ops", "optimiser", "length", "width", "layers", "heads")
 # These belong to a machine, so a save does not pass them on.
 LOCAL = ("device", "compile", "backend")
 
@@ -24,12 +25,13 @@ def build_config(arguments: argparse.Namespace, save: Save | None) -> TrainConfi
     device = choose_device(arguments.device)
     saved = _flags_of(save.config) if save else {}
     preset = preset_flags(arguments.preset, device) if arguments.preset else {}
-    values = _flags_of(TrainConfig())
+    values = _flags_of(TrainConfig()) | {"learning_rate": None}
     for source in (saved, preset, vars(arguments)):
         given = {name: source[name] for name in values if source.get(name) is not None}
         if given.keys() & LIMITS:
             values |= dict.fromkeys(LIMITS)
         values |= given
+    values["learning_rate"] = values["learning_rate"] or DEFAULT_RATES[values["optimiser"]]
     if save:
         _compare_with_save(values, save)
 
@@ -43,6 +45,8 @@ def build_config(arguments: argparse.Namespace, save: Save | None) -> TrainConfi
     config = TrainConfig(model, device=device, compile=compiles, backend=backend, **values)
     for name in config.implementations:
         load_operators(name)
+    if config.sparse:
+        load_operators("fusegrad")  # Its optimisers also serve `--ops torch`.
     return config
 
 

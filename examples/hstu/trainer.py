@@ -17,8 +17,7 @@ from hstu.errors import InputError
 from hstu.memory import peak_growth
 from hstu.model import Recommender
 from hstu.operators import load_operators
-
-BETAS = (0.9, 0.98)
+from hstu.optimisers import new_optimiser
 
 
 def warmup_steps() -> int:
@@ -44,14 +43,12 @@ class Trainer:
         self.device = torch.device(config.device)
         operators = load_operators(name)
         torch.manual_seed(config.seed)
-        self.model = Recommender(item_count, config.model, operators).to(self.device)
+        self.model = Recommender(item_count, config.model, operators, config.sparse).to(self.device)
         model: Any = self.model
         if config.compile:
             model = torch.compile(model, backend=config.backend)
-        self._compute_loss = processes.data_parallel(model, self.device)
-        self.optimizer = torch.optim.Adam(
-            self.model.parameters(), config.learning_rate, BETAS, fused=True
-        )
+        self._compute_loss = processes.data_parallel(model, self.device, config.sparse)
+        self.optimizer = new_optimiser(self.model.parameters(), config)
         self.record = Record()
         self.peak_bytes: int | None = None
         self._restored_steps = 0

@@ -84,7 +84,35 @@ def test_a_save_holds_its_version_and_the_ids(saved):
     assert len(contents["runs"]["fusegrad"]["model"]["items.weight"]) == len(contents["item_ids"])
 
 
-@pytest.mark.parametrize("first", [["--epochs=1"], ["--steps=4"], ["--steps=1", "--bfloat16"]])
+@pytest.mark.parametrize(
+    ("optimiser", "rate"), [("adam", 1e-3), ("lazy-adamw", 1e-3), ("rowwise-adagrad", 1e-2)]
+)
+def test_only_adam_moves_the_items_that_a_step_does_not_use(optimiser, rate):
+    flags = [*SMALL, "--ops=both", "--batch=1", "--negatives=1", "--dropout=0"]
+    assert run(*flags, f"--optimiser={optimiser}", "--steps=5", "--save=run.pt") == 0
+    before = load("run.pt")
+    assert run(*CONTINUE, "--steps=6") == 0
+    assert before["config"]["learning_rate"] == rate
+    runs = load("run.pt")["runs"]
+    # Adagrad takes a full step on a gradient that is mere rounding, so later losses part.
+    plain, fused = (runs[name]["losses"][:3] for name in ("torch", "fusegrad"))
+    assert fused == pytest.approx(plain, rel=1e-4)
+    for name, after in runs.items():
+        moved = after["model"]["items.weight"] != before["runs"][name]["model"]["items.weight"]
+        # One user's 8 items, the next, and 8 negatives.
+        assert (0 < moved.any(1).sum() <= 17) == (optimiser != "adam")
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        ["--epochs=1"],
+        ["--steps=4"],
+        ["--steps=1", "--bfloat16"],
+        ["--steps=2", "--optimiser=lazy-adamw"],
+        ["--steps=2", "--optimiser=rowwise-adagrad"],
+    ],
+)
 def test_a_resumed_run_ends_with_the_bits_of_an_unbroken_one(device, first):
     # Plain PyTorch's sums are not repeatable on a GPU.
     flags = [*SMALL, f"--device={device}", "--ops=both" if device == "cpu" else "--ops=fusegrad"]
