@@ -7,27 +7,67 @@ namespace FUSEGRAD_ISA_NAMESPACE {
 
 // Terms that are summed apart first, so that equal ones do not round alike all along a task.
 constexpr int kBatch = 16;
-// Rows come in no order that the hardware could foresee, so these many are asked for ahead.
-constexpr int kRowsAhead = 16;
 constexpr int kLineBytes = 64;
+
+// Rows come in no order that the hardware could foresee, so about 16 KiB are asked for ahead.
+FUSEGRAD_INLINE int64_t rows_ahead(int64_t row_bytes) {
+  return row_bytes <= 256 ? 64 : row_bytes <= 512 ? 32 : 16;
+}
 
 template <class T>
 FUSEGRAD_INLINE Pack<Wide<T>> load(const T* from, int count) {
   return Stored<T>::load(from, count).widen();
 }
 
-// Of a later row, which may be another bag's. An id that is left over may be anything.
-template <class T>
-FUSEGRAD_INLINE void prefetch_ahead(const Ids& ids, Rows table, int64_t position, int64_t column,
-                                    int64_t columns) {
-  const int64_t id = ids[lesser(position + kRowsAhead, ids.count - 1)];
-  const auto* from = reinterpret_cast<const char*>(table.at<T>(ids.allows(id) ? id : 0) + column);
-  for (int64_t i = 0; i < columns * int64_t{sizeof(T)}; i += kLineBytes) {
-    __builtin_prefetch(from + i);
+// Some columns of the rows that checked ids name. It is small enough to stay in registers.
+template <class T, class Id>
+class Strip {
+ public:
+  // From `column` on, for the positions before `end` of a `Pool` or of `Dots`.
+  template <class Pass>
+  FUSEGRAD_INLINE Strip(const Pass& pass, int64_t column, int64_t end)
+      : ids_(static_cast<const Id*>(pass.ids.data)),
+        later_ids_(ids_ +
+                   lesser(rows_ahead(pass.width * int64_t{sizeof(T)}), pass.ids.count - end)),
+        padding_idx_(pass.padding_idx),
+        rows_{pass.table.template at<T>(0) + column, pass.table.stride_bytes} {}
+
+  // Asks for a later row, whose id may be left over, and so anything.
+  FUSEGRAD_INLINE void prefetch(int64_t position, int64_t columns) const {
+    const uintptr_t address = reinterpret_cast<uintptr_t>(rows_.data) +
+                              static_cast<uintptr_t>(later_ids_[position]) * rows_.stride_bytes;
+#pragma GCC unroll 8
+    for (int64_t i = 0; i < columns * int64_t{sizeof(T)}; i += kLineBytes) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): pointer arithmetic may not leave its array.
+      __builtin_prefetch(reinterpret_cast<const void*>(address + i));
+    }
   }
+
+  // Whether it is padding or a gap.
+  [[nodiscard]] FUSEGRAD_INLINE bool skips(int64_t position) const {
+    return ids_[position] < 0 || ids_[position] == padding_idx_;
+  }
+
+  [[nodiscard]] FUSEGRAD_INLINE const T* row(int64_t position) const {
+    return rows_.at<T>(ids_[position]);
+  }
+
+ private:
+  const Id* ids_;
+  const Id* later_ids_;
+  int64_t padding_idx_;
+  Rows rows_;
+};
+
+// Calls `visit` with a zero of the table's type, and one of the ids'.
+template <class Pass, class Visit>
+FUSEGRAD_INLINE void with_types(const Pass& pass, Visit visit) {
+  with_float_type(pass.dtype, [&](auto zero) {
+    pass.ids.is_int64 ? visit(zero, int64_t{0}) : visit(zero, int32_t{0});
+  });
 }
 
-template <class T>
+template <class T, class Id>
 class Pooler {
  public:
   using Real = Wide<T>;
@@ -64,24 +104,27 @@ class Pooler {
     return static_cast<int>(lesser<int64_t>(kLanes, pass_.width - column));
   }
 
-  // Null unless the id is a member.
-  [[nodiscard]] FUSEGRAD_INLINE const T* row_at(int64_t position, int64_t column,
-                                                int columns) const {
-    prefetch_ahead<T>(pass_.ids, pass_.table, position, column, columns);
-    const int64_t id = pass_.ids[position];
-    return is_member(pass_.ids, id, pass_.padding_idx) ? pass_.table.at<T>(id) + column : nullptr;
-  }
-
   template <int kVectors>
   FUSEGRAD_INLINE void take_sums(int64_t column, int count) const {
+    // With narrow rows, each test of an id shows in the time.
+    if (pass_.weights.values == nullptr && tally_.count == task_.span.size()) {
+      return take_sums<kVectors, true>(column, count);
+    }
+    take_sums<kVectors, false>(column, count);
+  }
+
+  template <int kVectors, bool kIsPlain>
+  FUSEGRAD_INLINE void take_sums(int64_t column, int count) const {
+    const Span span = task_.span;
+    const Strip<T, Id> strip(pass_, column, span.end);
+    const Factors weights = kIsPlain ? Factors{} : pass_.weights;
     Pack<Real> sums[kVectors];
-    for (int64_t position = task_.span.begin; position < task_.span.end;) {
+    for (int64_t position = span.begin; position < span.end;) {
       Pack<Real> batch[kVectors];
-      for (const int64_t end = lesser(position + kBatch, task_.span.end); position < end;
-           ++position) {
-        const T* row = row_at(position, column, kVectors * kLanes);
-        if (row == nullptr) continue;
-        const Factors& weights = pass_.weights;
+      for (const int64_t end = lesser(position + kBatch, span.end); position < end; ++position) {
+        strip.prefetch(position, kVectors * kLanes);
+        if (!kIsPlain && strip.skips(position)) continue;
+        const T* row = strip.row(position);
         const Pack<Real> factor =
             weights.values != nullptr ? load_as<Real>(weights.dtype, weights.values, position) : 1;
 #pragma GCC unroll 8
@@ -114,12 +157,15 @@ class Pooler {
   template <int kVectors>
   FUSEGRAD_INLINE void take_maxima(int64_t column, int count) const {
     using Integer = typename Pack<Real>::Integer;
+    const Strip<T, Id> strip(pass_, column, task_.span.end);
     Vector<Real> best[kVectors];
     Vector<Integer> places[kVectors]{};
     for (Vector<Real>& each : best) each = Pack<Real>(kLowest<Real>).lanes;
     for (Integer place = 0; place < task_.span.size(); ++place) {
-      const T* row = row_at(task_.span.begin + place, column, kVectors * kLanes);
-      if (row == nullptr) continue;
+      const int64_t position = task_.span.begin + place;
+      strip.prefetch(position, kVectors * kLanes);
+      if (strip.skips(position)) continue;
+      const T* row = strip.row(position);
 #pragma GCC unroll 4
       for (int i = 0; i < kVectors; ++i) {
         const Vector<Real> values = load(row + i * kLanes, count).lanes;
@@ -140,16 +186,17 @@ class Pooler {
   Tally tally_;
 };
 
-template <class T>
+template <class T, class Id>
 void take_dots(const Dots& pass, Span positions) {
   constexpr int kLanes = Stored<T>::kLanes;
   // Short sums are accurate.
   constexpr int64_t kStretch = 8 * kLanes;
+  const Strip<T, Id> strip(pass, 0, positions.end);
   for_each_member(pass.bags, positions, [&](int64_t position, int64_t bag) {
     Pack<Wide<T>> dot;
-    if (bag < pass.bags.count && is_member(pass.ids, pass.ids[position], pass.padding_idx)) {
-      prefetch_ahead<T>(pass.ids, pass.table, position, 0, lesser(pass.width, 2 * kStretch));
-      const T* row = pass.table.at<T>(pass.ids[position]);
+    strip.prefetch(position, lesser(pass.width, 2 * kStretch));
+    if (bag < pass.bags.count && !strip.skips(position)) {
+      const T* row = strip.row(position);
       const T* incoming = pass.d_out.at<T>(bag);
       for (int64_t begin = 0; begin < pass.width; begin += kStretch) {
         Pack<Wide<T>> stretch;
@@ -168,30 +215,31 @@ void take_dots(const Dots& pass, Span positions) {
 
 template <>
 void pool_bags<kIsa>(const Pool& pass, Span bags) {
-  with_float_type(pass.dtype, [&](auto zero) {
+  FUSEGRAD_ISA_NAMESPACE::with_types(pass, [&](auto zero, auto id) {
     for (int64_t bag = bags.begin; bag < bags.end; ++bag) {
       const Task task{bag, pass.bags.at(bag)};
       if (pass.slots.is_long(task.span)) continue;
-      FUSEGRAD_ISA_NAMESPACE::Pooler<decltype(zero)>(pass, task).run();
+      FUSEGRAD_ISA_NAMESPACE::Pooler<decltype(zero), decltype(id)>(pass, task).run();
     }
   });
 }
 
 template <>
 void pool_pieces<kIsa>(const Pool& pass, Span slots) {
-  with_float_type(pass.dtype, [&](auto zero) {
+  FUSEGRAD_ISA_NAMESPACE::with_types(pass, [&](auto zero, auto id) {
     for (int64_t slot = slots.begin; slot < slots.end; ++slot) {
       const Task task = pass.piece(slot);
       pass.slots.bags[slot] = task.bag;
-      if (task.bag != kNone) FUSEGRAD_ISA_NAMESPACE::Pooler<decltype(zero)>(pass, task).run();
+      if (task.bag != kNone)
+        FUSEGRAD_ISA_NAMESPACE::Pooler<decltype(zero), decltype(id)>(pass, task).run();
     }
   });
 }
 
 template <>
 void take_dots<kIsa>(const Dots& pass, Span positions) {
-  with_float_type(pass.dtype, [&](auto zero) {
-    FUSEGRAD_ISA_NAMESPACE::take_dots<decltype(zero)>(pass, positions);
+  FUSEGRAD_ISA_NAMESPACE::with_types(pass, [&](auto zero, auto id) {
+    FUSEGRAD_ISA_NAMESPACE::take_dots<decltype(zero), decltype(id)>(pass, positions);
   });
 }
 
