@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from dlrm import DENSE_FEATURES, DLRM, TABLES
 from padded_hstu import ModelConfig, Recommender
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 import fusegrad
+from fusegrad._ops.embedding.bench import skewed_ids
 from fusegrad.bench._timing import wall_times_us
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from hstu.memory import peak_growth
 
-MODELS = ("hstu", "hstu-table-first", "gpt2", "bert", "llama")
+MODELS = ("hstu", "hstu-table-first", "gpt2", "bert", "llama", "dlrm")
 WARM_UP_STEPS = 3
 CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda model: model,
@@ -78,6 +81,16 @@ def language_model(name: str, batch: int | None, layers: int | None, dropout: bo
     return Task(model.train(dropout), loss)
 
 
+def dlrm(batch: int | None, rows: int) -> Task:
+    """In float32. A bag has 1 to 39 ids, with Zipf's frequencies."""
+    samples, bags = batch or 8192, []
+    for _ in range(TABLES):
+        lengths = torch.randint(1, 40, (samples,))
+        bags.append((skewed_ids("zipf", rows, int(lengths.sum())), lengths.cumsum(0) - lengths))
+    inputs = torch.randn(samples, DENSE_FEATURES), bags, torch.randint(2, (samples,)).float()
+    return Task(DLRM(rows), lambda model: model(*inputs))
+
+
 def make_task(name: str, batch: int | None, layers: int | None, dropout: bool) -> Task:
     return (hstu if name.startswith("hstu") else language_model)(name, batch, layers, dropout)
 
@@ -105,15 +118,67 @@ class Contender:
         return loss, torch.cat([each.flatten() for each in gradients])
 
 
+class Trainer(Contender):
+    """Its step includes the optimiser's, on which the tables' kind of gradient bears."""
+
+    def __init__(self, task: Task, key: str, sparse: bool) -> None:
+        super().__init__(task, CONTENDERS[key])
+        for table in self.model.modules():
+            if isinstance(table, nn.EmbeddingBag):
+                table.sparse = sparse
+        parameters = list(self.model.parameters())
+        if key in STOCK:
+            self.optimizer: Optimizer = fusegrad.optim.RowwiseAdagrad(parameters)
+        else:
+            fused = not sparse and has_fused_adagrad(parameters[0].device)
+            self.optimizer = torch.optim.Adagrad(parameters, fused=fused or None)
+
+    def step(self) -> Tensor:
+        loss = super().step()
+        self.optimizer.step()
+        return loss
+
+    def peak_bytes(self, device: torch.device) -> int:
+        state = [value for each in self.optimizer.state.values() for value in each.values()]
+        return super().peak_bytes(device) + sum(t.nbytes for t in state if torch.is_tensor(t))
+
+
+def has_fused_adagrad(device: torch.device) -> bool:
+    parameter = torch.zeros(1, device=device, requires_grad=True)
+    parameter.grad = torch.zeros_like(parameter)
+    try:
+        torch.optim.Adagrad([parameter], fused=True).step()
+    except RuntimeError:
+        return False
+    return True
+
+
+def trainers(task: Task, keys: Sequence[str]) -> dict[str, Contender]:
+    """Each with dense and with sparse gradients."""
+    return {
+        key + " sparse" * sparse: Trainer(task, key, sparse)
+        for key in keys
+        for sparse in (False, True)
+    }
+
+
+def baseline(key: str, contenders: dict[str, Contender], times: dict[str, float]) -> str | None:
+    """One of our trainers is held to the quickest of all PyTorch's."""
+    if not isinstance(contenders[key], Trainer):
+        return STOCK.get(key)
+    stock = [each for each in times if each.split()[0] not in STOCK]
+    return None if key in stock else min(stock, key=times.__getitem__, default=None)
+
+
 def report(name: str, contenders: dict[str, Contender], device: torch.device, same: bool) -> None:
     """With `same`, no dropout sets the contenders apart, so their results are compared."""
     times = wall_times_us({key: each.step for key, each in contenders.items()}, device)
     for key, each in contenders.items():
         # The allocator's statistics miss what a CUDA graph replays.
-        memory = "" if key.endswith("graphs") else f"{each.peak_bytes(device) / 1e9:.2f} GB"
+        memory = "" if "graphs" in key else f"{each.peak_bytes(device) / 1e9:.2f} GB"
         line = f"{name:17}{key:16}{times[key] / 1e3:9.2f} ms{memory:>11}"
-        if STOCK.get(key) in times:
-            line += f"{times[STOCK[key]] / times[key]:7.3f}x {STOCK[key]}"
+        if (other := baseline(key, contenders, times)) in times:
+            line += f"{times[other] / times[key]:7.3f}x {other}"
         if same and key != "eager" and "eager" in contenders:
             pairs = zip(each.results(), contenders["eager"].results(), strict=True)
             loss, gradient = ((ours - stock).norm() / stock.norm() for ours, stock in pairs)
@@ -125,8 +190,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:4])
-    parser.add_argument("--batch", type=int, help="sequences in a step")
+    parser.add_argument("--batch", type=int, help="sequences or samples in a step")
     parser.add_argument("--layers", type=int)
+    parser.add_argument("--rows", type=int, default=10**6, help="of each of the DLRM's tables")
     parser.add_argument("--no-dropout", action="store_true", help="and compare the results")
     options = parser.parse_args(argv)
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -134,13 +200,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     for name in options.models:
         torch.compiler.reset()
         torch.manual_seed(0)
-        with device:
-            task = make_task(name, options.batch, options.layers, not options.no_dropout)
-        contenders = {key: Contender(task, CONTENDERS[key]) for key in options.contenders}
+        if name == "dlrm":
+            with device:
+                task = dlrm(options.batch, options.rows)
+            contenders = trainers(task, options.contenders)
+        else:
+            with device:
+                task = make_task(name, options.batch, options.layers, not options.no_dropout)
+            contenders = {key: Contender(task, CONTENDERS[key]) for key in options.contenders}
         for contender in contenders.values():
             for _ in range(WARM_UP_STEPS):
                 contender.step()
-        report(name, contenders, device, options.no_dropout)
+        report(name, contenders, device, options.no_dropout and name != "dlrm")
 
 
 if __name__ == "__main__":
