@@ -83,7 +83,7 @@ def test_the_backend_takes_bags(device, name):
     assert report.replaced == ["embedding_bag"], report.left_alone
 
 
-@pytest.mark.parametrize("option", ["sparse", "max_norm", "scale_grad_by_freq"])
+@pytest.mark.parametrize("option", ["max_norm", "scale_grad_by_freq"])
 def test_the_backend_says_why_it_leaves_a_bag(option):
     given = {option: 0.5 if option == "max_norm" else True}
     compiled = Rewritten(lambda table, ids: F.embedding_bag(ids, table * 1, **given))
@@ -92,6 +92,9 @@ def test_the_backend_says_why_it_leaves_a_bag(option):
     assert option in str(compiled.report)
 
 
-def test_a_patched_sparse_layer_still_compiles_whole():
-    ours, theirs = twins(sparse=True)
-    assert torch.equal(torch.compile(ours, backend="eager", fullgraph=True)(IDS), theirs(IDS))
+def test_a_patched_sparse_layer_compiles_whole_and_stays_sparse(device):
+    (ours, theirs), arguments = twins(device, sparse=True), [IDS.to(device)]
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="fusegrad", fullgraph=True)
+    torch.testing.assert_close(step(compiled, arguments), step(theirs, arguments))
+    assert "embedding_bag_backward" in kernels_run(lambda: step(compiled, arguments))

@@ -191,7 +191,7 @@ def test_max_norm_shortens_only_rows_of_the_bags_and_may_do_so_before_backward(d
     pool = functools.partial(fusegrad.embedding_bag, ids, table, include_last_offset=True)
     first, second = (pool(torch.tensor([0, end], device=device), 5.0) for end in (1, 2))
     (first + second).sum().backward()
-    torch.testing.assert_close(table.flatten().tolist(), [1.0, 5, 5, 1000], check_dtype=False)
+    torch.testing.assert_close(table.flatten(), table.new_tensor([1, 5, 5, 1000]))
     assert table.grad.flatten().tolist() == [0, 1.5, 0.5, 0]
 
 

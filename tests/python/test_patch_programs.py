@@ -4,6 +4,7 @@ import abc
 
 import pytest
 import torch
+from inputs import kernels_run
 from patch_tracing import ATTENTION, LOSS, TRACE, Pair, counting, quick_traces  # noqa: F401
 from torch import nn
 from torch.nn import functional
@@ -124,3 +125,26 @@ def test_a_buffer_may_be_overwritten_before_backward():
 
     given = torch.randn(6, 4), torch.randint(9, (6,))
     assert Pair(SampledSoftmaxLoss()).same(*given, call=updating)[LOSS] == 1
+
+
+class BagsIntoLoss(nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        self.bags, self.loss = nn.EmbeddingBag(9, 4, sparse=sparse), SampledSoftmaxLoss()
+
+    def forward(self, ids, positives):
+        return self.loss(self.bags(ids), positives)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_bags_beside_a_loss_stay_on_the_kernels(sparse):
+    given, pair = (torch.randint(9, (6, 3)), torch.randint(9, (6,))), Pair(BagsIntoLoss(sparse))
+
+    def gradient(model):
+        torch.manual_seed(0)
+        (found,) = torch.autograd.grad(model(*given), model.bags.weight)
+        return found.is_sparse, found.to_dense()
+
+    torch.testing.assert_close(gradient(pair.ours), gradient(pair.theirs))
+    both = {"embedding_bag_forward", "shared_softmax_forward"}
+    assert both <= kernels_run(lambda: pair.ours(*given))

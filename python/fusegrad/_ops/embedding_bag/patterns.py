@@ -8,15 +8,13 @@ from torch.fx import Node
 
 from ..._graph.rewrite import Builder, Pattern, Rewrite
 from ..._graph.spellings import read
-from ..._graph.values import equal_sizes, is_float, is_tensor, number, shape_of
+from ..._graph.values import equal_sizes, is_float, is_tensor, number, shape_of, trains
 from ..embedding.patterns import Lookup
 from . import EmbeddingBag
 from .bags import FREQUENCIES_DIFFER, MODES
 
 
 def _mismatch(call: Any) -> str | None:
-    if call.sparse:
-        return "its gradient is sparse"
     if call.max_norm is not None:
         return "`max_norm` changes the table in place"
     if call.padding_idx is not None and number(call.padding_idx) is None:
@@ -37,6 +35,7 @@ def _bags(node: Node) -> Iterator[Rewrite]:
     call = read(node, "functional_embedding_bag")
     if not call:
         return
+    sparse = bool(call.sparse) and trains(call.weight)
     tensors = {
         "weight": call.weight,
         "indices": call.input,
@@ -52,6 +51,7 @@ def _bags(node: Node) -> Iterator[Rewrite]:
             mode=MODES.index(call.mode),
             include_last_offset=bool(call.include_last_offset),
             padding_idx=lookup.padding_row(builder),
+            sparse=sparse,
         )
         (pooled,) = builder.parts(1, outputs)
         if call.offsets is not None or equal_sizes(shape_of(pooled), shape_of(node)):
@@ -59,7 +59,8 @@ def _bags(node: Node) -> Iterator[Rewrite]:
         count, width = _starts_of(builder, call.input), builder.size(pooled, 1)
         return [builder.call("as_strided", pooled, (count, width), (width, 1))]
 
-    yield Rewrite("embedding_bag", [node], list(tensors.values()), build, _mismatch(call))
+    reads = list(tensors.values())
+    yield Rewrite("embedding_bag", [node], reads, build, _mismatch(call), is_sparse=sparse)
 
 
 PATTERNS = [Pattern(("embedding_bag",), _bags)]

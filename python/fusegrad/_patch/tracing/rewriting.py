@@ -13,6 +13,7 @@ from ..._core.operator import Operator
 from ..._core.report import Finding
 from ..._graph.values import KNOWN_VALUE
 from ..._ops.embedding import Embedding, visible_lookup
+from ..._ops.embedding_bag import EmbeddingBag
 from ..._ops.jagged import Pad, Unpad
 from .graphs import copied, erase_unused, memory_of, separate_by_products
 from .shortcuts import take_shortcuts
@@ -22,7 +23,7 @@ from .trace import Trace
 # Without one of these, the model's own code is as good.
 _GOALS = (LAYER, ATTENTION, LOSS)
 # The others gain less than their calls cost the host, or would draw other random numbers.
-_SKIPPED = frozenset(OPERATORS).difference(_GOALS, ("embedding", "embedding_dot"))
+_SKIPPED = frozenset(OPERATORS).difference(_GOALS, ("embedding", "embedding_bag", "embedding_dot"))
 
 
 class Rewritten(NamedTuple):
@@ -43,7 +44,9 @@ def _copy_before_saving(graph: Graph, overwritable: set[object]) -> None:
     savers = {kind.kernel.overload for kind in _operators() if kind not in (Pad, Unpad, Embedding)}
     copies: dict[Node, Node] = {}
     for node in [each for each in graph.nodes if each.target in savers]:
-        for given in node.all_input_nodes:
+        # Bags save their table only where PyTorch's do.
+        is_bag = node.target is EmbeddingBag.kernel.overload
+        for given in node.all_input_nodes[1:] if is_bag else node.all_input_nodes:
             if given not in copies and not overwritable.isdisjoint(memory_of(given)):
                 with graph.inserting_before(node):
                     copies[given] = graph.call_method("clone", (given,))
