@@ -98,3 +98,17 @@ def test_a_patched_sparse_layer_compiles_whole_and_stays_sparse(device):
     compiled = torch.compile(ours, backend="fusegrad", fullgraph=True)
     torch.testing.assert_close(step(compiled, arguments), step(theirs, arguments))
     assert "embedding_bag_backward" in kernels_run(lambda: step(compiled, arguments))
+
+
+def test_two_features_may_share_a_sparse_table(device):
+    def both(layer, ids):
+        return layer(ids) * layer(ids // 2)
+
+    def gradient(function, layer):
+        return torch.autograd.grad(function(layer, IDS.to(device)).sum(), layer.weight)[0]
+
+    ours, theirs = twins(device, sparse=True)
+    torch.compiler.reset()
+    actual = gradient(torch.compile(both, backend="fusegrad"), ours)
+    assert actual.is_sparse
+    torch.testing.assert_close(actual.to_dense(), gradient(both, theirs).to_dense())

@@ -12,11 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 from .._graph.spellings import called, value_readers
 from .._graph.values import trains
+from .._ops.embedding_bag import EmbeddingBag
 from .._ops.embedding_dot import EmbeddingDot
 from .._ops.sampled_softmax import SampledSoftmax, SharedSoftmax
 
 _NAMES = {
-    kind.kernel.overload: kind.names for kind in (EmbeddingDot, SampledSoftmax, SharedSoftmax)
+    kind.kernel.overload: kind.names
+    for kind in (EmbeddingBag, EmbeddingDot, SampledSoftmax, SharedSoftmax)
 }
 
 

@@ -31,7 +31,7 @@ void list_members(const Context& context, Staging& staging, const Bags& bags, bo
                    .bags = bags,
                    .scales = sum.factors.common,
                    .scales_dtype = sum.factors.dtype};
-  const int64_t count = round_up<int64_t>(sum.ids.count, 2);
+  const auto count = round_up<int64_t>(sum.ids.count, 2);
   const int64_t id_bytes = has_left_over ? count * (sum.ids.is_int64 ? 8 : 4) : 0;
   const int64_t factor_bytes = pass.scales != nullptr ? count * size_of(pass.scales_dtype) : 0;
   // One allocation, for the host's time.

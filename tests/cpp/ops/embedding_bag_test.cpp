@@ -1,9 +1,9 @@
 #include "fusegrad/embedding_bag.h"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 #include <optional>
+#include <set>
 
 #include "fusegrad/norm.h"
 #include "ops/ids.h"
@@ -36,7 +36,7 @@ struct Expected {
   Values pooled;
   Values d_weight;
   Values d_factors;
-  std::vector<int64_t> named;
+  std::set<int64_t> named;
 };
 
 Expected by_definition(const EmbeddingBag& op, const Batch& batch, const Values& d_out) {
@@ -51,7 +51,7 @@ Expected by_definition(const EmbeddingBag& op, const Batch& batch, const Values&
     for (int64_t p = batch.offsets.values[bag]; p < batch.offsets.values[bag + 1]; ++p) {
       if (ids[p] < 0 || ids[p] == op.bags.padding_idx) continue;
       members.push_back(p);
-      expected.named.push_back(ids[p]);
+      expected.named.insert(ids[p]);
     }
     const double share = op.mode == BagMode::kMean ? 1 / static_cast<double>(members.size()) : 1;
     for (int64_t j = 0; j < width; ++j) {
@@ -65,8 +65,6 @@ Expected by_definition(const EmbeddingBag& op, const Batch& batch, const Values&
       }
     }
   }
-  std::ranges::sort(expected.named);
-  expected.named.erase(std::ranges::unique(expected.named).begin(), expected.named.end());
   return expected;
 }
 
@@ -112,7 +110,7 @@ class EmbeddingBagTest : public BackendTest {
                rows.emplace(TensorSpec{op.d_out.dtype, {count, width}});
                return {named.data(), rows->view().mutable_data()};
              }));
-    EXPECT_EQ(named, expected.named);
+    EXPECT_EQ(named, std::vector(expected.named.begin(), expected.named.end()));
     Values values;
     for (const int64_t id : expected.named) {
       const auto row = expected.d_weight.begin() + id * width;
