@@ -121,6 +121,9 @@ def test_every_kind_of_weight(make, device):
 def test_every_mix_of_dtypes(make, device, autocast):
     accepted = 0
     for dtypes in itertools.product(DTYPES, repeat=2):
+        # PyTorch would take the weights for the ids, and a GPU would assert on their values.
+        if isinstance(make(), nn.EmbeddingBag) and dtypes[1] == torch.int64:
+            continue
         module = with_parameters(make(), lambda each, dtypes=dtypes: each.to(dtypes[1]))
         x = input_for(module, device).to(dtypes[0])
         rounded_to = {*dtypes, torch.float32, torch.bfloat16 if autocast else torch.float32}
