@@ -130,6 +130,22 @@ def test_groups_and_schedulers_set_each_steps_options(device, kind):
     assert_same_bits(model.state_dict(), twin.state_dict())
 
 
+@each_kind
+@pytest.mark.parametrize("as_rate", [float, torch.tensor])
+def test_a_schedule_may_round_to_just_below_zero(kind, as_rate):
+    model = new_model()
+    optimizer = kind(model.parameters(), as_rate(1e-3))
+    schedule = lr_scheduler.LinearLR(optimizer, 0.1, 0.0, total_iters=10)
+    for batch in range(10):
+        train(model, optimizer, [batch])
+        schedule.step()
+    assert optimizer.param_groups[0]["lr"] < 0
+    before = copy.deepcopy(model.state_dict())
+    optimizer.load_state_dict(stored(optimizer.state_dict()))
+    train(model, optimizer, [10])
+    assert_same_bits(model.state_dict(), before)
+
+
 def test_a_scheduler_may_cycle_the_momentum(device):
     models = [new_model(device, torch.float64, sparse=False) for _ in range(2)]
     for model, kind in zip(models, (LazyAdamW, torch.optim.AdamW), strict=True):

@@ -16,6 +16,8 @@ from . import Rule, Update, step
 State = dict[str, Any]
 # PyTorch's optimisers have these, so a group that is loaded from one may ask for them.
 _UNSUPPORTED = ("amsgrad", "maximize", "differentiable")
+# A schedule that ends at zero, as `LinearLR`'s may, can round to a rate just below it.
+_ROUNDED_ZERO = -1e-12
 
 
 @dataclass
@@ -30,6 +32,11 @@ def _hide_state(_: object, saved: State) -> State:
         return {name: _Uncast(x) if isinstance(x, Tensor) else x for name, x in state.items()}
 
     return saved | {"state": {key: hidden(state) for key, state in saved["state"].items()}}
+
+
+def _learning_rate(given: float | Tensor) -> float | Tensor:
+    is_readable = not isinstance(given, Tensor) or (given.is_cpu and given.numel() == 1)
+    return 0.0 if is_readable and _ROUNDED_ZERO < given < 0 else given
 
 
 def state_dtype(parameter: Tensor) -> torch.dtype:
@@ -67,7 +74,8 @@ class RowOptimizer(torch.optim.Optimizer):
         if self._mean and len(betas) != 2:
             raise check.error(f"betas must be two numbers, but is {group['betas']}")
         numbers = float(group["eps"]), float(group["weight_decay"])
-        rule = Rule(group["lr"], betas, *numbers, check.integer("seed", group["seed"]))
+        seed = check.integer("seed", group["seed"])
+        rule = Rule(_learning_rate(group["lr"]), betas, *numbers, seed)
         rule.validate()
         return rule
 
