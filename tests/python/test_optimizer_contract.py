@@ -204,6 +204,30 @@ def test_autograd_notices_the_write(kind):
         loss.backward()
 
 
+def test_parameters_that_share_memory_each_take_their_step(device):
+    def stepped(kind, **options):
+        torch.manual_seed(0)
+        memory = torch.randn(9, 4, dtype=torch.float64, device=device)
+        views = memory[:5].T, memory[:5], memory[5:], memory[3:7, ::2], memory[:0]
+        tied = [torch.nn.Parameter(view) for view in views]
+        for each in tied:
+            each.grad = torch.randn_like(each)
+        kind(tied, 0.1, weight_decay=0, **options).step()
+        return memory
+
+    expected = stepped(torch.optim.AdamW, foreach=False)
+    torch.testing.assert_close(stepped(LazyAdamW), expected, rtol=1e-12, atol=1e-12)
+
+
+def test_the_parts_of_a_flat_buffer_take_one_call(device):
+    parts = [torch.nn.Parameter(part) for part in torch.ones(12, device=device).split(4)]
+    for each in parts:
+        each.grad = torch.ones_like(each)
+    with torch.autograd.profiler.profile() as profile:
+        LazyAdamW(parts).step()
+    assert [each.name for each in profile.function_events].count("fusegrad::_optimizer_step") == 1
+
+
 def test_a_compiled_step():
     model, twin = (new_model() for _ in range(2))
     optimizer, plain = LazyAdamW(model.parameters()), LazyAdamW(twin.parameters())

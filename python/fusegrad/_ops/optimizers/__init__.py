@@ -13,7 +13,7 @@ from ..._core.routing import is_dtensor, needs_formula
 from ..._core.torch_private import below_autograd, direct_call, stored_indices, stored_values
 from ..._core.torch_private import unchecked_sparse_tensor as sparse_tensor
 from . import formula
-from .update import Rule, Update, rows_of
+from .update import Rule, Update, in_turns, rows_of
 
 __all__ = ["Rule", "Update", "step"]
 
@@ -87,7 +87,8 @@ def step(rule: Rule, updates: Sequence[Update]) -> None:
         by_device[update.weight.device].append(update if is_usual else _prepared(update))
     for device, together in by_device.items():
         if device.type == "meta" or not needs_formula(together[0].weight):
-            _run_kernel(rule, together)
+            for turn in in_turns(together):
+                _run_kernel(rule, turn)
             continue
         for update in together:
             formula.validate(rule, update)

@@ -1,5 +1,8 @@
 """What an optimiser's step is told: its rule, and each parameter with its gradient and state."""
 
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,6 +51,31 @@ class Update(NamedTuple):
     mean: Tensor | None
     number: int
     first_row: int = 0
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """Its first byte in its storage, and the one after its last."""
+    start = int(tensor.storage_offset())
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    end = start + last + 1 if tensor.numel() else start
+    return start * tensor.itemsize, end * tensor.itemsize
+
+
+def in_turns(updates: Sequence[Update]) -> list[Sequence[Update]]:
+    """Groups in which no two weights share memory, as those tied through `.data` do.
+
+    The kernels write all of a call's weights at once, so one such update would undo the other.
+    """
+    if len({update.weight.untyped_storage() for update in updates}) == len(updates):
+        return [updates]
+    turns = defaultdict[int, list[Update]](list)
+    ends: dict[tuple[object, int], int] = {}
+    for update in sorted(updates, key=lambda each: _span(each.weight)[0]):
+        storage, (start, end) = update.weight.untyped_storage(), _span(update.weight)
+        turn = next(turn for turn in itertools.count() if ends.get((storage, turn), 0) <= start)
+        ends[storage, turn] = end
+        turns[turn].append(update)
+    return list(turns.values())
 
 
 class Rows(NamedTuple):
