@@ -231,9 +231,9 @@ def test_pytorchs_own_sparse_modules(device, kind):
     assert_step(kind([table.weight, bags.weight], **OPTIONS[kind]))
 
 
-@pytest.mark.parametrize("norm_type", [1, 2, torch.inf])
+@pytest.mark.parametrize(("norm_type", "foreach"), [(1, False), (2, True), (torch.inf, None)])
 @pytest.mark.parametrize("max_norm", [0.5, 1e4])
-def test_clipping_takes_the_norm_of_all_the_summed_gradients(device, norm_type, max_norm):
+def test_clipping_takes_the_norm_of_all_the_summed_gradients(device, norm_type, foreach, max_norm):
     tables = [torch.nn.Embedding(9, 4, sparse=True, device=device) for _ in range(3)]
     head, ids = torch.nn.Linear(4, 2, device=device), torch.tensor([2, 5, 2, 2], device=device)
     # The first two gradients share their values' memory, and the third has no rows.
@@ -242,7 +242,7 @@ def test_clipping_takes_the_norm_of_all_the_summed_gradients(device, norm_type, 
     theirs = [each.detach().double() for each in ours]
     for own, other in zip(ours, theirs, strict=True):
         other.grad = own.grad.double().to_dense()
-    norm = clip_grad_norm_(iter([*ours, torch.ones(1)]), max_norm, norm_type)
+    norm = clip_grad_norm_(iter([*ours, torch.ones(1)]), max_norm, norm_type, foreach=foreach)
     oracle.assert_rounded(norm, torch.nn.utils.clip_grad_norm_(theirs, max_norm, norm_type))
     for own, other in zip(ours, theirs, strict=True):
         oracle.assert_rounded(own.grad.to_dense(), other.grad)

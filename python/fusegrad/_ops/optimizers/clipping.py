@@ -24,17 +24,23 @@ def _entries(grad: Tensor) -> tuple[Tensor, Tensor]:
     return ids[None], values
 
 
-def _total_norm(parts: list[Tensor], norm_type: float, must_be_finite: bool = False) -> Tensor:
+def _total_norm(
+    parts: list[Tensor], norm_type: float, must_be_finite: bool = False, foreach: bool | None = None
+) -> Tensor:
     parts = [_entries(each)[1] if each.is_sparse else each for each in parts]
     # The greatest of no values is an error.
     parts = [each if each.numel() else each.new_zeros(1) for each in parts]
-    return torch.nn.utils.get_total_norm(parts, norm_type, must_be_finite)
+    return torch.nn.utils.get_total_norm(parts, norm_type, must_be_finite, foreach)
 
 
 @outside_compile
 @torch.no_grad()
 def _clip(
-    parameters: list[Tensor], max_norm: float, norm_type: float, must_be_finite: bool
+    parameters: list[Tensor],
+    max_norm: float,
+    norm_type: float,
+    must_be_finite: bool,
+    foreach: bool | None,
 ) -> Tensor:
     grads = {each: each.grad for each in parameters if each.grad is not None}
     sharded = [each for each in grads if is_dtensor(each)]
@@ -46,8 +52,8 @@ def _clip(
         from .sharded import norms_of_shards, scale_shards
 
         parts += norms_of_shards(sharded, lambda own: _total_norm(own, norm_type))
-    norm = _total_norm(parts, norm_type, must_be_finite)
-    torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm)
+    norm = _total_norm(parts, norm_type, must_be_finite, foreach)
+    torch.nn.utils.clip_grads_with_norm_(dense, max_norm, norm, foreach)
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)
     if sharded:
         scale_shards(sharded, factor)
@@ -63,6 +69,7 @@ def clip_grad_norm_(
     max_norm: float,
     norm_type: float = 2.0,
     error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
 ) -> Tensor:
     """As `torch.nn.utils.clip_grad_norm_`, but gradients may be sparse. Returns their joint norm.
 
@@ -81,4 +88,4 @@ def clip_grad_norm_(
     if not float(norm_type) > 0:
         raise _check.error(f"norm_type must be positive, but is {float(norm_type):g}")
     listed = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-    return _clip(listed, float(max_norm), float(norm_type), error_if_nonfinite)
+    return _clip(listed, float(max_norm), float(norm_type), error_if_nonfinite, foreach)
