@@ -10,4 +10,6 @@ if __name__ == "__main__":
 
     from hstu.cli import main
 
+    # An id may have letters that the terminal's encoding lacks.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(main())

@@ -17,11 +17,13 @@ from hstu.settings import build_config
 SMALL = ["--device=cpu", "--steps=3", "--batch=4", "--length=8", "--width=8", "--negatives=4"]
 
 
-def test_the_folder_runs_as_a_program(tmp_path):
-    command = [sys.executable, str(Path(cli.__file__).parent), "--ops=torch", "--ratings=absent"]
+def test_the_folder_runs_as_a_program_whatever_the_terminal_can_show(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
+    command = [sys.executable, str(Path(cli.__file__).parent), "--ops=torch", "--ratings=Zoë"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert result.returncode == 2
-    assert result.stderr.endswith("hstu: error: absent: No such file or directory\n")
+    assert result.stdout == "Reading Zo\\xeb\n"
+    assert result.stderr.endswith("hstu: error: Zo\\xeb: No such file or directory\n")
     assert "Traceback" not in result.stderr
 
 
