@@ -5,6 +5,7 @@ import io
 
 import pytest
 import torch
+from inputs import calls_made
 from tables import taking
 from torch.optim import lr_scheduler
 
@@ -223,9 +224,7 @@ def test_the_parts_of_a_flat_buffer_take_one_call(device):
     parts = [torch.nn.Parameter(part) for part in torch.ones(12, device=device).split(4)]
     for each in parts:
         each.grad = torch.ones_like(each)
-    with torch.autograd.profiler.profile() as profile:
-        LazyAdamW(parts).step()
-    assert [each.name for each in profile.function_events].count("fusegrad::_optimizer_step") == 1
+    assert calls_made(LazyAdamW(parts).step).count("fusegrad::_optimizer_step") == 1
 
 
 def test_a_compiled_step():
