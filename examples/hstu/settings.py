@@ -25,7 +25,7 @@ def build_config(arguments: argparse.Namespace, save: Save | None) -> TrainConfi
     device = choose_device(arguments.device)
     saved = _flags_of(save.config) if save else {}
     preset = preset_flags(arguments.preset, device) if arguments.preset else {}
-    values = _flags_of(TrainConfig()) | {"learning_rate": None}
+    values: dict[str, Any] = _flags_of(TrainConfig()) | {"learning_rate": None}
     for source in (saved, preset, vars(arguments)):
         given = {name: source[name] for name in values if source.get(name) is not None}
         if given.keys() & LIMITS:

@@ -190,5 +190,5 @@ def hstu_attention(
     check.number("scale", 1.0 if scale is None else scale)
     length = None if max_length is None else check.integer("max_length", max_length)
     rule = causal, targets, check.integer("window", window), check.integer("context", context), mask
-    biases = bias, position_bias, time_bias, time_edges, times, query_times, clamp_gaps
-    return Attention(q, k, v, offsets, length, alpha, scale, *rule, *biases).apply()
+    biases = bias, position_bias, time_bias, time_edges, times, query_times
+    return Attention(q, k, v, offsets, length, alpha, scale, *rule, *biases, clamp_gaps).apply()
