@@ -10,7 +10,8 @@ from torch import Tensor
 
 from hstu import processes
 from hstu.config import TrainConfig
-from hstu.sequences import Column, Histories, Sequences
+from hstu.fields import Numbers
+from hstu.sequences import Histories, Sequences
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Batch(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def _shuffled_users(count: int, seed: int, epoch: int) -> Column:
+def _shuffled_users(count: int, seed: int, epoch: int) -> Numbers:
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 

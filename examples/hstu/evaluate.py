@@ -8,15 +8,16 @@ from torch import Tensor
 from tqdm import tqdm
 
 from hstu.config import TrainConfig
+from hstu.fields import Numbers
 from hstu.model import Recommender
-from hstu.sequences import Column, Histories
+from hstu.sequences import Histories
 
 CUTOFFS = (10, 50, 200)
 USERS_PER_PASS = 128
 # A pass takes fewer users where their scores, of items or of attention, would be more than this.
 SCORES_PER_PASS = 2**24
 
-Scorer = Callable[[Column], Tensor]
+Scorer = Callable[[Numbers], Tensor]
 
 
 def rank_targets(scores: Tensor, targets: Tensor) -> Tensor:
@@ -41,7 +42,7 @@ def model_scorer(model: Recommender, histories: Histories) -> Scorer:
     unit_items = model.unit_items().detach()
 
     @torch.no_grad()
-    def score(users: Column) -> Tensor:
+    def score(users: Numbers) -> Tensor:
         latest = histories.latest(users, model.config.length, str(unit_items.device))
         return model.encode(latest)[latest.offsets[1:] - 1] @ unit_items.T
 

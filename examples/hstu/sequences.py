@@ -5,16 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from hstu.errors import InputError
+from hstu.fields import Numbers
 from hstu.ratings import Ratings
 
 # One input, one target to train on, and one to hold out.
 FEWEST_ITEMS = 3
-
-Column = NDArray[np.int64]
 
 
 class Sequences(NamedTuple):
@@ -32,10 +30,10 @@ class Sequences(NamedTuple):
 class Histories:
     """Every user's items in time order, end to end. The last item of each is held out."""
 
-    items: Column
-    times: Column
-    starts: Column  # [users], into `items` and `times`
-    lengths: Column  # [users], without the held-out item
+    items: Numbers
+    times: Numbers
+    starts: Numbers  # [users], into `items` and `times`
+    lengths: Numbers  # [users], without the held-out item
     item_count: int
 
     @property
@@ -43,10 +41,10 @@ class Histories:
         return len(self.starts)
 
     @property
-    def held_out(self) -> Column:
+    def held_out(self) -> Numbers:
         return self.items[self.starts + self.lengths]
 
-    def runs(self, users: Column, skipped: Column, counts: Column, device: str) -> Sequences:
+    def runs(self, users: Numbers, skipped: Numbers, counts: Numbers, device: str) -> Sequences:
         """`counts` items of each of `users`, after the first `skipped`."""
         offsets = np.concatenate([[0], counts.cumsum()])
         positions = np.arange(offsets[-1]) - offsets[:-1].repeat(counts)
@@ -55,7 +53,7 @@ class Histories:
         parts = self.items[here], self.times[here], positions, self.items[after], self.times[after]
         return Sequences(*(torch.from_numpy(part).to(device) for part in (*parts, offsets)))
 
-    def latest(self, users: Column, most: int, device: str) -> Sequences:
+    def latest(self, users: Numbers, most: int, device: str) -> Sequences:
         """The items that lead up to each user's held-out one."""
         lengths = self.lengths[users]
         counts = lengths.clip(max=most)
@@ -63,8 +61,8 @@ class Histories:
 
 
 def in_time_order(
-    users: Column, items: Column, times: Column, item_count: int
-) -> tuple[Column, Column, Column]:
+    users: Numbers, items: Numbers, times: Numbers, item_count: int
+) -> tuple[Numbers, Numbers, Numbers]:
     """The three columns by user and time, with only the first rating of an item by a user.
 
     A repeat would leak the held-out item. The item breaks ties in time, so the order of a file's

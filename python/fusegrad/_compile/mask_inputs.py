@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from .._core.dtypes import FLOATS, ID_DTYPES
+from .._core.routing import is_captured
 from .._graph.memo import remembering
 from .._graph.values import KNOWN_BITS, RELIED_ON
 from .._ops.attention.recognition.candidates import weights_of
@@ -20,9 +21,7 @@ _NUMBERS = (*FLOATS, *ID_DTYPES, torch.uint8, torch.int8, torch.int16)
 
 def _holds_bits(tensor: Tensor) -> bool:
     """It waits for a GPU, which a stream that is being captured must not."""
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False
-    return torch.equal(tensor, tensor.bool())
+    return not is_captured(tensor) and torch.equal(tensor, tensor.bool())
 
 
 def _may_be_mask(value: Any) -> bool:

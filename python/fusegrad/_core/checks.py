@@ -14,6 +14,15 @@ from .symbolic import is_known, shapes_differ
 from .torch_private import has_own_memory, transforms_active
 
 
+def byte_span(tensor: Tensor) -> tuple[int, int]:
+    """Its first byte in its storage, and the one after its last."""
+    start, count = int(tensor.storage_offset()), tensor.numel()
+    if count and not tensor.is_contiguous():
+        axes = zip(tensor.shape, tensor.stride(), strict=True)
+        count = 1 + sum((size - 1) * stride for size, stride in axes)
+    return start * tensor.itemsize, (start + count) * tensor.itemsize
+
+
 class ArgumentError(ValueError, RuntimeError):
     """PyTorch's operators raise either for a bad argument, so callers catch either."""
 
@@ -119,11 +128,7 @@ class Check:
                     self._storage(name, tensor)
 
     def _storage(self, name: str, tensor: Tensor) -> None:
-        span = tensor.numel()
-        if not tensor.is_contiguous():
-            axes = zip(tensor.shape, tensor.stride(), strict=True)
-            span = 1 + sum((size - 1) * stride for size, stride in axes)
-        needed = (tensor.storage_offset() + span) * tensor.itemsize
+        _, needed = byte_span(tensor)
         if (held := tensor.untyped_storage().nbytes()) < needed and tensor.numel() > 0:
             raise self.error(
                 f"{name} must have a storage of at least {needed} bytes, but has {held}"

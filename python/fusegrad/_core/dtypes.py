@@ -19,6 +19,10 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def widens_to(dtype: torch.dtype, wider: torch.dtype) -> bool:
+    return dtype in HALVES and wider == torch.float32
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

@@ -74,6 +74,11 @@ def is_dtensor(argument: object) -> bool:
     return kind is not None and isinstance(argument, kind)
 
 
+def is_captured(tensor: Tensor) -> bool:
+    """Whether a CUDA graph is recording the calls on it, so that none may wait for the GPU."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def _has_own_operators(kind: type) -> bool:
     """Such a subclass knows ATen's operators only, unless it is a tracer's."""
     for base in kind.__mro__:

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.dtypes import AUTOCAST_DTYPES, FLOATS, HALVES, ID_DTYPES
-from .._core.routing import are_ordinary
+from .._core.dtypes import AUTOCAST_DTYPES, FLOATS, HALVES, ID_DTYPES, widens_to
+from .._core.routing import are_ordinary, is_captured
 from .._core.torch_private import any_autocast_enabled
 from .._ops.layer_norm import LAYER_NORM_AUTOCASTS
 
@@ -20,7 +20,7 @@ def _mixes(input: Tensor, parameter: Tensor | None, under_autocast: Sequence[tor
     if parameter is None or parameter.dtype == input.dtype:
         return True
     is_cast = input.dtype in under_autocast and parameter.dtype in under_autocast
-    is_wider = input.dtype in HALVES and parameter.dtype == torch.float32
+    is_wider = widens_to(input.dtype, parameter.dtype)
     return is_wider or (is_cast and any_autocast_enabled())
 
 
@@ -103,10 +103,7 @@ def suit_bags(
     if layer.scale_grad_by_freq:
         return False
     # To coalesce a gradient waits for the GPU, which no compiled or captured graph can do.
-    return not layer.sparse or not (
-        torch.compiler.is_compiling()
-        or (input.is_cuda and torch.cuda.is_current_stream_capturing())
-    )
+    return not layer.sparse or not (torch.compiler.is_compiling() or is_captured(input))
 
 
 def as_bags_are_saved(

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..._core.checks import Check
+from ..._core.routing import is_captured
 from ..._core.symbolic import is_known
 from ..._core.torch_private import transforms_active
 
@@ -20,8 +21,7 @@ def is_concrete(tensor: Tensor) -> bool:
 
 
 def may_wait_for(tensor: Tensor) -> bool:
-    is_captured = tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-    return is_concrete(tensor.detach()) and not is_captured
+    return is_concrete(tensor.detach()) and not is_captured(tensor)
 
 
 def check_range(check: Check, name: str, ids: Tensor, rows: int) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..._core.dtypes import HALVES, ID_DTYPES
+from ..._core.dtypes import ID_DTYPES, widens_to
 from ..._graph.rewrite import Builder, Pattern, Rewrite, same_call
 from ..._graph.spellings import name_of, read
 from ..._graph.values import dtype_of, example, is_float, is_tensor, number, shape_of, trains
@@ -37,7 +37,7 @@ class Lookup:
 
     def table_as(self, builder: Builder, dtype: torch.dtype) -> Node:
         """With `sparse`, the operators widen only the rows that they use."""
-        widens = dtype_of(self.table) in HALVES and dtype == torch.float32
+        widens = widens_to(dtype_of(self.table), dtype)
         return self.table if self.sparse and widens else builder.cast(self.table, dtype)
 
     def needless_copy(self, dtype: torch.dtype) -> str | None:

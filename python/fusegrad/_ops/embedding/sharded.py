@@ -19,7 +19,7 @@ from torch.nn import functional
 
 from ..._core.boundary import Layout, Placements, from_local, to_local
 from ..._core.declaration import Declaration
-from ..._core.dtypes import HALVES, widen
+from ..._core.dtypes import HALVES, widen, widens_to
 from ..._core.exchange import all_to_all, counts_received
 from ..._core.operator import records_gradients
 from ..._core.shards import Shards, extent_along, row_axes
@@ -170,7 +170,7 @@ def with_stand_in(numbers: Tensor, is_held: Tensor) -> Tensor:
 def split_around_table(call: Any, shards: Shards, *kept: str) -> tuple[Any, ShardedTable]:
     """This rank's part of a call, in which `weight` and the `kept` arguments are still DTensors."""
     outline = shards.outline(call)
-    if call.sparse and call.weight.dtype in HALVES and call.first_tensor().dtype == torch.float32:
+    if call.sparse and widens_to(call.weight.dtype, call.first_tensor().dtype):
         # As on one device, only the rows that are used will be widened.
         outline.weight = outline.weight.float()
     # Otherwise a small table's columns might be gathered.

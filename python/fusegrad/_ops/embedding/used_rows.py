@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core.declaration import as_list
-from ..._core.dtypes import HALVES
+from ..._core.dtypes import widens_to
 from ..._core.operator import Operator
 from ..._core.routing import is_dtensor, needs_formula
 from ..._core.torch_private import outside_compile
@@ -83,7 +83,7 @@ class TableReader(Operator):
         is_local = isinstance(first, Tensor) and isinstance(weight, Tensor)
         if not self.sparse or not is_local or is_dtensor(first):
             return super().route()
-        widens = weight.dtype in HALVES and first.dtype == torch.float32
+        widens = widens_to(weight.dtype, first.dtype)
         is_copied = widens or (weight.layout == torch.strided and weight.stride()[-1:] != (1,))
         if (is_copied or needs_formula(first) or not self.uses_node()) and may_wait_for(weight):
             self.check_tensors()

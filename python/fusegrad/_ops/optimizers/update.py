@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._core.checks import Check
+from ..._core.checks import Check, byte_span
 from ..._core.torch_private import stored_indices, stored_values
 
 
@@ -53,14 +53,6 @@ class Update(NamedTuple):
     first_row: int = 0
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
-    """Its first byte in its storage, and the one after its last."""
-    start = int(tensor.storage_offset())
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    end = start + last + 1 if tensor.numel() else start
-    return start * tensor.itemsize, end * tensor.itemsize
-
-
 def in_turns(updates: Sequence[Update]) -> list[Sequence[Update]]:
     """Groups in which no two weights share memory, as those tied through `.data` do.
 
@@ -70,8 +62,8 @@ def in_turns(updates: Sequence[Update]) -> list[Sequence[Update]]:
         return [updates]
     turns = defaultdict[int, list[Update]](list)
     ends: dict[tuple[object, int], int] = {}
-    for update in sorted(updates, key=lambda each: _span(each.weight)[0]):
-        storage, (start, end) = update.weight.untyped_storage(), _span(update.weight)
+    for update in sorted(updates, key=lambda each: byte_span(each.weight)[0]):
+        storage, (start, end) = update.weight.untyped_storage(), byte_span(update.weight)
         turn = next(turn for turn in itertools.count() if ends.get((storage, turn), 0) <= start)
         ends[storage, turn] = end
         turns[turn].append(update)

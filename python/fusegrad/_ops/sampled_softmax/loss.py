@@ -122,7 +122,7 @@ class Loss(TableReader):
     def softmax(self) -> Softmax:
         """Checks the ids first."""
         ignored = self.ignored()
-        for name, ids in self.counted_ids().items():
+        for name, ids in self.counted_ids(ignored).items():
             check_range(self.check, name, ids, self.weight.shape[0])
         # The derivative by a weight of 0 is still its query's loss, if that has one.
         if ignored is not None and (records_gradients(self.weights) or transforms_active()):
@@ -188,10 +188,10 @@ class Loss(TableReader):
             return {"negatives": self.negatives}
         return {"positives": self.positives, "negatives": self.negatives}
 
-    def counted_ids(self) -> dict[str, Tensor]:
+    def counted_ids(self, ignored: Tensor | None) -> dict[str, Tensor]:
         """The same, with zeros for a query that is ignored."""
         return {
-            name: ids if name == "negatives" and ids.dim() == 1 else zeroed(ids, self.ignored())
+            name: ids if name == "negatives" and ids.dim() == 1 else zeroed(ids, ignored)
             for name, ids in self._table_ids().items()
         }
 

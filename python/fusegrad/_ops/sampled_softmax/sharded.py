@@ -31,7 +31,7 @@ class ShardedLoss:
         if not self.table.axes and not (self.log_q and self.log_q.axes):
             log_q = self.log_q and self.log_q.own.weight[:, 0]
             return self.table.own.given_to(local.but(log_q=log_q)).run()[0]
-        for name, ids in local.counted_ids().items():
+        for name, ids in local.counted_ids(ignored).items():
             self.table.checked(name, ids)
         # The derivative by a weight of 0 is still its query's loss, if that has one.
         reads_ignored = records_gradients(local.weights)

@@ -78,7 +78,7 @@ class Biases:
     def arguments(self, site: Site) -> dict[str, Any]:
         builder, call, frame = site.builder, site.call, site.frame
         names = "bias position_bias time_bias time_edges times query_times"
-        found: dict[str, Any] = {**dict.fromkeys(names.split()), "clamp_gaps": False}
+        found: dict[str, Any] = dict.fromkeys(names.split())
 
         def weighted(node: Node, weight: float) -> Node:
             if weight != 1 or dtype_of(node) != site.dtype:
