@@ -105,7 +105,8 @@ class RMSNorm(torch.nn.RMSNorm):
 class NormMultiplyDropout(torch.nn.Module):
     """`fusegrad.norm_multiply_dropout` with the parameters and `state_dict` of a `LayerNorm`.
 
-    With `affine_per_group`, `weight` and `bias` have a value per group instead of per column.
+    Call it as `module(x, u, seed=None)`. It drops out in training mode only. With
+    `affine_per_group`, `weight` and `bias` have a value per group instead of per column.
     """
 
     weight: Tensor | None

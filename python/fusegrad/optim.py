@@ -19,9 +19,16 @@ class LazyAdamW(RowOptimizer):
         v = beta2 * v + (1 - beta2) * g**2
         w = (1 - lr * weight_decay) * w - lr * m / (1 - beta1**t) / (sqrt(v / (1 - beta2**t)) + eps)
 
-    `t` counts the parameter's steps, not the row's. Any other row keeps its `w`, `m` and `v`. The
-    state is float32, or float64 for float64. A 16-bit parameter is rounded stochastically, by bits
-    that follow from `seed`.
+    `t` counts the parameter's steps, not the row's. Any other row keeps its `w`, `m` and `v`.
+    Unlike AdamW's, `weight_decay` defaults to 0. `lr` may be a tensor.
+
+    It takes a whole model, with dense and sparse gradients mixed. A row that a gradient names
+    several times gets one update, from the sum. `step()` never waits for the GPU, so a CUDA graph
+    can capture it once the state exists. Under `torch.compile` it runs outside the graph.
+
+    The state is float32, or float64 for float64. AdamW's `state_dict` loads too, unless it has
+    `amsgrad` or `maximize`. A 16-bit parameter is rounded stochastically, by bits that follow from
+    `seed`, the parameter's place among the optimiser's, `t` and the element's place.
 
     >>> table = fusegrad.nn.Embedding.from_pretrained(torch.ones(2, 1), freeze=False, sparse=True)
     >>> table(torch.tensor([1])).sum().backward()
@@ -60,8 +67,9 @@ class RowwiseAdagrad(RowOptimizer):
         s = s + mean(g**2)
         w = (1 - lr * weight_decay) * w - lr * g / (sqrt(s) + eps)
 
-    A sparse gradient changes only the rows that it names. The state's dtype and `seed` are as in
-    `LazyAdamW`.
+    A sparse gradient changes only the rows that it names. Without weight decay, sparse and dense
+    gradients therefore give the same steps. A vector's rows are its elements. The state's dtype,
+    `seed` and the use with graphs are as in `LazyAdamW`.
 
     >>> table = fusegrad.nn.Embedding.from_pretrained(torch.ones(2, 1), freeze=False, sparse=True)
     >>> table(torch.tensor([1])).sum().backward()

@@ -27,7 +27,23 @@ def _without_history(arguments: Any) -> Any:
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """What `torch.compile(fn, backend="fusegrad")` replaces in this call, and what it leaves.
 
-    It runs `fn` once, and then undoes what that changed in memory. I/O is not undone.
+    It runs `fn` once, without Inductor and with the default options. The answer depends on the
+    device, the sizes and which tensors need gradients, so pass real inputs. The report prints as a
+    table, and has these attributes:
+
+    - `replaced` has an operator's name for each place that was rewritten.
+    - `left_alone` has tuples of `operator`, `source` and `reason`.
+    - `breaks` has a tuple of `source` and `reason` for each line where a graph broke.
+    - `graphs` is the number of graphs that ran. One that runs several times counts each time.
+
+    Afterwards it undoes the call, so `fn` may be a whole training step. Parameters, buffers,
+    gradients, optimisers, generators and compiled functions are as they were. That takes host
+    memory for a copy of the tensors, and no other thread may use the model or `torch.compile`
+    meanwhile.
+
+    It cannot undo I/O, messages to other ranks, the advance of an iterator, or a backward pass
+    through a graph from before the call. Nor can it undo changes to an installed package's globals
+    and classes, or to its objects that are written in C++ or hold a thread or a lock.
 
     >>> x = torch.ones(4, 8, requires_grad=True)
     >>> fusegrad.explain(lambda x: torch.layer_norm(x, [8]), x).replaced

@@ -23,7 +23,8 @@ _portable_depth = 0
 def portable() -> Iterator[None]:
     """Runs the operators from plain ATen calls, as on a device that has no kernels here.
 
-    It holds for the whole process. Results are the kernels' up to rounding, and masks bit for bit.
+    It helps to rule the kernels out while debugging, and holds for all the threads of the process.
+    Results are the kernels' up to rounding, and masks bit for bit.
 
     >>> with fusegrad.portable():
     ...     fusegrad.dot(torch.ones(3), torch.ones(3))

@@ -56,11 +56,18 @@ def _flag(name: str, given: Any, default: bool | None = None) -> bool:
 class HSTULayer(torch.nn.Module):
     """`fusegrad.hstu_layer` with its parameters, which have the names of its arguments.
 
+    Call it as `layer(x, offsets, times=None, query_times=None, targets=None)`, with the last three
+    by keyword. `value_size` is the size of a head of `u` and `v`, if that is not `head_size`.
+
     A "research" layer has norms without parameters, a bias on its output, and both tables of
     relative bias. A "production" layer has norms with parameters, and a bias on its projection.
-    `concat`, `alpha`, `position_bias` and `time_bias` default to what the style has. The time table
-    has 129 buckets, `trunc(ln(max(gap, 1)) / 0.301)` in float32, and a call without `times` leaves
-    it out.
+    `concat`, `alpha`, `position_bias` and `time_bias` default to what the style has. The weights
+    start Xavier uniform, except that a research layer's `in_weight` and the tables start normal
+    with a deviation of 0.02.
+
+    The time table has 129 buckets, `trunc(ln(max(gap, 1)) / 0.301)` as the CPU rounds that in
+    float32. For other buckets, call `hstu_layer`. A call without `times` leaves the table out. If
+    no call will have them, pass `time_bias=False`, since DDP refuses an unused parameter.
 
     Shapes: `x` and the result are `[T, width]`, `offsets` is `[B + 1]`, `times` and `query_times`
     are `[T]`, and `targets` is `[B]`. No sequence may be longer than `max_length`.

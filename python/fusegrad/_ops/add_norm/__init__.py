@@ -134,8 +134,12 @@ def add_norm(
         total = dropout(x) + residual
         y = norm(total) * weight + bias
 
-    `kind` is "layer" or "rms", and the norm is over the last dimension. With `inplace`, `total` is
-    written into `residual`. `seed` is as in `norm_multiply_dropout`.
+    `kind` is "layer" or "rms", and the norm is over the last dimension. It is taken after `total`
+    has been rounded to its dtype. `training` and `seed` are as in `norm_multiply_dropout`.
+
+    With `inplace`, `total` is written into `residual`, which may overlap `x` but not itself. That
+    saves memory only where no gradient is needed, because backward must keep a total that the next
+    layer does not overwrite.
 
     Shapes: `x`, `residual` and both results are `[..., D]`, and `weight` and `bias` are `[D]`. `y`
     has the dtype of `x`, and `total` that of `residual`, which may be float32 beside a 16-bit `x`.

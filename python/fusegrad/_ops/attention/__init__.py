@@ -167,10 +167,29 @@ def hstu_attention(
         bucket(i, j) = how many time_edges are at most |query_times[i] - times[j]|
 
     That is for each sequence and head. `scale` defaults to 1 / N, and `query_times` to `times`.
-    An item sees itself and, within `window` if that is not 0, the items before it, or all others
-    unless `causal`. The last `targets` items do not see each other, and the first `context` see
-    all but those. `mask` hides further pairs. Rows that belong to no sequence are zeros. With
-    `clamp_gaps`, a key that is later than its query is in the bucket of equal times.
+    Times are int64, in any order. With `clamp_gaps`, a key that is later than its query is in the
+    bucket of equal times. Each term of the bias is optional, gets a gradient, and may be float32
+    beside a 16-bit `q`.
+
+    An item sees itself and the items before it, or all items if `causal` is false. A `window` other
+    than 0 limits how far it sees. The last `targets` items do not see each other, and the first
+    `context` items see all but the targets. A bool `mask` hides further pairs. In a sequence of
+    length L, the exact rule is:
+
+        s = max(context - 1, 0)
+        E = L - s - targets
+        p(i) = clamp(i - s, 0, E)
+        d = p(i) - p(j), or its absolute value unless causal
+        seen = mask[i, j] and ((i == j or d > 0) and (window == 0 or d <= window)
+                               or context > 0 and p(i) == 0 and p(j) < E)
+
+    Rows that belong to no sequence are not read, and give zeros both ways. It is an error if
+    offsets are negative, fall or pass T, if a sequence is longer than `max_length` or shorter than
+    its `targets`, or if `time_edges` fall.
+
+    Forward saves only its inputs. The gradient of a bias takes about 64 MB of scratch memory at
+    most, or one float64 copy of that bias if that is more. Under `torch.compile`, `alpha` and
+    `scale` are constants of the graph, so leave `scale` out if `max_length` varies.
 
     Shapes: `q`, `k` and `v` are `[T, H, size]` with `offsets`, which is `[B + 1]`, and N is then
     `max_length`. Without, they are `[B, N, H, size]`. Sizes go up to 256, and `out` has that of

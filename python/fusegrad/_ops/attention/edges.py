@@ -19,8 +19,9 @@ def time_edges(
         edges[k] = the least gap for which bucket_of(gap) > k
 
     `bucket_of` takes an int64 tensor of gaps on `device`, and must never fall. Its own rounding
-    decides. Buckets below 0 count as 0, and those above `count` as `count`. An edge that no gap
-    reaches is the largest int64.
+    decides, so the buckets are exact in a model of any dtype. Call this once, and keep the result.
+    Buckets below 0 count as 0, and those above `count` as `count`. An edge that no gap reaches is
+    the largest int64.
 
     Shapes: `edges` is `[count]`, for a `time_bias` of `count + 1` entries.
 

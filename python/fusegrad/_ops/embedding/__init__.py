@@ -208,8 +208,12 @@ def embedding(
 
         y[..., :] = weight[input[...], :]
 
-    With `sparse`, that gradient is coalesced and has no row for `padding_idx`. `max_norm` shortens
-    the rows in place first.
+    The row `padding_idx` is read like any other, but gets no gradient. `max_norm` shortens the rows
+    in place first. An id outside the table, a negative one included, is an error.
+
+    With `sparse`, the gradient is a coalesced sparse tensor of the rows that the call used. Its
+    backward waits for the GPU to count them, so a CUDA graph cannot hold it, and the call breaks a
+    compiled graph. Under `torch.func` the gradient is dense.
 
     Shapes: `input` is int32 or int64 of any shape, `weight` is `[V, D]`, and `y` is `[..., D]`.
 

@@ -155,11 +155,21 @@ def embedding_bag(
 
         y[b] = the sum, mean or max of weight[input[p]] over the positions p of bag b
 
-    In a sum, `per_sample_weights[p]` multiplies each row. `padding_idx` is neither summed nor
-    counted, and an empty bag gives zeros. With `sparse`, the table's gradient is coalesced.
+    The rows are never gathered, and an empty bag gives zeros. The result has the table's dtype,
+    under autocast too.
 
-    Shapes: `input` is `[B, L]`, or `[N]` with the `offsets` `[B]` at which the bags start; with
-    `include_last_offset` those are `[B + 1]`. `weight` is `[V, D]`, and `y` is `[B, D]`.
+    - `offsets` start at 0, never fall and are at most N. With `include_last_offset`, the ids after
+      the last one are not read, so N can be a fixed capacity under a CUDA graph.
+    - `per_sample_weights` multiply the rows of a sum, and get a gradient. They may be float32
+      beside a 16-bit table.
+    - The row `padding_idx` is neither summed nor counted.
+    - In a maximum, the first of equal values gets the gradient, and only a NaN in a bag's first row
+      shows, as in PyTorch. It takes neither `sparse` nor `scale_grad_by_freq`.
+    - `max_norm` and `sparse` are as in `embedding`.
+
+    Shapes: `input` is `[B, L]`, a jagged nested tensor, or `[N]` with the `offsets` `[B]` at which
+    the bags start; with `include_last_offset` those are `[B + 1]`. `weight` is `[V, D]`, and `y` is
+    `[B, D]`.
 
     >>> ids, offsets = torch.tensor([0, 1, 1]), torch.tensor([0, 2, 2])
     >>> fusegrad.embedding_bag(ids, torch.tensor([[5.0], [7.0]]), offsets)

@@ -109,7 +109,14 @@ def embedding_dot(
         dots[t, n] = queries[t] · weight[indices[t, n]]
 
     `normalize` divides each row of `weight` by `max(its length, eps)` first. The row `padding_idx`
-    gets no gradient. `sparse` is as in `embedding`.
+    gets no gradient. `sparse` is as in `embedding`, but forward also waits for the GPU if it must
+    copy the rows in use. It does so for a 16-bit table beside wider queries, or a table whose
+    columns are not adjacent.
+
+    The table has the dtype of the queries, or is float32 beside 16-bit ones, and the result has the
+    dtype of the queries. Under autocast, the result has that of a matrix product, and the inputs
+    are not narrowed. A 16-bit table may then go with any queries, at the cost of a float32 copy of
+    it.
 
     Shapes: `queries` is `[T, D]`, `weight` is `[V, D]`, and `indices` and `dots` are `[T, N]`.
 

@@ -227,8 +227,14 @@ def hstu_layer(
     defaults to False and `alpha` to 1. In the "production" style only `u` does, `middle` is `a`,
     `concat` defaults to True and `alpha` to `head_size ** -0.5`. With `per_head_norm`, the second
     norm takes each head by itself. The arguments from `alpha` to `query_times` are those of
-    `hstu_attention`. Rows that belong to no sequence are not read, and give zeros. With
-    `recompute`, backward gets only `x` and `a`, and computes the rest again.
+    `hstu_attention`. Rows that belong to no sequence are not read, and give zeros.
+
+    Backward keeps `x`, and for each row and head 8 × `head_size` values in the research style or 5
+    × `head_size` in the production style. With `recompute` it keeps only `x` and `a`, repeats the
+    first product, and gives the same bits.
+
+    Parameters may be float32 beside a 16-bit `x`. Under autocast, everything between the first norm
+    and the residual is stored in 16 bits, and the result has the dtype of `x`.
 
     Shapes: `x` and `out` are `[T, width]`. `in_weight` is `[width, 2 H (value size + head_size)]`,
     and `out_weight` is `[H value size, width]`, or three times as tall with `concat`. The second

@@ -113,7 +113,8 @@ def pad(values: Tensor, offsets: Tensor, max_length: int, fill: float = 0) -> Te
 
         dense[b, n] = values[offsets[b] + n] if n < offsets[b + 1] - offsets[b], else fill
 
-    A sequence that is longer than `max_length` is an error.
+    A sequence that is longer than `max_length` is an error, and is never cut short. Floats, int32,
+    int64 and uint8 have kernels, and other dtypes go through ATen's indexing.
 
     Shapes: `values` is `[T, ...]` of any dtype, `offsets` is `[B + 1]`, and `dense` is
     `[B, max_length, ...]`.

@@ -115,6 +115,7 @@ def rms_norm(
         y = input / sqrt(mean(input²) + eps) * (weight + weight_offset)
 
     As there, `eps` defaults to the machine epsilon of float32, or of float64 for float64 input.
+    `weight_offset` serves models that store the scale less one, and is ignored without a `weight`.
 
     Shapes: as in `layer_norm`.
 

@@ -137,6 +137,14 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
 
         y[..., m, n] = sum over k of a[..., m, k] * b[..., k, n]
 
+    The operands share one floating-point or complex dtype. Integer, sparse and nested operands go
+    to PyTorch's function, as do those with their own `__torch_function__`, and a call with `out`.
+
+    Large products run on PyTorch's BLAS, and obey its settings for TF32 and for reduced-precision
+    sums. An operand is saved only for the other's gradient, so a frozen weight keeps no activations
+    alive. Under autocast, the operands are cast at each call, and the gradient of a float32
+    parameter never passes through 16 bits.
+
     Shapes: the batch dimensions broadcast, and a vector stands for one row of `a` or one column of
     `b`, which `y` then lacks.
 
@@ -167,6 +175,8 @@ def dot(a: Tensor, b: Tensor, *, out: Tensor | None = None) -> Tensor:
     """As `torch.dot`. Neither vector is conjugated.
 
         y = sum(a * b)
+
+    It takes the dtypes of `matmul`. Under autocast, two different dtypes give float32.
 
     Shapes: `a` and `b` are `[K]`, and `y` is one number.
 
@@ -201,7 +211,8 @@ def matmul_backward(
         d_a = grad @ b.mH, summed over the dimensions along which a is broadcast
         d_b = a.mH @ grad, likewise
 
-    One that `mask` leaves out is None, and costs nothing.
+    One that `mask` leaves out is None, and costs nothing. The function is itself differentiable,
+    and takes only dense tensors of a floating-point or complex dtype.
 
     Shapes: `grad` has that of `a @ b`, and each result that of its operand.
 

@@ -180,9 +180,11 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         y = input @ weight.T + bias
 
     Beside 16-bit `input`, float32 parameters are rounded to its dtype, as autocast would round
-    them. Their gradients are summed and returned in float32.
+    them. Their gradients are summed and returned in float32. What `matmul` says of operands holds
+    here too.
 
-    Shapes: `input` is `[..., K]`, `weight` is `[N, K]`, `bias` is `[N]`, and `y` is `[..., N]`.
+    Shapes: `input` is `[..., K]`, `weight` is `[N, K]`, `bias` is `[N]`, and `y` is `[..., N]`. A
+    `weight` of shape `[K]` also works, and so does any `bias` that broadcasts to the result.
 
     >>> fusegrad.linear(torch.tensor([1.0, 2.0]), torch.tensor([[3.0, 4.0]]), torch.tensor([5.0]))
     tensor([16.])

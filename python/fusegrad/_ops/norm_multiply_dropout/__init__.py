@@ -115,8 +115,10 @@ def norm_multiply_dropout(
         y = dropout(cat([concat_u_activation(u) if concat_u, x if concat_x, gated], -1))
 
     `norm` is layer norm over the last dimension, or over each of `groups` equal parts of it.
-    Activations are None, "silu" or "sigmoid". `seed` is a one-element int64 tensor, drawn from
-    PyTorch's generator when absent.
+    Activations are None, "silu" or "sigmoid". `x` and `u` have one dtype, except under autocast.
+
+    `training=False` turns dropout off. `seed` is a one-element int64 tensor on the input's device
+    or the CPU, and is drawn from PyTorch's generator when absent.
 
     Shapes: `x` and `u` are `[..., D]`, and `y` has D columns for each of its parts. `weight` and
     `bias` are `[D]` or `[groups]`.

@@ -75,8 +75,8 @@ def clip_grad_norm_(
 
         grad = grad * min(max_norm / (norm + 1e-6), 1)
 
-    A sparse gradient is replaced by a coalesced one. `norm_type` must be positive, and may be
-    infinite.
+    A sparse gradient is replaced by a coalesced one, which may take a wait for the GPU. `norm_type`
+    must be positive, and may be infinite.
 
     >>> table = torch.nn.Embedding(1000, 4, sparse=True)
     >>> table(torch.tensor([7, 7])).sum().backward()

@@ -68,11 +68,26 @@ def sampled_softmax_loss(
         logits = embedding_dot(queries, weight, ids) / temperature - log_q[ids]
         losses = weights * -log_softmax(logits)[:, 0]
 
-    `reduction` gives `sum(losses) / sum(weights)` for "mean", `sum(losses)` for "sum", and `losses`
-    for "none". With `remove_hits`, a negative that equals its positive has the logit `hit_logit`,
-    which by default leaves it out. `positive_rows` stand in for `weight[positives]`. A query of
-    weight 0 plays no part, whatever it or its ids hold. `normalize`, `padding_idx`, `eps` and
-    `sparse` are as in `embedding_dot`.
+    The candidates' rows are never gathered. A negative that is repeated counts each time.
+
+    - `temperature` is a positive number. To learn one, divide the queries by it instead.
+    - `weights` leave out padded positions: a query of weight 0 is not read, whatever it or its ids
+      hold. `padding_idx` only stops that row's gradient.
+    - `log_q` is the log of each row's chance to be drawn.
+    - With `remove_hits`, a negative that equals its positive has the logit `hit_logit`, which by
+      default leaves it out. Neither `temperature` nor `log_q` changes that logit.
+    - `reduction` gives `sum(losses) / sum(weights)` for "mean", `sum(losses)` for "sum", and
+      `losses` for "none". A mean of nothing is NaN, with zero gradients.
+    - `positive_rows` stand in for `weight[positives]`, and get a gradient. `positives` must then
+      lie in the table only if there is a `log_q`.
+    - `normalize`, `eps`, `sparse` and the table's dtype are as in `embedding_dot`.
+
+    `weights` and `log_q` get gradients if they require them. That takes temporaries of the table's
+    size, or with `sparse` a wait for the GPU.
+
+    Negatives that all queries share make the logits a matrix product, which suits thousands of them
+    and is never stored. On a GPU it runs on tensor cores in 16 bits, under autocast, or where
+    PyTorch allows TF32.
 
     Shapes: `queries` and `positive_rows` are `[T, D]`, `weight` is `[V, D]`, `log_q` is `[V]`, and
     `positives` and `weights` are `[T]`. `negatives` is `[T, N]`, or `[N]` if all queries share

@@ -161,7 +161,8 @@ def slice_backward(
         d_input = zeros(input_sizes)
         d_input[..., start:end:step, ...] = grad
 
-    `out` may have any strides, and may overlap `grad`.
+    Unlike ATen's, it does not broadcast `grad` or resize `out`. `out` may have any strides, and may
+    overlap `grad`.
 
     Shapes: `grad` is `input_sizes`, but has the slice's length along `dim`.
 
@@ -219,8 +220,13 @@ def slices(input: Tensor, dim: int, ranges: Iterable[slice]) -> tuple[Tensor, ..
 
         views[i] = input[..., ranges[i], ...]
 
-    Their gradients are summed in one pass. As with `torch.split`, a view that records gradients
-    must not be modified in place.
+    `ranges` holds Python slices with positive steps. PyTorch gives each slice a gradient of the
+    whole tensor's size, and adds those pairwise. Here they are summed in one pass, which writes
+    each element once.
+
+    As with `torch.split`, a view that records gradients must not be modified in place, or used
+    after `input` has been. The views are PyTorch's own for integer and complex tensors, under
+    `torch.func`, in forward mode, and where they leave a compiled graph.
 
     Shapes: each view is as `input`, but for its length along `dim`.
 

@@ -92,6 +92,7 @@ def var_mean(
         var = sum((input - mean)²) / max(count - correction, 0)
 
     `correction` defaults to 1. `unbiased`, which may also stand in place of `dim`, makes it 1 or 0.
+    With no values, both results are NaN.
 
     Shapes: both results lack the dimensions `dim`, or with `keepdim` have size 1 there.
 
