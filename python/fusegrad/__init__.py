@@ -12,6 +12,7 @@ from ._ops.embedding_bag import embedding_bag
 from ._ops.embedding_dot import embedding_dot
 from ._ops.hstu_layer import hstu_layer
 from ._ops.layer_norm import layer_norm, rms_norm
+from ._ops.linear_cross_entropy import linear_cross_entropy
 from ._ops.matmul import dot, matmul, matmul_backward
 from ._ops.matmul.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
@@ -35,6 +36,7 @@ __all__ = [
     "jagged",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "matmul",
     "matmul_backward",
     "nn",

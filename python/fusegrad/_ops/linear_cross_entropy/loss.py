@@ -1,0 +1,159 @@
+"""The operator: its formula, and which gradients its forward pass takes."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..._core.checks import Check
+from ..._core.declare import declare
+from ..._core.dtypes import in_own_dtype, narrowed, widen
+from ..._core.fields import FLOAT, IDS, Sizes, beside, result, tensor, wide
+from ..._core.gradients import Gradients
+from ..._core.operator import Operator
+from ..._core.symbolic import is_known
+from ..embedding.ids import check_range, is_concrete
+
+# Numbered as in ATen.
+REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+NONE, MEAN, SUM = REDUCTIONS.values()
+# In place of its loss, a row gives what a head that is split by class must exchange: the
+# log-sum-exp of the classes other than its target, the target's logit, and with smoothing the sum
+# of `weight * logits`. A target of -1 is none of these classes. Whatever does not apply is 0.
+SUMMARIES = 3
+# The bits of `ahead`.
+INPUT, WEIGHT, BIAS = 1, 2, 4
+CHECK = Check("linear_cross_entropy")
+
+
+def _taken_ahead(shape: str, bit: int) -> Any:
+    return result(shape, wide("input"), grad=False, only_if=lambda call: bool(call.ahead & bit))
+
+
+@declare("linear_cross_entropy_forward")
+class LinearCrossEntropy(Operator):
+    input: Tensor = tensor("*rows d", FLOAT, grad=True)
+    linear_weight: Tensor = tensor("classes d", beside("input"), grad=True)
+    target: Tensor = tensor("*rows", IDS)
+    linear_bias: Tensor | None = tensor("classes", beside("input"), grad=True, default=None)
+    weight: Tensor | None = tensor("classes", beside("input"), default=None)
+    reduction: int = MEAN
+    ignore_index: int = -100
+    label_smoothing: float = 0.0
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    # The gradients that forward takes while it has the logits. Backward only scales those.
+    ahead: int = 0
+
+    loss: Tensor = result("*losses", wide("input"))
+    # The first two of `SUMMARIES`.
+    summaries: Tensor = result("*rows pair", wide("input"), grad=False)
+    # Times `unit`, these are the gradients for a `d_loss` of ones.
+    input_slopes: Tensor = _taken_ahead("*rows d", INPUT)
+    weight_slopes: Tensor = _taken_ahead("classes d", WEIGHT)
+    bias_slopes: Tensor = _taken_ahead("classes", BIAS)
+    unit: Tensor = result("", wide("input"), grad=False)
+
+    splits = ("*rows",)
+    check = CHECK
+
+    class Backward(Gradients):
+        takes = """d_loss summaries input_slopes weight_slopes bias_slopes unit input linear_weight
+                   target linear_bias weight reduction ignore_index label_smoothing logit_scale
+                   softcap ahead wanted"""
+
+        def formula(self) -> Any:
+            return Gradients.formula(self.but(ahead=0))
+
+    def sizes(self) -> Sizes:
+        self.check.at_least_dimensions("input", self.input)
+        rows = list(self.input.shape[:-1])
+        losses = [*rows, 3] if self.reduction == SUMMARIES else rows
+        return {"*losses": [] if self.reduction in (MEAN, SUM) else losses, "pair": 2}
+
+    def check_options(self) -> None:
+        error, smoothing = self.check.error, self.label_smoothing
+        if self.reduction not in (NONE, MEAN, SUM, SUMMARIES):
+            raise error(f"reduction must be in [0, 3], but is {self.reduction}")
+        if not 0 <= smoothing <= 1:
+            raise error(f"label_smoothing must be in [0, 1], but is {smoothing:g}")
+        if not -math.inf < self.logit_scale < math.inf:
+            raise error(f"logit_scale must be finite, but is {self.logit_scale:g}")
+        if self.softcap is not None and not 0 < self.softcap < math.inf:
+            raise error(f"softcap must be positive and finite, but is {self.softcap:g}")
+
+    def autocast(self) -> None:
+        self.input = narrowed(self.input)
+        super().autocast()
+
+    def uses_node(self) -> bool:
+        return False
+
+    def formula(self) -> Any:
+        target = self.target.reshape(-1).long()
+        ignored = target == self.ignore_index
+        absent = (ignored | (target == -1)) if self.reduction == SUMMARIES else ignored
+        target = target.masked_fill(absent, 0)
+        if target.is_cpu and is_concrete(target):
+            check_range(self.check, "target", target[~absent], self.linear_weight.shape[0])
+        logits = self._logits(ignored)
+        if self.reduction == SUMMARIES:
+            loss = self._summaries(logits, target, absent).masked_fill(ignored[:, None], 0)
+            pair = loss[:, :2]
+        else:
+            loss = self._loss(logits, target, ignored)
+            pair = self._summaries(logits.detach(), target, absent)[:, :2]
+        pair = pair.detach().masked_fill(ignored[:, None], 0)
+        return loss, pair, None, None, None, pair.new_ones(())
+
+    def _logits(self, ignored: Tensor) -> Tensor:
+        rows = widen(self.input).reshape(ignored.shape[0], self.input.shape[-1])
+        with in_own_dtype(rows):
+            logits = rows.masked_fill(ignored[:, None], 0) @ widen(self.linear_weight).mT
+        if self.linear_bias is not None:
+            logits = logits + widen(self.linear_bias)
+        logits = logits * self.logit_scale
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+
+    def _weighted_sums(self, values: Tensor) -> Tensor:
+        return (values if self.weight is None else values * widen(self.weight)).sum(1)
+
+    def _summaries(self, logits: Tensor, target: Tensor, absent: Tensor) -> Tensor:
+        classes = torch.arange(logits.shape[1], device=logits.device)
+        is_own = (classes == target[:, None]) & ~absent[:, None]
+        others = logits.masked_fill(is_own, -torch.inf)
+        # The derivatives of the log-sum-exp of nothing would be NaN.
+        is_alone = (others == -torch.inf).all(1)
+        others = others.masked_fill(is_alone[:, None], 0).logsumexp(1)
+        own = logits.masked_fill(~is_own, 0).sum(1)
+        total = self._weighted_sums(logits) if self.label_smoothing else torch.zeros_like(own)
+        return torch.stack([others.masked_fill(is_alone, -torch.inf), own, total], 1)
+
+    def _loss(self, logits: Tensor, target: Tensor, ignored: Tensor) -> Tensor:
+        surprises = -logits.log_softmax(1)
+        losses = _picked(surprises, target)
+        counts = torch.ones_like(losses)
+        if self.weight is not None:
+            counts = _picked(widen(self.weight).expand_as(logits), target)
+        losses = losses * counts
+        if smoothing := self.label_smoothing:
+            spread = self._weighted_sums(surprises) / torch.sym_max(logits.shape[1], 1)
+            losses = (1 - smoothing) * losses + smoothing * spread
+        losses = losses.masked_fill(ignored, 0)
+        if self.reduction != MEAN:
+            return losses if self.reduction == NONE else losses.sum()
+        return mean_of(losses.sum(), counts.masked_fill(ignored, 0).sum())
+
+
+def _picked(values: Tensor, target: Tensor) -> Tensor:
+    """Each row's value at its target. Without classes, every row is ignored."""
+    if is_known(values.shape[1] == 0):
+        values = functional.pad(values, (0, 1))
+    return values.gather(1, target[:, None])[:, 0]
+
+
+def mean_of(total: Tensor, count: Tensor) -> Tensor:
+    """Of nothing it is NaN, with zero gradients."""
+    return (total / count.masked_fill(count == 0, 1)).masked_fill(count == 0, torch.nan)
