@@ -10,12 +10,14 @@ from ._ops.attention.edges import time_edges
 from ._ops.embedding import embedding, embedding_dense_backward
 from ._ops.embedding_bag import embedding_bag
 from ._ops.embedding_dot import embedding_dot
+from ._ops.gated import gated
 from ._ops.hstu_layer import hstu_layer
 from ._ops.layer_norm import layer_norm, rms_norm
 from ._ops.linear_cross_entropy import linear_cross_entropy
 from ._ops.matmul import dot, matmul, matmul_backward
 from ._ops.matmul.linear import linear
 from ._ops.norm_multiply_dropout import norm_multiply_dropout
+from ._ops.rope import rope
 from ._ops.sampled_softmax import sampled_softmax_loss
 from ._ops.slices import slice_backward, slices
 from ._ops.var_mean import var_mean
@@ -31,6 +33,7 @@ __all__ = [
     "embedding_dot",
     "explain",
     "explain_patch",
+    "gated",
     "hstu_attention",
     "hstu_layer",
     "jagged",
@@ -45,6 +48,7 @@ __all__ = [
     "patch",
     "portable",
     "rms_norm",
+    "rope",
     "sampled_softmax_loss",
     "slice_backward",
     "slices",
