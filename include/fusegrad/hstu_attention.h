@@ -9,7 +9,7 @@
 
 namespace fusegrad {
 
-// For each sequence and head, with the `seen` and `b` of docs/attention.md:
+// For each sequence and head, with the `seen` and `b` of docs/reference.md:
 //
 //   out[i] = scale * the sum over j of seen(i, j) * silu(alpha * q[i] . k[j] + b(i, j)) * v[j]
 struct HstuAttention {
