@@ -161,10 +161,10 @@ bool launch(const Context& context, int device, const GemmCall& call) {
   const size_t bytes = kernel->choice.workspace_bytes;
   const std::shared_ptr<void> workspace = bytes > 0 ? context.allocate(bytes) : nullptr;
   const float one = 1;
-  const float zero = 0;
+  const float kept = call.accumulates ? 1 : 0;
   void* c = const_cast<void*>(call.c.data);
   return library().multiply(kernel->handle, described.product.object, &one, call.b.data,
-                            described.a.object, call.a.data, described.b.object, &zero, c,
+                            described.a.object, call.a.data, described.b.object, &kept, c,
                             described.c.object, c, described.c.object, kernel->choice.algorithm,
                             workspace.get(), bytes, context.stream);
 }

@@ -30,7 +30,7 @@ void multiply(const TorchCall& call, const GemmCall& gemm) {
   };
   const Tensor a = tensor_of(gemm.a, gemm.m, gemm.k);
   const Tensor c = tensor_of(gemm.c, gemm.m, gemm.n);
-  if (gemm.bias == nullptr) {
+  if (gemm.bias == nullptr && !gemm.accumulates) {
     const Tensor b = tensor_of(gemm.b, gemm.k, gemm.n);
     const char* name = is_batch ? "aten::bmm" : "aten::mm";
     if (gemm.c_dtype == gemm.dtype) {
@@ -47,8 +47,15 @@ void multiply(const TorchCall& call, const GemmCall& gemm) {
   // This calls addmm, whose own scalar arguments the stable dispatcher cannot pass.
   GemmCall::Matrices weight = gemm.b;
   std::swap(weight.row_stride, weight.column_stride);
-  const OptionalTensor bias = call.borrow({gemm.bias, {gemm.dtype, {gemm.n}}});
-  dispatch("aten::linear", "out", a, tensor_of(weight, gemm.n, gemm.k), bias, c);
+  const OptionalTensor addend =
+      gemm.accumulates ? c : call.borrow({gemm.bias, {gemm.dtype, {gemm.n}}});
+  // It takes one dtype throughout.
+  const auto like_c = [&](const Tensor& factor) {
+    if (gemm.c_dtype == gemm.dtype) return factor;
+    const Output wide = call.output({gemm.c_dtype, {factor.size(0), factor.size(1)}});
+    return dispatch("aten::copy_", "", wide.tensor, factor, false);
+  };
+  dispatch("aten::linear", "out", like_c(a), like_c(tensor_of(weight, gemm.n, gemm.k)), addend, c);
 }
 
 }  // namespace

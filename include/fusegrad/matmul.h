@@ -39,6 +39,9 @@ struct GemmCall {
   Matrices c;
   // Null, or n contiguous elements that are added to every row. Never with a batch.
   const void* bias = nullptr;
+  // Whether the product is added to what `c` holds. Only `linear_cross_entropy` asks for that, and
+  // never with a batch or a bias.
+  bool accumulates = false;
 };
 
 using Gemm = std::function<void(const GemmCall& call)>;

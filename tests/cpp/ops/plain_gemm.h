@@ -22,11 +22,15 @@ inline void plain_gemm(const GemmCall& call) {
   for (int64_t row = 0; row < call.batches * call.m; ++row) {
     const int64_t batch = row / call.m;
     for (int64_t n = 0; n < call.n; ++n) {
+      const int64_t at = batch * call.c.batch_stride + row % call.m * call.c.row_stride + n;
       double sum = bias[n];
+      if (call.accumulates) {
+        sum = call.c_dtype == DType::kFloat64 ? load_as<double>(call.c_dtype, call.c.data, at)
+                                              : load_as<float>(call.c_dtype, call.c.data, at);
+      }
       for (int64_t k = 0; k < call.k; ++k)
         sum += a[row * call.k + k] * b[(batch * call.k + k) * call.n + n];
-      store_as(call.c_dtype, const_cast<void*>(call.c.data),
-               batch * call.c.batch_stride + row % call.m * call.c.row_stride + n, sum);
+      store_as(call.c_dtype, const_cast<void*>(call.c.data), at, sum);
     }
   }
 }
