@@ -4,7 +4,7 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch.fx import Graph, GraphModule, Node
@@ -16,12 +16,12 @@ from .._graph.memo import remembering
 from .._graph.rewrite import ROUNDS, Pattern, Rewrite, Stage
 from .._graph.source import source_line
 from .._graph.spellings import called
-from .._graph.values import example, tensors_in
+from .._graph.values import LATE_STEPS, example, tensors_in
 from .._ops import gathered
 from .._ops.jagged.padding import share_waits
 from .failures import described, saved_graphs
 from .insertion import apply
-from .safety import hazard, position, waits
+from .safety import hazard, hazard_of_delay, position, waits
 from .tidying import tidy
 from .trial import rejection
 
@@ -41,6 +41,8 @@ class Policy:
     recompute: bool = False
     # Whether CUDA graphs will capture the result.
     is_captured: bool = False
+    # Whether the graph is part of another, which needs all its results at once.
+    is_region: bool = False
 
 
 class _Note(NamedTuple):
@@ -118,6 +120,10 @@ class _Selection:
         self.chosen.append(rewrite)
         self._taken.update(rewrite.removed, rewrite.replaces)
         self._removed |= rewrite.removed
+        if rewrite.reserves_repeats:
+            self._taken.update(rewrite.repeats)
+        if rewrite.late_steps:
+            rewrite.late_steps[-1].meta[LATE_STEPS] = [each.name for each in rewrite.late_steps]
         where = position(rewrite, self.effects)
         if waits(rewrite, self.effects):
             self._made_at.update(dict.fromkeys(rewrite.replaces, where))
@@ -144,6 +150,8 @@ class _Selection:
         if rewrite.is_sparse and self.policy.is_captured:
             return "its sparse gradient would wait for the GPU, which a CUDA graph cannot"
         if reason := hazard(rewrite, self.effects):
+            return reason
+        if reason := hazard_of_delay(rewrite, self.effects, self.policy.is_region):
             return reason
         tensor = next(tensors_in(example(rewrite.replaces[0])))
         return "this build has no kernels for the GPU" if needs_formula(tensor) else None
@@ -190,7 +198,7 @@ def _rewrite_once(
             for inner in subgraphs(module, node):
                 if inner not in done:
                     tidy(inner.graph)
-                inside = _rewrite_once(inner, policy, done)
+                inside = _rewrite_once(inner, replace(policy, is_region=True), done)
                 findings += [(places[node], each, None) for each in inside]
     graph.lint()
     module.recompile()

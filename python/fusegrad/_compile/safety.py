@@ -128,3 +128,14 @@ def hazard(rewrite: Rewrite, effects: Effects) -> str | None:
         or _interference(rewrite, effects)
         or _other_use(rewrite, effects)
     )
+
+
+def hazard_of_delay(rewrite: Rewrite, effects: Effects, is_region: bool) -> str | None:
+    """Why its late steps could not run after the graph, if there is a reason."""
+    if not rewrite.late_steps:
+        return None
+    first, last = rewrite.late_steps[0], rewrite.late_steps[-1]
+    involved = [each for step in rewrite.late_steps for each in (step, *step.all_input_nodes)]
+    if is_region or effects.writer_between(involved, effects.place[first], len(effects.nodes)):
+        return _use(last, effects.nodes[-1])
+    return None

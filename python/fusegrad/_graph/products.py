@@ -9,7 +9,7 @@ from torch.fx import Node
 from .axes import Axis, Dim, Placed, axes_in, new_dim
 from .memo import once
 from .spellings import name_of, read
-from .values import example, is_float, is_literal, shape_of
+from .values import equal_sizes, example, is_float, is_literal, shape_of
 
 # One for each dimension: a letter, or for one of an ellipsis its place from the end.
 _Labels = list[str | int]
@@ -73,3 +73,25 @@ def operands_of(product: Placed) -> tuple[Placed, Placed, list[Axis]] | None:
     summed = axes_in(*(dim for label, dim in dims.items() if label not in equation.output))
     is_shared = all(axis in each.axes for each in found for axis in summed)
     return (found[0], found[1], summed) if is_shared else None
+
+
+class Layer(NamedTuple):
+    """The arguments of `F.linear`, whose `weight` is this one's transpose if it `is_transposed`."""
+
+    input: Node
+    weight: Node
+    is_transposed: bool
+    bias: Node | None = None
+
+
+def layer_at(node: Node) -> Layer | None:
+    if call := read(node, "linear"):
+        return Layer(call.input, call.weight, False, call.bias)
+    if (call := read(node, "addmm")) and equal_sizes(shape_of(call.input), shape_of(node)[1:]):
+        return Layer(call.mat1, call.other, True, call.input)
+    if name_of(node) == "baddbmm" or not (equation := equation_of(node)):
+        return None
+    ((*rows, summed), table), (input, weight) = equation.inputs, equation.operands
+    if equation.output[:-1] != rows or len(table) != 2 or {*table} != {summed, equation.output[-1]}:
+        return None
+    return Layer(input, weight, table[0] == summed)

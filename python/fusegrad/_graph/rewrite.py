@@ -94,6 +94,10 @@ class Rewrite:
     makes_views: bool = False
     # Steps that it repeats, and that stay for their other users.
     repeats: Sequence[Node] = ()
+    # Whether other rewrites must leave those alone, since they too will go or be put off.
+    reserves_repeats: bool = False
+    # Those of them, in order, that stay only because the graph returns the last.
+    late_steps: Sequence[Node] = ()
     # Whether it takes a dropout mask from fusegrad's random stream in place of PyTorch's.
     draws: bool = False
     # Whether it lays its result out as the model did, though that is not in rows.

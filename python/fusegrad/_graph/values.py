@@ -23,6 +23,8 @@ KNOWN_VALUE = "fusegrad_known_value"
 KNOWN_BITS = "fusegrad_known_bits"
 # A rule has used one of those two, so the caller must make sure of it.
 RELIED_ON = "fusegrad_relied_on"
+# On a result of the graph: names the steps that only it needs, which can wait until it is read.
+LATE_STEPS = "fusegrad_late_steps"
 
 
 def example(argument: Any) -> Any:

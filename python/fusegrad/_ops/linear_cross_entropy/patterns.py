@@ -1,0 +1,160 @@
+"""The rewrite of a product and its cross-entropy, which keeps the logits out of memory."""
+
+import contextlib
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch.fx import Node
+
+from ..._graph.axes import Axis
+from ..._graph.memo import once
+from ..._graph.products import layer_at
+from ..._graph.reshapes import shaped_as
+from ..._graph.rewrite import Builder, Pattern, Rewrite, Stage
+from ..._graph.spellings import is_in_place, name_of, operands, subject, value_readers
+from ..._graph.torch_private import size_seen
+from ..._graph.values import dtype_of, example, is_tensor, trains
+from ..sampled_softmax.recognition.reductions import Reduced, reductions
+from .arguments import FoundLoss
+from .recognition import NearMiss
+from .recognition.heads import comes_from_product, head_of
+from .recognition.losses import NO_INDEX, loss_at
+
+_NAME = "linear_cross_entropy"
+# Fewer logits stay in a cache, and then our call costs more than it saves.
+_FEWEST_LOGITS = {"cuda": 2**23, "cpu": 2**20}
+# Up to this width, a product costs less than the passes over its result.
+_WIDEST_TO_REPEAT = 256
+# From here on, the logits' memory counts for more than a repeated product.
+_MANY_LOGITS = 2**28
+
+
+@once
+def _found_at(node: Node) -> FoundLoss | None:
+    with contextlib.suppress(NearMiss):
+        if loss := loss_at(node):
+            return FoundLoss(loss, head_of(loss))
+    return None
+
+
+@once
+def _by_product(first: Node) -> dict[Node, list[FoundLoss]]:
+    losses = defaultdict(list)
+    for found in filter(None, map(_found_at, first.graph.nodes)):
+        losses[found.product].append(found)
+    return losses
+
+
+def _sharing(found: FoundLoss) -> list[FoundLoss]:
+    """All the losses of its product, such as both directions of a contrastive one."""
+    return _by_product(next(iter(found.product.graph.nodes)))[found.product]
+
+
+@once
+def _steps_of_losses(product: Node) -> set[Node]:
+    losses = _by_product(next(iter(product.graph.nodes)))[product]
+    alone = (Rewrite(_NAME, [each.loss.node], each.reads, lambda _: []) for each in losses)
+    return {step for rewrite in alone for step in rewrite.covered}
+
+
+def _needed_for(results: Sequence[Node], steps: set[Node]) -> list[Node]:
+    """Those of the `steps`, in order."""
+    needed = set(results)
+    for step in sorted(steps, reverse=True):
+        if step in needed:
+            needed.update(operands(step))
+    return sorted(needed & steps)
+
+
+def _share_steps(rewrite: Rewrite, found: FoundLoss) -> None:
+    """A step may stay for another loss, which will not need it either, or to be returned."""
+    steps, losses = _steps_of_losses(found.product), {each.loss.node for each in _sharing(found)}
+    others = [
+        (step, user) for step in steps - losses for user in value_readers(step) if user not in steps
+    ]
+    late = _needed_for([step for step, _ in others], steps)
+    is_returned = len(others) == 1 and others[0][1].op == "output"
+    # Autocast would give a softmax that runs later another dtype.
+    if others and (not is_returned or any("softmax" in str(name_of(each)) for each in late)):
+        return
+    own = rewrite.covered & (steps - losses)
+    shared = [step for step in own if not rewrite.covered.issuperset(value_readers(step))]
+    rewrite.repeats, rewrite.reserves_repeats = _needed_for(shared, own), True
+    rewrite.late_steps = late
+
+
+def _count(axes: list[Axis]) -> float:
+    """A size that depends on data counts as large."""
+    sizes = [size_seen(axis.size) for axis in axes]
+    return math.prod(2**16 if size is None else size for size in sizes)
+
+
+def _logits(found: FoundLoss) -> float:
+    return _count(found.loss.rows) * _count(found.loss.classes)
+
+
+def _can_wait(steps: Sequence[Node]) -> bool:
+    """Whether their result is computed only when it is read, and not after every call."""
+    product, *rest = steps
+    tensors = (sum(map(is_tensor, operands(step))) for step in rest)
+    is_plain = all(count == 1 for count in tensors) and not any(map(is_in_place, rest))
+    return is_plain and layer_at(product) is not None
+
+
+def _no_gain(found: FoundLoss, rewrite: Rewrite) -> str | None:
+    logits, width = _logits(found), _count(found.head.summed)
+    if logits < _FEWEST_LOGITS[example(found.product).device.type]:
+        return "there are so few logits that Inductor is as fast"
+    if logits < (_count(found.loss.rows) + _count(found.loss.classes)) * width:
+        return "the logits are smaller than their factors, so Inductor is as fast"
+    if rewrite.late_steps and not trains(found.loss.node):
+        return "the logits are returned without a gradient, so they are likely to be read"
+    whole = size_seen(example(found.product).numel()) or logits
+    if width <= _WIDEST_TO_REPEAT:
+        return None
+    if sum(map(_logits, _sharing(found))) > whole and logits < _MANY_LOGITS:
+        return "several losses share its wide product, which each would repeat"
+    if rewrite.late_steps and not _can_wait(rewrite.late_steps):
+        return "its wide product would be repeated for the logits that are returned"
+    return None
+
+
+def _rewrite(found: FoundLoss, reduced: Reduced) -> Rewrite:
+    def build(builder: Builder) -> Sequence[Node]:
+        loss = found.call(builder, reduced.reduction)
+        loss = loss if reduced.factor == 1 else builder.call("mul", loss, reduced.factor)
+        loss = shaped_as(builder, loss, reduced.node, found.size_holders)
+        return [builder.cast(loss, dtype_of(reduced.node))]
+
+    rewrite = Rewrite(_NAME, [reduced.node], found.reads, build)
+    rewrite.no_gain = functools.partial(_no_gain, found, rewrite)
+    if found.head.steps.scale.variables and found.dtype == torch.float16:
+        rewrite.mismatch = "its temperature is not a constant, and could overflow the float16 input"
+    _share_steps(rewrite, found)
+    return rewrite
+
+
+def _rewrites(node: Node) -> Iterator[Rewrite]:
+    """They take in a later sum or mean, since then backward needs no logits."""
+    if found := _found_at(node):
+        first = Reduced(node, found.loss.sign, found.loss.reduction)
+        for reduced in reductions(first, found.loss.ignore_index != NO_INDEX):
+            if not reduced.weights:
+                yield _rewrite(found, reduced)
+
+
+def _near_miss(node: Node) -> str | None:
+    if name_of(node) not in ("cross_entropy", "nll_loss") or not comes_from_product(subject(node)):
+        return None
+    try:
+        if loss := loss_at(node):
+            head_of(loss)
+    except NearMiss as miss:
+        return str(miss)
+    return None
+
+
+PATTERNS = [Pattern((_NAME,), _rewrites, Stage.LOSSES, priority=-1, near_miss=_near_miss)]

@@ -1,0 +1,8 @@
+"""Recognises the cross-entropy of a product in a graph.
+
+`losses` finds the rows' losses and their logits, and `heads` follows those back to the product.
+"""
+
+from ...sampled_softmax.recognition import NearMiss
+
+__all__ = ["NearMiss"]
