@@ -16,9 +16,10 @@ import fusegrad
 RANKS = Path(__file__).parent / "ranks"
 # With 4, both dimensions of the two-dimensional mesh are split.
 PROCESSES = int(os.environ.get("FUSEGRAD_TEST_PROCESSES", "2"))
+FOR_FOUR = [*sorted(RANKS.glob("cases_table*.py")), RANKS / "cases_heads.py"]
 GROUPS = {
     "every case": (PROCESSES, sorted(RANKS.glob("cases_*.py"))),
-    "four ranks": (4, ["-m", "four_ranks", *sorted(RANKS.glob("cases_table*.py"))]),
+    "four ranks": (4, ["-m", "four_ranks", *FOR_FOUR]),
 }
 
 

@@ -202,6 +202,11 @@ class Shards:
         for axis in axes:
             self.splits[axis] = _TERMS
 
+    def leave_replicated(self, axes: Sequence[int]) -> None:
+        """For axes along which the ranks have joined their results themselves."""
+        for axis in axes:
+            self.splits[axis] = None
+
     def join(self, outputs: Any) -> Any:
         """The whole call's results, from the local one's."""
         local, joined = dict(zip(self.shapes, as_list(outputs), strict=True)), {}

@@ -8,11 +8,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core.checks import Check
+from ..._core.declaration import Labels
 from ..._core.declare import declare
 from ..._core.dtypes import in_own_dtype, narrowed, widen
 from ..._core.fields import FLOAT, IDS, Sizes, beside, result, tensor, wide
 from ..._core.gradients import Gradients
-from ..._core.operator import Operator
+from ..._core.operator import Operator, Shards
 from ..._core.symbolic import is_known
 from ..embedding.ids import check_range, is_concrete
 
@@ -56,7 +57,7 @@ class LinearCrossEntropy(Operator):
     bias_slopes: Tensor = _taken_ahead("classes", BIAS)
     unit: Tensor = result("", wide("input"), grad=False)
 
-    splits = ("*rows",)
+    splits = ("*rows", "classes")
     check = CHECK
 
     class Backward(Gradients):
@@ -90,6 +91,30 @@ class LinearCrossEntropy(Operator):
 
     def uses_node(self) -> bool:
         return False
+
+    def labels(self) -> dict[str, Labels]:
+        labels = super().labels()
+        return labels | {"loss": labels["target"] if self.reduction == NONE else []}
+
+    def read_in_backward(self) -> tuple[str, ...]:
+        return self.names
+
+    def on_shards(self, shards: Shards) -> Any:
+        """A mean is 0/0 on a shard whose rows are all ignored, so the shards only sum."""
+        from .sharded import ShardedHead
+
+        if self.reduction == SUMMARIES:
+            raise self.check.error("reduction must be in [0, 2] for DTensors, but is 3")
+        head = ShardedHead(self, shards)
+        if head.class_axes:
+            losses, counts = head.joined_losses(head.local_summaries(SUMMARIES))
+        else:
+            losses = head.local.but(reduction=NONE if self.reduction == NONE else SUM).run()[0]
+            counts = head.counts(losses.dtype)
+        if self.reduction == NONE:
+            return shards.alone(shards.joined("loss", losses))
+        sums = shards.summed(torch.stack([losses.sum(), counts.sum()]))
+        return shards.alone(sums[0] if self.reduction == SUM else mean_of(sums[0], sums[1]))
 
     def formula(self) -> Any:
         target = self.target.reshape(-1).long()
