@@ -15,6 +15,7 @@ _NEAR_EAGER = Speedup(1 / 1.05, ("eager",))
 _META_FULL = ("meta", "meta-tma")
 _META_JAGGED = (*_META_FULL, "meta-sorted")
 _LOSS = "131263x256x25600x128 float32"
+_HEAD = "8192x128256x2048 bfloat16"
 
 
 def _backward(ratio: float) -> Speedup:
@@ -24,6 +25,11 @@ def _backward(ratio: float) -> Speedup:
 def _attention(forward: float, backward: float, *of_meta: str) -> Speedups:
     """`attention_beside_meta.py` times Meta's kernel. The one with tables is in `META`."""
     return Speedups(forward, backward, ("compile", *of_meta))
+
+
+def _head(ratio: float, gigabytes: float) -> Speedup:
+    peers = ("compile", "liger", "cce")
+    return Speedup(ratio, peers, most_bytes=gigabytes * 1e9, optional=("eager", "chunked"))
 
 
 def _norms(name: str, *backward: float) -> dict[str, Target]:
@@ -87,6 +93,12 @@ GPU_WALL_TIME: dict[str, Target] = {
     "norm_multiply_dropout * wall": Speedup(1 / 1.15, ("eager",)),
     f"sampled_softmax_loss {_LOSS}": Speedup(6, ("compile",), most_bytes=1e9),
     "sampled_softmax_loss 131263x256x256000x128 float32": Growth(_LOSS, factor=10),
+    "linear_cross_entropy 25600x26744x64 bfloat16": _head(3, 0.1),
+    "linear_cross_entropy 25600x131072x256 bfloat16": _head(1.3, 0.3),
+    "linear_cross_entropy 16384x50257x768 bfloat16": _head(1.2, 0.8),
+    f"linear_cross_entropy {_HEAD}": _head(1, 2.2),
+    # The same memory, and the gradient of the further tokens.
+    "linear_cross_entropy 81920x128256x2048 bfloat16": Growth(_HEAD, 10, 2.2e9 + 73_728 * 2048 * 2),
 }
 CPU_TIME: dict[str, Target] = {
     "norm_multiply_dropout * per layer*": Speedup(1 / 1.25, ("eager",)),

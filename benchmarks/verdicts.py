@@ -24,6 +24,8 @@ class Speedup:
     phase: str | None = None
     # The most GPU memory that the case may hold at once.
     most_bytes: float | None = None
+    # Further peers, which count where they were timed.
+    optional: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Growth:
 
     case: str
     factor: float
+    # A limit on the memory, in place of that.
+    most_bytes: float | None = None
 
 
 Target = Percent | Speedup | Speedups | Near | Growth
@@ -75,7 +79,7 @@ def judge(target: Target, result: Result, earlier: Sequence[Result]) -> dict[str
                 base = other and other["time_us"]["fusegrad"][phase]
                 verdicts[phase] = _growth(growth, result["time_us"]["fusegrad"][phase], base)
     if peak := result["peak_bytes"].get("fusegrad"):
-        if isinstance(target, Speedup) and target.most_bytes:
+        if isinstance(target, Speedup | Growth) and target.most_bytes:
             verdicts["memory"] = Verdict(
                 target=f"under {target.most_bytes / 1e9:g} GB",
                 measured=f"{peak / 1e9:.2f} GB",
@@ -118,7 +122,7 @@ def _near(target: Near, result: Result, phase: str, earlier: Sequence[Result]) -
 
 def _speedup(target: Speedup, result: Result, phase: str) -> Verdict:
     times = {name: by_phase[phase] for name, by_phase in result["time_us"].items()}
-    peers = [*target.peers, *result["recorded"]]
+    peers = [*target.peers, *result["recorded"], *(set(target.optional) & set(times))]
     timed = [peer for peer in peers if peer in times]
     wanted = f"{round(target.ratio, 2):g}x {peers[0] if len(peers) == 1 else 'best'}"
     if not timed:

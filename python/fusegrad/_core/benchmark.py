@@ -26,6 +26,8 @@ class Case:
     wall_time: bool = False
     # Also report the most GPU memory that a `wall_time` case holds at once, inputs included.
     with_memory: bool = False
+    # Off to report only what it holds beyond them.
+    counts_inputs: bool = True
     # Time what one more layer adds to a stack of them, under "backward" or "autograd.grad".
     per_layer: str = ""
     # Off for a case that only fusegrad has the memory for.

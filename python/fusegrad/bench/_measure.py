@@ -16,7 +16,9 @@ from ._layer_time import layer_times_us
 from ._report import Result
 from ._timing import Call, device_time_us, wall_times_us
 
-PEERS = ("eager", "compile", "liger", "einsum", "cudnn")
+PEERS = ("eager", "compile", "liger", "cce", "chunked", "einsum", "cudnn")
+# These peers run only on a GPU, and come in a package of their own.
+_PACKAGES = {"liger": "liger_kernel", "cce": "cut_cross_entropy"}
 
 # These calls may take a fraction of a millisecond, and the host's clock is noisy.
 _GPU_WALL_REPEATS = 200
@@ -56,7 +58,10 @@ def measure(
         if result["wall_time"] and len(floors) == 2:
             floors, flops = {"both": sum(floors.values())}, {"both": sum(flops.values())}
         result["floor_us"], result["flops"] = floors, flops if operator.sweep else {}
-        names = ["fusegrad", *_available(peers if case.with_peers else (), problem, device)]
+        chosen = _chosen(peers if case.with_peers else (), problem, device)
+        if missing := [peer for peer in chosen if not _is_installed(peer)]:
+            result["missing_peers"] = missing
+        names = ["fusegrad", *filter(_is_installed, chosen)]
         with _tf32() if case.tf32 and device.type == "cuda" else nullcontext():
             if case.per_layer:
                 result["time_us"] = layer_times_us(
@@ -75,10 +80,16 @@ def measure(
     return result
 
 
-def _available(peers: Collection[str], problem: Problem, device: torch.device) -> list[str]:
+def _is_installed(peer: str) -> bool:
+    if peer == "chunked":
+        return hasattr(torch.nn, "LinearCrossEntropyOptions")
+    return peer not in _PACKAGES or importlib.util.find_spec(_PACKAGES[peer]) is not None
+
+
+def _chosen(peers: Collection[str], problem: Problem, device: torch.device) -> list[str]:
     offered = {"eager", "compile", *problem.peers}
-    if device.type != "cuda" or not importlib.util.find_spec("liger_kernel"):
-        offered.discard("liger")
+    if device.type != "cuda":
+        offered.difference_update(_PACKAGES)
     return [peer for peer in dict.fromkeys((*PEERS, *peers)) if peer in peers and peer in offered]
 
 
@@ -172,7 +183,7 @@ def _time_on_the_host(
         call = _call(phase, name, function, problem, d_outputs)
         call()
         if on_gpu and case.with_memory:
-            inputs = sum(tensor.nbytes for tensor in problem.inputs.values())
+            inputs = sum(tensor.nbytes for tensor in problem.inputs.values()) * case.counts_inputs
             result["peak_bytes"][name] = inputs + _gpu_memory_growth(call)
         calls[name] = call
 

@@ -31,9 +31,10 @@ class Result(TypedDict):
     percent: dict[str, dict[str, float]]  # floor / time, likewise
     recorded: list[str]  # contenders whose times come from an H100, not from this run
     failed_peers: dict[str, str]  # the reason, by peer
+    missing_peers: NotRequired[list[str]]  # those that would be timed if they were installed
     verdicts: dict[str, Verdict]  # by phase, or "memory"
     wall_time: bool
-    peak_bytes: dict[str, int]  # by contender: the inputs, and the most GPU memory held besides
+    peak_bytes: dict[str, int]  # by contender: the most GPU memory held, as the case counts it
     flops: NotRequired[dict[str, int]]  # by phase, where a rate of arithmetic is to be shown
 
 
@@ -82,7 +83,7 @@ def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     if torch.version.cuda:
         versions["cuda"] = torch.version.cuda
-    for package in ("fusegrad", "triton", "liger-kernel"):
+    for package in ("fusegrad", "triton", "liger-kernel", "cut-cross-entropy"):
         for found in importlib.metadata.distributions(name=package):
             versions.setdefault(package, found.version)
     return versions

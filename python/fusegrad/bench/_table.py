@@ -7,6 +7,13 @@ from ._report import Report, Result, contenders, headline
 
 _OUTCOME = {True: "met", False: "missed", None: "undecided"}
 _PRODUCTS = ("matmul", "linear", "product_sweep")
+_HEAD = "linear_cross_entropy"
+_PEERS = {
+    "cce": "Cut Cross-Entropy, without its filter on gradients",
+    "chunked": "PyTorch's linear_cross_entropy, with the default options for chunks",
+    "cudnn": "softmax attention, which is another function",
+    "einsum": "its output and that gradient may be permuted",
+}
 
 
 def table(report: Report) -> str:
@@ -28,14 +35,15 @@ def table(report: Report) -> str:
         notes.append(f"A product's floor is its arithmetic at {rate}, if that takes longer.")
     if any(result.get("flops") for result in results):
         notes.append("TF: TFLOP/s of two products forward and five backward, on the pairs seen.")
-    if "cudnn" in contenders(results):
-        notes.append("cudnn: softmax attention, which is another function.")
+    notes += [f"{name}: {_PEERS[name]}." for name in contenders(results) if name in _PEERS]
     if any(result["peak_bytes"] for result in results):
         notes.append("memory: the inputs, and the most that forward plus backward holds besides.")
+    if any(result["peak_bytes"] and result["operator"] == _HEAD for result in results):
+        notes.append(f"memory of {_HEAD}: without the inputs, and with their gradients.")
+    missing = dict.fromkeys(name for result in results for name in result.get("missing_peers", ()))
+    notes += [f"{name}: skipped, since it is not installed." for name in missing]
     recorded = dict.fromkeys(name for result in results for name in result["recorded"])
     notes += [f"{name}: recorded on an H100, not timed in this run." for name in recorded]
-    if "einsum" in contenders(results):
-        notes.append("einsum: its output and that gradient may be permuted.")
     if any(verdict["met"] is None for result in results for verdict in result["verdicts"].values()):
         notes.append("undecided: the target refers to a peer or a case that was not timed.")
     for result in results:
