@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from ..._layers.scripting import scriptable_forward
+from ..._layers.torch_private import CALL_STEPS, COMPILED_CALL, GLOBAL_HOOKS, HOOKS
 from ..._layers.yielding import PATCHED
 from ..assumptions import ABSENT, Source
 from ..bytecode import objection_in_a_model
@@ -23,14 +24,7 @@ from .guards import Guards, is_same
 from .library import Library, type_of
 from .proxies import Number, Proxy
 from .recorder import is_literal
-from .torch_private import (
-    CALL_STEPS,
-    COMPILED_CALL,
-    GLOBAL_HOOKS,
-    HOOKS,
-    OPERATOR_HOLDERS,
-    children_of,
-)
+from .torch_private import OPERATOR_HOLDERS, children_of
 
 _SEQUENCES = (torch.nn.ModuleList, torch.nn.Sequential)
 _READERS = ("get", "keys", "values", "items", "copy", "index", "count")

@@ -23,11 +23,6 @@ TRACING_TESTS = (
 )
 OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 OPERATOR_HOLDERS = (type(torch.ops), torch._ops._OpNamespace, torch._ops.OpOverloadPacket)
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-GLOBAL_HOOKS = vars(torch.nn.modules.module), [f"_global{name}" for name in HOOKS]
-# The steps from a call to `forward`, and the names under which PyTorch wrote them.
-CALL_STEPS = {"__call__": "_wrapped_call_impl", "_call_impl": "_call_impl"}
-COMPILED_CALL = "_compiled_call_impl"
 _NATIVE_HOMES = [
     getattr(torch._C, name) for name in ("_VariableFunctions", "_nn", "_linalg", "_special")
 ]

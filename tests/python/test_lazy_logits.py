@@ -1,0 +1,263 @@
+"""Lazy logits behave as the tensor that they stand for, and are computed only when read."""
+
+import copy
+import gc
+import io
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import fusegrad
+from fusegrad._layers.logits import LazyLogits, lazy_linear
+
+CLASSES = 11
+
+
+def operands(device="cpu", dtype=torch.float64):
+    generator = torch.Generator().manual_seed(0)
+    shapes = (3, 5, 4), (CLASSES, 4), (CLASSES,)
+    return [
+        torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
+        for shape in shapes
+    ]
+
+
+def targets(device="cpu"):
+    target = torch.arange(15, device=device).view(3, 5) * 7 % CLASSES
+    target[0, 1:3] = -100
+    return target
+
+
+def is_computed(logits):
+    return logits.buffer.values is not None
+
+
+def flat_loss(z, target, **options):
+    return functional.cross_entropy(z.reshape(-1, z.shape[-1]), target.reshape(-1), **options)
+
+
+def assert_same(use, device="cpu"):
+    """Compares what `use` gives, and its gradients. Returns the lazy logits."""
+    results = []
+    for linear in (functional.linear, lazy_linear):
+        given = operands(device)
+        logits = linear(*given)
+        result = use(logits, targets(device))
+        incoming = torch.arange(result.numel(), device=device).add(1).cos().view(result.shape)
+        results.append((result, torch.autograd.grad(result, given, incoming.to(result.dtype))))
+    torch.testing.assert_close(*results, rtol=1e-12, atol=1e-12)
+    assert type(logits) is LazyLogits
+    return logits
+
+
+FUSED = {
+    "flat": flat_loss,
+    "sum": lambda z, t: flat_loss(z, t, reduction="sum"),
+    "each": lambda z, t: flat_loss(z, t, reduction="none"),
+    "options": lambda z, t: flat_loss(
+        z, t.clamp(min=0), ignore_index=0, label_smoothing=0.2, weight=z.new_tensor(range(1, 12))
+    ),
+    "module": lambda z, t: torch.nn.CrossEntropyLoss()(z.flatten(0, 1), t.flatten()),
+    "shift": lambda z, t: flat_loss(z[..., :-1, :].contiguous(), t[..., 1:]),
+    "shift and reshape": lambda z, t: flat_loss(z[:, 1:], t[:, :-1]),
+    "classes second": lambda z, t: functional.cross_entropy(z.mT, t, reduction="none"),
+    "time first": lambda z, t: flat_loss(z.transpose(0, 1), t.T, reduction="none"),
+    "one sample": lambda z, t: functional.cross_entropy(z[2], t[2]),
+    "last position": lambda z, t: functional.cross_entropy(z[:, -1], t[:, -1]),
+    "scale": lambda z, t: flat_loss(0.3 * z / 2, t),
+    "cap": lambda z, t: flat_loss(torch.tanh(z / 1.5) * 1.5, t),
+    "uneven cap": lambda z, t: flat_loss((z * 0.7).tanh() * -3, t),
+    "changed loss": lambda z, t: flat_loss(z, t).mul_(3),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_loss_does_not_compute_them(device, name):
+    assert not is_computed(assert_same(FUSED[name], device))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -grad
+
+
+def changed_through_a_view(z, t):
+    earlier, view = z * 2, z[:, 1]
+    view *= 3
+    return flat_loss(z, t) + flat_loss(earlier, t)
+
+
+def with_an_item_set(z, t):
+    z[..., 3] = -5
+    return flat_loss(z, t)
+
+
+def with_other_data(z, t):
+    z.data = z.data / 2
+    return flat_loss(z, t)
+
+
+def changed_after_the_loss(z, t):
+    loss = flat_loss(z, t)
+    z /= 2
+    return loss + z.square().mean()
+
+
+READ = {
+    "softmax": lambda z, t: z.log_softmax(-1),
+    "z-loss": lambda z, t: flat_loss(z, t) + z.logsumexp(-1).square().mean(),
+    "clamp": lambda z, t: flat_loss(z.clamp(max=1), t),
+    "two caps": lambda z, t: flat_loss(z.tanh().tanh(), t),
+    "zero scale": lambda z, t: flat_loss(z * 0, t),
+    "narrower": lambda z, t: flat_loss(z.half().double(), t),
+    "some classes": lambda z, t: flat_loss(z[..., :7], t.clamp(max=6)),
+    "other classes": lambda z, t: flat_loss(z.view(-1, 15), t.flatten()[:11]),
+    "mask": lambda z, t: functional.cross_entropy(z[t > 2], t[t > 2]),
+    "probabilities": lambda z, t: functional.cross_entropy(z[0], z[1].softmax(-1)),
+    "own gradient": lambda z, t: flat_loss(Reversed.apply(z), t),
+    "list": lambda z, t: torch.cat([z, z * 2]),
+    "split": lambda z, t: z.unbind(1)[2],
+    "small part": lambda z, t: z[:, -1].clone(),
+    "view in place": changed_through_a_view,
+    "item": with_an_item_set,
+    "data": with_other_data,
+    "after the loss": changed_after_the_loss,
+    "shape in place": lambda z, t: z.transpose_(0, 1).unsqueeze_(0) + 1,
+    "our operator": lambda z, t: fusegrad.rms_norm(z, (CLASSES,)),
+}
+
+
+@pytest.mark.parametrize("name", READ)
+def test_any_other_use_computes_them(device, name):
+    assert is_computed(assert_same(READ[name], device))
+
+
+def test_a_detached_copy_gives_no_gradient():
+    assert not is_computed(assert_same(lambda z, t: flat_loss(z, t) * flat_loss(z.detach(), t)))
+
+
+@pytest.mark.parametrize("is_late", [False, True])
+def test_their_own_gradient_can_be_seen_and_changed(is_late):
+    def train(linear):
+        given = operands()
+        logits = linear(*given)
+        loss = flat_loss(logits.tanh() * 2, targets()) if is_late else None
+        logits.register_hook(lambda grad: grad.clamp(min=0))
+        logits.retain_grad()
+        (loss if is_late else flat_loss(logits.tanh() * 2, targets())).backward()
+        return logits.grad, [each.grad for each in given]
+
+    torch.testing.assert_close(train(lazy_linear), train(functional.linear))
+
+
+def test_the_loss_can_be_differentiated_by_them_and_twice():
+    def derivatives(linear):
+        given = operands()
+        logits = linear(*given)
+        loss = flat_loss(logits, targets())
+        (by_input,) = torch.autograd.grad(loss, given[0], create_graph=True)
+        second = torch.autograd.grad(by_input.square().sum(), given, retain_graph=True)
+        return second, torch.autograd.grad(loss, logits)
+
+    torch.testing.assert_close(derivatives(lazy_linear), derivatives(functional.linear))
+
+
+def test_they_keep_their_values_when_the_operands_change(device):
+    input, weight, bias = given = operands(device, torch.float32)
+    expected, logits = functional.linear(*given).detach(), lazy_linear(*given)
+    flat_loss(logits, targets(device)).backward()
+    torch.optim.AdamW([weight], fused=True).step()
+    bias.data.zero_()
+    input.untyped_storage().resize_(0)
+    assert not is_computed(logits)
+    torch.testing.assert_close(logits.detach(), expected)
+
+
+def saved(tensor):
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    return torch.load(io.BytesIO(file.getvalue()))
+
+
+def under_inference_mode(z):
+    with torch.inference_mode():
+        z[:, 1:].argmax()
+    return z.mul_(2)
+
+
+@pytest.mark.parametrize(
+    "export",
+    [
+        *(saved, copy.deepcopy, np.asarray, torch.from_dlpack, torch.Tensor.clone, repr),
+        *(lambda z: z.tolist(), lambda z: f"{z[0, 0, 0]:.3f}", under_inference_mode),
+        lambda z: z.data_ptr() == z[0].data_ptr() != 0,
+        lambda z: (isinstance(z, torch.Tensor), z.shape, z[:, 1:].mT.stride(), z.dtype),
+    ],
+)
+def test_they_leave_pytorch_as_a_tensor_does(export):
+    with torch.no_grad():
+        logits, expected = (linear(*operands()) for linear in (lazy_linear, functional.linear))
+    assert type(logits) is LazyLogits
+    actual, expected = export(logits), export(expected)
+    assert torch.equal(actual, expected) if torch.is_tensor(actual) else np.all(actual == expected)
+
+
+@pytest.mark.parametrize("is_widened", [False, True])
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_dtypes_are_pytorchs(device, autocasts, is_widened):
+    given = operands(device, torch.float32 if autocasts else torch.bfloat16)
+    results = []
+    for linear in (functional.linear, lazy_linear):
+        with torch.autocast(device, torch.bfloat16, autocasts):
+            logits = linear(*given)
+            loss = flat_loss(logits.float() if is_widened else logits, targets(device))
+        results.append((loss, torch.autograd.grad(loss, given), logits))
+    assert not is_computed(logits)
+    torch.testing.assert_close(*results, rtol=2**-6, atol=2**-7)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_inside_a_checkpoint(use_reentrant):
+    def gradients(linear):
+        def loss(*given):
+            return flat_loss(linear(*given).tanh(), targets())
+
+        given = operands()
+        checkpoint(loss, *given, use_reentrant=use_reentrant).backward()
+        return [each.grad for each in given]
+
+    torch.testing.assert_close(gradients(lazy_linear), gradients(functional.linear))
+
+
+def test_as_the_input_of_compiled_code():
+    assert_same(torch.compile(lambda z, t: flat_loss(z * 2, t) + z.mean(), backend="aot_eager"))
+
+
+def test_a_loss_that_is_kept_holds_no_copy_of_the_weight():
+    gc.disable()
+    try:
+        logits = lazy_linear(*operands())
+        loss, weight = flat_loss(logits.tanh(), targets()), logits.tracked[1]
+        memory = weakref.ref(weight.untyped_storage())
+        loss.backward()
+        del logits, weight
+        assert memory() is None
+    finally:
+        gc.enable()
+
+
+def test_a_bad_target_is_an_error():
+    logits = lazy_linear(*operands())
+    with pytest.raises(ValueError, match="batch_size"):
+        flat_loss(logits, targets()[1:])
+    with pytest.raises(IndexError):
+        flat_loss(lazy_linear(*operands()), targets().clamp(min=0) + 5)
