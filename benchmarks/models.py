@@ -20,8 +20,18 @@ from fusegrad.bench._timing import wall_times_us
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 from hstu.memory import peak_growth
 
-MODELS = ("hstu", "hstu-table-first", "gpt2", "bert", "llama", "dlrm")
+MODELS = ("hstu", "hstu-table-first", "gpt2", "bert", "llama", "llama-large", "dlrm")
 WARM_UP_STEPS = 3
+
+
+def with_liger(model: Any) -> Any:
+    """It also changes the library's Llama for the rest of the process, so it runs in its own."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    apply_liger_kernel_to_llama(model=model)
+    return model
+
+
 CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "eager": lambda model: model,
     "patched": fusegrad.patch,
@@ -31,9 +41,12 @@ CONTENDERS: dict[str, Callable[[Any], Any]] = {
     "fusegrad+graphs": lambda model: torch.compile(
         model, backend="fusegrad", mode="reduce-overhead"
     ),
+    "liger": with_liger,
 }
 # What each is compared with.
 STOCK = {"patched": "eager", "fusegrad": "inductor", "fusegrad+graphs": "inductor+graphs"}
+# Each contender's "ms" and, where it is measured, "gb".
+Figures = dict[str, dict[str, float]]
 
 
 class Task(NamedTuple):
@@ -81,6 +94,25 @@ def language_model(name: str, batch: int | None, layers: int | None, dropout: bo
     return Task(model.train(dropout), loss)
 
 
+def large_llama(batch: int | None, layers: int | None) -> Task:
+    """Half the layers of Llama 3.2 1B, with random weights in bfloat16. The head is its table."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=128_256,
+        hidden_size=2048,
+        intermediate_size=8192,
+        num_hidden_layers=layers or 8,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    llama = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    tokens = torch.randint(config.vocab_size, (batch or 8, 2048))
+    return Task(llama.train(), lambda model: model(input_ids=tokens, labels=tokens).loss)
+
+
 def dlrm(batch: int | None, rows: int) -> Task:
     """In float32. A bag has 1 to 39 ids, with Zipf's frequencies."""
     samples, bags = batch or 8192, []
@@ -92,6 +124,8 @@ def dlrm(batch: int | None, rows: int) -> Task:
 
 
 def make_task(name: str, batch: int | None, layers: int | None, dropout: bool) -> Task:
+    if name == "llama-large":
+        return large_llama(batch, layers)
     return (hstu if name.startswith("hstu") else language_model)(name, batch, layers, dropout)
 
 
@@ -170,12 +204,18 @@ def baseline(key: str, contenders: dict[str, Contender], times: dict[str, float]
     return None if key in stock else min(stock, key=times.__getitem__, default=None)
 
 
-def report(name: str, contenders: dict[str, Contender], device: torch.device, same: bool) -> None:
+def report(
+    name: str, contenders: dict[str, Contender], device: torch.device, same: bool
+) -> Figures:
     """With `same`, no dropout sets the contenders apart, so their results are compared."""
     times = wall_times_us({key: each.step for key, each in contenders.items()}, device)
+    figures = {key: {"ms": times[key] / 1e3} for key in contenders}
     for key, each in contenders.items():
+        memory = ""
         # The allocator's statistics miss what a CUDA graph replays.
-        memory = "" if "graphs" in key else f"{each.peak_bytes(device) / 1e9:.2f} GB"
+        if "graphs" not in key:
+            figures[key]["gb"] = each.peak_bytes(device) / 1e9
+            memory = f"{figures[key]['gb']:.2f} GB"
         line = f"{name:17}{key:16}{times[key] / 1e3:9.2f} ms{memory:>11}"
         if (other := baseline(key, contenders, times)) in times:
             line += f"{times[other] / times[key]:7.3f}x {other}"
@@ -184,9 +224,10 @@ def report(name: str, contenders: dict[str, Contender], device: torch.device, sa
             loss, gradient = ((ours - stock).norm() / stock.norm() for ours, stock in pairs)
             line += f"; differs from eager by {loss:.0e} in loss and {gradient:.0e} in gradient"
         print(line, flush=True)
+    return figures
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> dict[str, Figures]:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", choices=MODELS)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:4])
@@ -195,8 +236,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--rows", type=int, default=10**6, help="of each of the DLRM's tables")
     parser.add_argument("--no-dropout", action="store_true", help="and compare the results")
     options = parser.parse_args(argv)
+    is_llama = all(name.startswith("llama") for name in options.models)
+    if "liger" in options.contenders and (len(options.contenders) > 1 or not is_llama):
+        parser.error("liger is for the Llamas, and must be the only contender of its process")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.set_float32_matmul_precision("high" if device.type == "cuda" else "highest")
+    figures = {}
     for name in options.models:
         torch.compiler.reset()
         torch.manual_seed(0)
@@ -211,7 +256,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         for contender in contenders.values():
             for _ in range(WARM_UP_STEPS):
                 contender.step()
-        report(name, contenders, device, options.no_dropout and name != "dlrm")
+        figures[name] = report(name, contenders, device, options.no_dropout and name != "dlrm")
+    return figures
 
 
 if __name__ == "__main__":
