@@ -53,6 +53,8 @@ DEVICE_TIME: dict[str, Target] = {
     **_norms("layer_norm", 90, 90, 90, 82, 65),
     **_norms("rms_norm", 92, 92, 92, 85, 70),
     "add_norm 32768x4096 bfloat16 rms": Percent(97, 92),
+    "gated *": Percent(95, 95),
+    "rope *": Percent(95, 95),
     "var_mean 131072x1024 bfloat16": Percent(forward=85),
     "var_mean 2097152x32 bfloat16": Percent(forward=85),
     "var_mean 64x2097152 bfloat16": Percent(forward=85),

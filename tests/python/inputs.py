@@ -123,6 +123,14 @@ def calls_made(call):
     return [event.name for event in recording.function_events]
 
 
+def bytes_allocated(function, *arguments):
+    """On the CPU, whether or not they are freed again. Up to 4 KiB of workspace go unseen."""
+    with torch.autograd.profiler.profile(profile_memory=True) as recording:
+        function(*arguments)
+    events = recording.kineto_results.events()
+    return sum(max(each.nbytes(), 0) for each in events if each.name() == "[memory]")
+
+
 def operators_run(call):
     return set(calls_made(call))
 

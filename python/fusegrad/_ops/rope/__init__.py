@@ -12,6 +12,7 @@ from ..._core.fields import FLOAT, beside, like, result, tensor
 from ..._core.node import as_bits, only
 from ..._core.operator import Operator
 from ..._core.symbolic import is_known
+from ..._core.torch_private import any_autocast_enabled
 from .tables import TableGradients, check_tables, labels_of, quarter_turn
 
 
@@ -77,9 +78,6 @@ class Rope(Operator):
         return {"q": heads, "k": keys, "cos": tables, "sin": tables, "q_out": heads, "k_out": keys}
 
     def autocast(self) -> None:
-        if self.k is not None and self.k.dtype != self.q.dtype:
-            wide = accumulation_dtype(torch.promote_types(self.q.dtype, self.k.dtype))
-            self.q, self.k = cast_beside(self.q, wide), cast_beside(self.k, wide)
         if self.cos.dtype != self.q.dtype or self.sin.dtype != self.q.dtype:
             wide = accumulation_dtype(self.q.dtype)
             self.cos, self.sin = cast_beside(self.cos, wide), cast_beside(self.sin, wide)
@@ -137,4 +135,9 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     """
     if k is None:
         Rope.check.tensor("k", k)
+    if any_autocast_enabled():
+        Rope.check.tensors(q=q, k=k)
+        # Each then has a result of its own dtype.
+        if q.dtype != k.dtype:
+            return Rope(q, None, cos, sin).apply()[0], Rope(k, None, cos, sin).apply()[0]
     return Rope(q, k, cos, sin).apply()

@@ -7,7 +7,7 @@ from ..._core.checks import Check
 from ..._core.declaration import Labels, Output
 from ..._core.declare import declare
 from ..._core.dtypes import widen
-from ..._core.fields import FLOAT, like, result, tensor
+from ..._core.fields import FLOAT, beside, like, result, tensor
 from ..._core.operator import Operator
 from ..._core.symbolic import is_known
 
@@ -40,7 +40,7 @@ class TableGradients(Operator):
     q: Tensor = tensor("b q_heads n d", FLOAT)
     d_k_out: Tensor | None = tensor("b k_heads n d", like("d_q_out"))
     k: Tensor | None = tensor("b k_heads n d", like("q"))
-    cos: Tensor = tensor("tables n r", FLOAT)
+    cos: Tensor = tensor("tables n r", beside("q"))
     wanted: int = 3
 
     d_cos: Tensor = result()
@@ -61,6 +61,7 @@ class TableGradients(Operator):
 
     def check_options(self) -> None:
         check_tables(self.check, self.q, self.cos)
+        self.check.dtype("cos", self.cos, *beside("d_q_out")(self))
         if (self.d_k_out is None) != (self.k is None):
             raise self.check.error("d_k_out and k must be given together, but only one is")
 
