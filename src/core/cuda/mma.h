@@ -16,6 +16,13 @@ FUSEGRAD_DEVICE int product_row(int i) {
 
 FUSEGRAD_DEVICE int product_column(int i) { return i / 4 * 8 + thread_x() % 4 * 2 + i % 2; }
 
+// Or the compiler would keep all that follows from it in registers, for the whole walk.
+FUSEGRAD_DEVICE int unhoisted(int value) {
+  auto word = static_cast<uint32_t>(value);
+  forget(word);
+  return static_cast<int>(word);
+}
+
 // A thread's words of four matrices, each of eight rows of 16 bytes: lane n has word n % 4 of row
 // n / 4. As the first factor of a product, they are its upper and lower 8 rows over the first 16
 // bytes of terms, and then over the second.
@@ -113,6 +120,12 @@ FUSEGRAD_DEVICE void cp_async_wait() { asm volatile("cp.async.wait_all;" ::: "me
 // One instruction, whose error is about that of rounding to float16.
 FUSEGRAD_DEVICE float quick_tanh(float value) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
+// One instruction too. Subnormal results are zero.
+FUSEGRAD_DEVICE float quick_exp2(float value) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 

@@ -76,6 +76,11 @@ FUSEGRAD_DEVICE void fence_device() {
 #endif
 }
 
+// For barriers that other blocks of the cluster will use, before the cluster's own barrier.
+FUSEGRAD_DEVICE void publish_barriers() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
 // True in one lane. ptxas knows that, and gives the lane's TMA instructions no loop over lanes.
 FUSEGRAD_DEVICE bool elect_one() {
   uint32_t is_elected = 0;
@@ -95,6 +100,14 @@ class MBarrier {
 
   FUSEGRAD_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // At its twin in the cluster's block `rank`.
+  FUSEGRAD_DEVICE void arrive_in(int rank) {
+    asm volatile("{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
+                 " mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(shared_address(this)),
+                 "r"(rank)
+                 : "memory");
   }
 
   // Arrives when the `cp_async` copies that this thread has started are done.
@@ -155,6 +168,17 @@ FUSEGRAD_DEVICE void tma_load(Tile* tile, const TileMap& map, const TileOrigin& 
                : "memory");
 }
 
+// The same into both blocks of a cluster of two, each of whose barriers gets the bytes.
+FUSEGRAD_DEVICE void tma_load_for_pair(Tile* tile, const TileMap& map, const TileOrigin& at,
+                                       MBarrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared_address(tile)),
+      "l"(&map), "r"(shared_address(&barrier)), "r"(at.along[0]), "r"(at.along[1]),
+      "r"(at.along[2]), "r"(at.along[3]), "r"(at.along[4]), "h"(uint16_t{3})
+      : "memory");
+}
+
 // Elements outside the tensor are left out. The tile is in use until this thread awaits its stores.
 FUSEGRAD_DEVICE void tma_store(const TileMap& map, const TileOrigin& at, const Tile* tile) {
   asm volatile(
@@ -167,6 +191,13 @@ FUSEGRAD_DEVICE void tma_store(const TileMap& map, const TileOrigin& at, const T
 
 FUSEGRAD_DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// As `add_later`, for 16 aligned bytes.
+FUSEGRAD_DEVICE void add_four_later(float* sums, const float (&terms)[4]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums), "f"(terms[0]),
+               "f"(terms[1]), "f"(terms[2]), "f"(terms[3])
+               : "memory");
 }
 
 // wgmma runs in the background, in commit groups. A warpgroup's threads all make these calls.
@@ -202,13 +233,14 @@ FUSEGRAD_DEVICE void pin(Fragment (&fragments)[kCount]) {
 }
 
 // Describes 16 terms of the sum, from `part` * 16 on. Eight lines are 1,024 bytes apart, the next
-// 64 rows or columns are a tile away, and lines are permuted as 128-byte ones are.
-template <bool kLinesAreTerms>
+// 64 rows or columns are `kApart` tiles away, and lines are permuted as 128-byte ones are.
+template <bool kLinesAreTerms, int kApart = 1>
 FUSEGRAD_DEVICE uint64_t describe_tiles(const void* tiles, int part) {
   // It counts in units of 16 bytes. Along a line, the fifth part is in the next tile.
   const uint32_t further = kLinesAreTerms ? part * 128 : part / 4 * 512 + part % 4 * 2;
   const uint32_t first = (shared_address(tiles) & 0x3FFFFU) >> 4;
-  return 1ULL << 62 | 64ULL << 32 | (first + (((kLinesAreTerms ? 512U : 1U) << 16) + further));
+  return 1ULL << 62 | 64ULL << 32 |
+         (first + (((kLinesAreTerms ? 512U * kApart : 1U) << 16) + further));
 }
 
 // clang-format off
@@ -270,6 +302,15 @@ FUSEGRAD_DEVICE void dot_part(float (&sums)[32], uint64_t a, uint64_t b, bool is
   if (is_first) { FUSEGRAD_DOT("=f", "0") } else { FUSEGRAD_DOT("+f", "1") }
 }
 
+#define FUSEGRAD_WIDE_DOT(as, adds) \
+  FUSEGRAD_WGMMA(LINES, "128", "{" FUSEGRAD_NAMES_0 ", " FUSEGRAD_NAMES_1 "}, %64, %65, " adds ", 1, 1, 0, 0;", \
+                 FUSEGRAD_16(as, 0), FUSEGRAD_16(as, 16), FUSEGRAD_16(as, 32), FUSEGRAD_16(as, 48))
+
+template <class T>
+FUSEGRAD_DEVICE void dot_part(float (&sums)[64], uint64_t a, uint64_t b, bool is_first) {
+  if (is_first) { FUSEGRAD_WIDE_DOT("=f", "0"); } else { FUSEGRAD_WIDE_DOT("+f", "1"); }
+}
+
 template <class T, int kCount>
 FUSEGRAD_DEVICE void wgmma(float (&sums)[kCount], const Fragment& a, uint64_t b) {
   if constexpr (kCount == 32) {
@@ -299,21 +340,25 @@ FUSEGRAD_DEVICE void multiply_tiles(float (&sums)[kCount], const Tile* a, const 
 }
 
 // The same with 64 terms of `a` in registers, which are in use until the wait. `b` is summed
-// across.
-template <class T, int kCount>
+// across, and its tiles are `kApart` apart.
+template <class T, int kApart = 1, int kCount>
 FUSEGRAD_DEVICE void multiply_tiles(float (&sums)[kCount], const Fragment (&a)[4], const Tile* b) {
   FUSEGRAD_UNROLL
-  for (int part = 0; part < 4; ++part) wgmma<T>(sums, a[part], describe_tiles<true>(b, part));
+  for (int part = 0; part < 4; ++part) {
+    wgmma<T>(sums, a[part], describe_tiles<true, kApart>(b, part));
+  }
 }
 
 // dots = each line of `a` times each line of `b`, over `kTiles` tiles. A float is TF32.
+// With 64 dots, `b` has 128 lines: two tiles for each of `a`'s.
 // `a` must not be kept in registers across a loop: ptxas 13.0 can overwrite them after their first
 // use.
-template <class T, int kTiles>
-FUSEGRAD_DEVICE void dot_lines(float (&dots)[32], const Tile* a, const Tile* b) {
+template <class T, int kTiles, int kCount>
+FUSEGRAD_DEVICE void dot_lines(float (&dots)[kCount], const Tile* a, const Tile* b) {
   FUSEGRAD_UNROLL
   for (int part = 0; part < 4 * kTiles; ++part) {
-    dot_part<T>(dots, describe_tiles<false>(a, part), describe_tiles<false>(b, part), part == 0);
+    dot_part<T>(dots, describe_tiles<false>(a, part),
+                describe_tiles<false>(b, part / 4 * (kCount / 8) + part % 4), part == 0);
   }
 }
 

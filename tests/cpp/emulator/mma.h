@@ -78,6 +78,7 @@ inline void cp_async_half(void* to, const void* from, bool reads) {
 inline void cp_async_wait() { emulator::finish(emulator::pending().copies); }
 
 inline float quick_tanh(float value) { return std::tanh(value); }
+inline float quick_exp2(float value) { return std::exp2(value); }
 inline void add_later(double* sum, double term) { *sum += term; }
 
 }  // namespace fusegrad::cuda

@@ -57,7 +57,6 @@ struct Block {
   std::vector<unsigned char> shared;
   std::vector<Warp> warps;
   int votes = 0;
-  std::map<const void*, Work> loads;
 };
 
 struct Place {
@@ -89,6 +88,7 @@ struct Running {
   void (*entry)(void**) = nullptr;
   void** arguments = nullptr;
   std::vector<Block> blocks;
+  std::map<const void*, Work> loads;
   // At the cluster's barrier, which a kernel passes once.
   int yet_to_arrive = 0;
   Place scheduler;
@@ -174,16 +174,13 @@ bool has_pending_work(const Thread& thread) {
            work.product_groups.empty());
 }
 
-bool has_pending_loads(const Block& block) {
-  return std::ranges::any_of(block.loads, [](const auto& each) { return !each.second.empty(); });
-}
-
 void run_cluster(int64_t first_block) {
   const cuda::Launch& shape = running.shape;
   const int block_threads = shape.threads_x * shape.threads_y;
   std::vector<Thread> threads(static_cast<size_t>(block_threads) * shape.cluster_size);
   running.yet_to_arrive = static_cast<int>(threads.size());
   running.blocks.clear();
+  running.loads.clear();
   for (int rank = 0; rank < shape.cluster_size; ++rank) {
     running.blocks.push_back({static_cast<uint32_t>(first_block + rank),
                               {block_threads},
@@ -209,7 +206,7 @@ void run_cluster(int64_t first_block) {
     throw std::runtime_error("emulator: a thread did not await earlier kernels");
   }
   if (std::ranges::any_of(threads, has_pending_work) ||
-      std::ranges::any_of(running.blocks, has_pending_loads)) {
+      std::ranges::any_of(running.loads, [](const auto& each) { return !each.second.empty(); })) {
     throw std::runtime_error("emulator: a copy or a product was never awaited");
   }
 }
@@ -233,7 +230,7 @@ void wait_until(const std::function<bool()>& ready) {
 int lane() { return running.thread->index % kWarpSize; }
 
 Pending& pending() { return running.thread->pending; }
-Work& loads_for(const void* barrier) { return running.thread->block->loads[barrier]; }
+Work& loads_for(const void* barrier) { return running.loads[barrier]; }
 
 const void* exchange_bytes(const void* offer, size_t bytes) {
   Warp& warp = this_warp();

@@ -13,6 +13,7 @@ inline unsigned char* aligned_shared_memory() { return shared_memory(); }
 inline void fence_async_proxy() {}
 inline void fence_device() {}
 inline void publish_shared_memory() {}
+inline void publish_barriers() {}
 
 inline bool elect_one() {
   sync_warp();
@@ -27,6 +28,8 @@ class MBarrier {
   }
 
   void arrive() { arrive_expecting(0); }
+
+  void arrive_in(int rank) { static_cast<MBarrier*>(emulator::twin_in(rank, this))->arrive(); }
 
   void arrive_after_copies() {
     emulator::loads_for(this).emplace_back(
@@ -125,6 +128,14 @@ inline void tma_load(Tile* tile, const TileMap& map, const TileOrigin& at, MBarr
   });
 }
 
+inline void tma_load_for_pair(Tile* tile, const TileMap& map, const TileOrigin& at,
+                              MBarrier& barrier) {
+  for (int rank = 0; rank < 2; ++rank) {
+    tma_load(static_cast<Tile*>(emulator::twin_in(rank, tile)), map, at,
+             *static_cast<MBarrier*>(emulator::twin_in(rank, &barrier)));
+  }
+}
+
 inline void tma_store(const TileMap& map, const TileOrigin& at, const Tile* tile) {
   emulator::pending().stores.emplace_back([=] {
     for_each_element<uint16_t>(tile, map, at, [](uint16_t from, uint16_t* to) {
@@ -134,6 +145,11 @@ inline void tma_store(const TileMap& map, const TileOrigin& at, const Tile* tile
 }
 
 inline void tma_store_wait() { emulator::finish(emulator::pending().stores); }
+
+inline void add_four_later(float* sums, const float (&terms)[4]) {
+  assume(reinterpret_cast<uintptr_t>(sums) % 16 == 0);
+  for (int i = 0; i < 4; ++i) sums[i] += terms[i];
+}
 
 inline void wgmma_fence() { sync_warp(); }
 
@@ -155,8 +171,8 @@ void pin(Registers& /*registers*/) {}
 using Terms = std::array<float, kTileSize>;
 
 template <class T>
-Terms terms_of(const void* tiles, bool across, int index) {
-  const auto* tile = static_cast<const Tile*>(tiles) + index / kTileSize;
+Terms terms_of(const void* tiles, bool across, int index, int apart = 1) {
+  const auto* tile = static_cast<const Tile*>(tiles) + index / kTileSize * apart;
   Terms terms{};
   const int own = index % kTileSize;
   for (int k = 0; k < 2 * kTileSize / int{sizeof(T)}; ++k) {
@@ -172,9 +188,9 @@ Terms terms_of(const void* tiles, bool across, int index) {
 // `rows` are the thread's two of the first factor.
 template <class T, int kCount>
 void add_products(float (&sums)[kCount], const std::array<Terms, 2>& rows, const void* b,
-                  bool across) {
+                  bool across, int apart = 1) {
   for (int i = 0; i < kCount; i += i % 2 == 0 ? 1 : 3) {
-    const Terms column = terms_of<T>(b, across, product_column(i));
+    const Terms column = terms_of<T>(b, across, product_column(i), apart);
     for (int k = 0; k < kTileSize; ++k) {
       sums[i] += rows[0][k] * column[k];
       sums[i + 2] += rows[1][k] * column[k];
@@ -191,7 +207,7 @@ void multiply_tiles(float (&sums)[kCount], const Tile* a, const void* b) {
   });
 }
 
-template <class T, int kCount>
+template <class T, int kApart = 1, int kCount>
 void multiply_tiles(float (&sums)[kCount], const Fragment (&a)[4], const Tile* b) {
   emulator::pending().uncommitted_products.emplace_back([&sums, &a, b] {
     const auto& lanes = emulator::exchange(std::array{a[0], a[1], a[2], a[3]});
@@ -202,15 +218,16 @@ void multiply_tiles(float (&sums)[kCount], const Fragment (&a)[4], const Tile* b
         rows[half][k] = unpack_half<T>(fragment.words[k % 16 / 8 * 2 + half], k % 2);
       }
     }
-    add_products<T>(sums, rows, b, true);
+    add_products<T>(sums, rows, b, true, kApart);
   });
 }
 
-template <class T, int kTiles>
-void dot_lines(float (&dots)[32], const Tile* a, const Tile* b) {
+template <class T, int kTiles, int kCount>
+void dot_lines(float (&dots)[kCount], const Tile* a, const Tile* b) {
   emulator::pending().uncommitted_products.emplace_back(
       [&dots] { std::memset(dots, 0, sizeof(dots)); });
-  for (int i = 0; i < kTiles; ++i) multiply_tiles<T, false, false>(dots, a + i, b + i);
+  for (int i = 0; i < kTiles; ++i)
+    multiply_tiles<T, false, false>(dots, a + i, b + i * (kCount / 32));
 }
 
 }  // namespace fusegrad::cuda

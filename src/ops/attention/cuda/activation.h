@@ -9,13 +9,6 @@
 
 namespace fusegrad::attention::gpu {
 
-// Or the compiler would keep all that follows from it in registers, for the whole walk.
-FUSEGRAD_DEVICE int unhoisted(int value) {
-  auto word = static_cast<uint32_t>(value);
-  cuda::forget(word);
-  return static_cast<int>(word);
-}
-
 template <class T, bool kIsExact>
 class Silu {
   using Real = Wide<T>;

@@ -41,7 +41,7 @@ struct SharedRows {
     // Adjacent threads take 128 bytes of a row, or a warp takes what it can.
     constexpr int kSharers = lesser(128 / kBytes, kWarpSize);
     const int bytes = width * int{sizeof(T)};
-    const int thread = unhoisted(cuda::thread_x());
+    const int thread = cuda::unhoisted(cuda::thread_x());
     FUSEGRAD_NO_UNROLL
     for (int byte = thread % kSharers * kBytes; byte < padded_bytes(); byte += kSharers * kBytes) {
       FUSEGRAD_UNROLL_BY(4)

@@ -45,7 +45,7 @@ class Scores {
     is_masked_ =
         is_strict || problem_.dense_mask != nullptr ||
         !mask_.of_all(owns_keys_, first_ + warp_row(), kWarpRows).has_run_over(walked, kStep);
-    if (is_masked_) seen_.find(mask_, owns_keys_, first_ + unhoisted(own_row(0)), walked);
+    if (is_masked_) seen_.find(mask_, owns_keys_, first_ + cuda::unhoisted(own_row(0)), walked);
   }
 
   // Reads the tile's bias and dense mask. The loop is rolled, and so keeps its results in memory.
@@ -63,7 +63,7 @@ class Scores {
   template <class Visit>
   FUSEGRAD_DEVICE void for_each_pair(Visit visit) const {
     const int last = sequence_.length - 1;
-    const int first = first_ + unhoisted(own_row(0));
+    const int first = first_ + cuda::unhoisted(own_row(0));
     FUSEGRAD_NO_UNROLL
     for (int group = 0; group < kCount; group += 4) {
       FUSEGRAD_UNROLL

@@ -85,7 +85,7 @@ class Copier {
     uint32_t* to[4];
     FUSEGRAD_UNROLL
     for (int i = 0; i < 4; ++i) to[i] = tile->words + cuda::Tile::place_of(first + 2 * i, lane);
-    const int left = gpu::unhoisted(read - first);
+    const int left = cuda::unhoisted(read - first);
     FUSEGRAD_UNROLL
     for (int i = 0; i < kTile / 2; ++i, from = cuda::advance(from, stride)) {
       if (i % 4 == 0 && 2 * i >= lines) return;

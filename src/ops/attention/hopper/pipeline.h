@@ -4,29 +4,17 @@
 // apart, since one of them is done with half a step before the other.
 #pragma once
 
-#include "core/cuda/tiles.h"
+#include "core/cuda/warpgroup.h"
 #include "ops/attention/cuda/activation.h"
 #include "ops/attention/hopper/tables.h"
 
 namespace fusegrad::attention::hopper {
 
+using cuda::Lane;
+using cuda::lane;
+using cuda::Ring;
 using cuda::Turn;
-
-FUSEGRAD_DEVICE int lane() { return cuda::thread_x() % kWarpSize; }
-
-// A thread's place in its warp's 16 rows of a product. The compiler cannot tell that two of these
-// are the same. Or it would keep each address that follows from one in a register, for all tasks.
-struct Lane {
-  int index = gpu::unhoisted(cuda::thread_x()) & (kWarpSize - 1);
-
-  [[nodiscard]] FUSEGRAD_DEVICE int row(int value) const { return index / 4 + value / 2 % 2 * 8; }
-  [[nodiscard]] FUSEGRAD_DEVICE int column(int value) const {
-    return value / 4 * 8 + index % 4 * 2 + value % 2;
-  }
-};
-
-// Tells the compiler that the warp agrees on it, so that what follows stays in uniform registers.
-FUSEGRAD_DEVICE int uniform(int value) { return cuda::shuffle_from(value, 0); }
+using cuda::uniform;
 
 // What the loader tells the warpgroups of a task.
 struct Briefing {
@@ -70,31 +58,6 @@ struct Step {
     FUSEGRAD_UNROLL
     for (int i = 16; i < 32; i += kStride) visit(i);
   }
-};
-
-// Every thread that has used a stage arrives for itself. compute-sanitizer cannot follow one lane
-// that arrives for its warp.
-template <int kStages>
-class Ring {
- public:
-  FUSEGRAD_DEVICE void open(int stage, int writers, int readers) {
-    filled_[stage].open(writers);
-    emptied_[stage].open(readers);
-  }
-
-  // The loader's whole warp calls it. In the first round it does not wait.
-  FUSEGRAD_DEVICE cuda::MBarrier& claim(const Turn& turn) {
-    emptied_[turn.stage].wait(turn.round - 1);
-    return filled_[turn.stage];
-  }
-
-  FUSEGRAD_DEVICE void await(const Turn& turn) { filled_[turn.stage].wait(turn.round); }
-
-  FUSEGRAD_DEVICE void release(const Turn& turn) { emptied_[turn.stage].arrive(); }
-
- private:
-  cuda::MBarrier filled_[kStages];
-  cuda::MBarrier emptied_[kStages];
 };
 
 // Up to 64 rows of one tensor, which the loader wants copied.

@@ -1,7 +1,7 @@
 // A warpgroup's sums of walked rows, weighted by a tile of scores or of their gradients.
 #pragma once
 
-#include "core/cuda/run.h"
+#include "core/cuda/tile_stores.h"
 #include "ops/attention/hopper/pipeline.h"
 
 namespace fusegrad::attention::hopper {
@@ -93,25 +93,7 @@ class Sums<float, kWidth> {
   uint32_t factors_[32]{};
 };
 
-// These copy the first `bytes` of `count` such lines to rows that are `stride` bytes apart.
-FUSEGRAD_DEVICE void copy_aligned(const uint32_t* lines, int count, int bytes, char* to,
-                                  int64_t stride, Lane lane) {
-  using Piece = cuda::Run<float, 4>;
-  const int byte = lane.index % 8 * 16;
-  Piece pieces[4];
-  FUSEGRAD_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    pieces[i] = *reinterpret_cast<const Piece*>(
-        lines + cuda::Tile::place_of(4 * i + lane.index / 8, byte / 4));
-  }
-  const int left = byte < bytes ? count - lane.index / 8 : 0;
-  to += lane.index / 8 * stride + byte;
-  FUSEGRAD_UNROLL
-  for (int i = 0; i < 4; ++i, to += 4 * stride) {
-    if (4 * i < left) *reinterpret_cast<Piece*>(to) = pieces[i];
-  }
-}
-
+// As `cuda::store_lines`, for rows that are less aligned.
 template <class Unit>
 FUSEGRAD_DEVICE void copy_by(const uint32_t* lines, int count, int bytes, char* to, int64_t stride,
                              Lane lane) {
@@ -147,7 +129,7 @@ FUSEGRAD_DEVICE void store(const Sums<T, kWidth>& sums, float factor, const Rows
     sums.round_into(lines, tile, factor, lane);
     cuda::sync_warp();
     if (rows.access_bytes == 16) {
-      copy_aligned(lines, count, bytes, to, stride, lane);
+      cuda::store_lines(lines, count, bytes, to, stride, lane);
     } else if (sizeof(T) == 4 || rows.access_bytes >= 4) {
       copy_by<uint32_t>(lines, count, bytes, to, stride, lane);
     } else {

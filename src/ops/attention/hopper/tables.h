@@ -14,7 +14,7 @@ inline constexpr int kTaskRows = kMostGroups * kTile;
 // A whole warp starts the copy of `from[index(n)]` to each place n, or of zeros if `from` is null.
 template <class Element, int kCount, class Index>
 FUSEGRAD_DEVICE void gather(Element (&to)[kCount], const Element* from, Index index) {
-  const int lane = gpu::unhoisted(cuda::thread_x()) & (kWarpSize - 1);
+  const int lane = cuda::unhoisted(cuda::thread_x()) & (kWarpSize - 1);
   FUSEGRAD_UNROLL_BY(2)
   for (int first = 0; first < kCount; first += kWarpSize) {
     const int n = first + lane;

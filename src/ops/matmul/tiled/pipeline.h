@@ -1,8 +1,7 @@
 // What the tensor-core kernels share: their shared memory's head, and their stores.
 #pragma once
 
-#include "core/cuda/run.h"
-#include "core/cuda/tiles.h"
+#include "core/cuda/tile_stores.h"
 #include "ops/matmul/tiled/kernels.h"
 
 namespace fusegrad::matmul::tiled {
@@ -32,39 +31,7 @@ struct Control {
 static_assert(sizeof(Control) + 1024 <= kSpareBytes && sizeof(cuda::Tile) == kTileBytes);
 
 using cuda::Turn;
-
-// What remains of a result from a group's first row and column.
-struct Window {
-  int rows;
-  int columns;
-  int64_t row_stride;
-  int64_t column_stride;
-  bool has_aligned_pairs;
-};
-
-template <class Out, int kAccess, int kCount>
-FUSEGRAD_DEVICE void store_window(Out* origin, const Window& window, const float (&sums)[kCount]) {
-  const int columns = window.columns - cuda::product_column(0);
-  const int64_t step = (kAccess == 2 ? 1 : window.column_stride) * int64_t{sizeof(Out)};
-  FUSEGRAD_UNROLL
-  for (int half = 0; half < 4; half += 2) {
-    const int row = cuda::product_row(half);
-    if (row >= window.rows) continue;
-    auto* first =
-        reinterpret_cast<char*>(origin + row * window.row_stride) + cuda::product_column(0) * step;
-    FUSEGRAD_UNROLL
-    for (int column = 0; column < 2 * kCount; column += 8) {
-      FUSEGRAD_UNROLL
-      for (int i = 0; i < 2; i += kAccess) {
-        float values[kAccess];
-        for (int j = 0; j < kAccess; ++j) values[j] = sums[column / 2 + half + i + j];
-        if (column + i >= columns) continue;
-        cuda::Run<Out, kAccess>::rounded(values).store(
-            reinterpret_cast<Out*>(first + (column + i) * step));
-      }
-    }
-  }
-}
+using cuda::Window;
 
 template <class T, int kCount>
 FUSEGRAD_DEVICE void store_product(const Parts& parts, int split, int64_t offset,
@@ -72,8 +39,7 @@ FUSEGRAD_DEVICE void store_product(const Parts& parts, int split, int64_t offset
   const auto store_as = [&](auto* data) {
     using Out = std::remove_pointer_t<decltype(data)>;
     Out* origin = cuda::advance(data, (offset + split * parts.stride) * int64_t{sizeof(Out)});
-    window.has_aligned_pairs ? store_window<Out, 2>(origin, window, sums)
-                             : store_window<Out, 1>(origin, window, sums);
+    cuda::store_window(origin, window, sums);
   };
   parts.are_floats ? store_as(static_cast<float*>(parts.data))
                    : store_as(static_cast<T*>(parts.data));
