@@ -1,0 +1,227 @@
+// The sm_90 kernels of linear_cross_entropy, on the emulator, against their formulas in double.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "emulator/simt.h"
+#include "ops/linear_cross_entropy/hopper/products.h"
+#include "ops/linear_cross_entropy/hopper/sweeps.h"
+#include "support.h"
+
+namespace fusegrad::cross_entropy::hopper {
+namespace {
+
+using testing::Owned;
+using testing::Values;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+struct Case {
+  DType dtype;
+  int rows;
+  int count;
+  int classes;
+  int width;
+  int workers;
+  bool is_reversed;
+
+  [[nodiscard]] double rounding() const { return dtype == DType::kFloat16 ? 0x1p-11 : 0x1p-8; }
+
+  friend std::ostream& operator<<(std::ostream& out, const Case& each) {
+    return out << each.count << "x" << each.classes << "x" << each.width;
+  }
+};
+
+class HopperTest : public ::testing::TestWithParam<Case> {
+ protected:
+  void SetUp() override {
+    emulator::Settings& settings = emulator::settings();
+    settings.reversed = GetParam().is_reversed;
+    settings.gpu.multiprocessors = settings.gpu.clusters[2] = GetParam().workers;
+  }
+
+  void TearDown() override { emulator::settings() = {}; }
+
+  // Zeros from row `count` on.
+  static Owned random_rows(int rows, int count, int columns) {
+    Owned matrix = Owned::random({GetParam().dtype, {rows, columns}});
+    auto* elements = static_cast<uint16_t*>(matrix.view().mutable_data());
+    std::fill(elements + int64_t{count} * columns, elements + int64_t{rows} * columns, 0);
+    return matrix;
+  }
+
+  const Context context_{Device::kCuda};
+};
+
+float* floats_of(const Owned& tensor) { return static_cast<float*>(tensor.view().mutable_data()); }
+
+// A sum of `terms(0)` to `terms(count - 1)`, of which each may be off by the share `error`.
+template <class Terms>
+::testing::AssertionResult is_sum(double actual, int count, double error, Terms terms) {
+  double sum = 0;
+  double size = 0;
+  for (int i = 0; i < count; ++i) {
+    sum += terms(i);
+    size += std::abs(terms(i));
+  }
+  if (std::abs(actual - sum) <= error * size) return ::testing::AssertionSuccess();
+  return ::testing::AssertionFailure() << actual << " is not " << sum;
+}
+
+using Sweeps = HopperTest;
+
+TEST_P(Sweeps, MatchTheFormula) {
+  const Case& each = GetParam();
+  const int classes = each.classes;
+  const int width = each.width;
+  const Owned x = random_rows(each.rows, each.count, width);
+  const Owned weight = random_rows(classes, classes, width);
+  const Owned bias = Owned::random({DType::kFloat32, {classes}});
+  const bool has_bias = each.is_reversed;
+  const float scale = (has_bias ? -1.0F : 1.0F) / std::sqrt(static_cast<float>(width));
+  std::vector<int32_t> targets(each.rows);
+  for (int i = 0; i < each.rows; ++i) targets[i] = i * 37 % (classes + 1) - 1;
+  const Logits logits{each.dtype,     each.rows,
+                      classes,        width,
+                      &each.count,    x.view().data,
+                      width,          weight.view().data,
+                      width,          has_bias ? floats_of(bias) : nullptr,
+                      targets.data(), scale};
+
+  const Owned others({DType::kFloat32, {each.count}});
+  const Owned target_logits({DType::kFloat32, {each.count}});
+  const Owned mean_rows({DType::kFloat32, {each.count, width}});
+  summarise(context_, logits, {floats_of(others), floats_of(target_logits), floats_of(mean_rows)});
+
+  // So small that float16 would lose them unscaled.
+  const Owned upstream = Owned::random({DType::kFloat32, {2, each.count}});
+  float* d_others = floats_of(upstream);
+  for (int i = 0; i < 2 * each.count; ++i) d_others[i] *= 1e-7F;
+  const float* d_targets = d_others + each.count;
+  const Owned d_weight(
+      {each.dtype == DType::kBFloat16 ? each.dtype : DType::kFloat32, {classes, width}});
+  const Owned d_bias({DType::kFloat32, {classes}});
+  differentiate_head(context_, logits, {floats_of(others), d_others, d_targets},
+                     {d_weight.view().mutable_data(), d_weight.view().dtype, floats_of(d_bias)});
+
+  const Values xs = x.values();
+  const Values weights = weight.values();
+  std::vector<Values> slopes;
+  for (int i = 0; i < each.count; ++i) {
+    Values& shares = slopes.emplace_back(classes);
+    double target_logit = -kInfinity;
+    for (int c = 0; c < classes; ++c) {
+      double logit = has_bias ? floats_of(bias)[c] : 0;
+      for (int k = 0; k < width; ++k) logit += xs[i * width + k] * weights[c * width + k];
+      if (c == targets[i]) target_logit = scale * logit;
+      shares[c] = c == targets[i] ? 0 : std::exp(scale * logit);
+    }
+    const double total = std::accumulate(shares.begin(), shares.end(), 0.0);
+    ASSERT_NEAR(std::exp(floats_of(others)[i]), total, 1e-5 * total) << i;
+    ASSERT_NEAR(std::exp(floats_of(target_logits)[i]), std::exp(target_logit),
+                1e-5 * std::exp(target_logit));
+    for (double& share : shares) share = total == 0 ? 0 : share / total;
+    for (int k = 0; k < width; ++k) {
+      ASSERT_TRUE(is_sum(floats_of(mean_rows)[i * width + k], classes, each.rounding() + 1e-5,
+                         [&](int c) { return shares[c] * weights[c * width + k]; }));
+    }
+    for (int c = 0; c < classes; ++c) {
+      shares[c] = scale * (c == targets[i] ? d_targets[i] : d_others[i] * shares[c]);
+    }
+  }
+  const Values d_weights = d_weight.values();
+  for (int c = 0; c < classes; ++c) {
+    ASSERT_TRUE(is_sum(floats_of(d_bias)[c], each.count, each.rounding() + 1e-5,
+                       [&](int i) { return slopes[i][c]; }));
+    for (int k = 0; k < width; ++k) {
+      ASSERT_TRUE(is_sum(d_weights[c * width + k], each.count, 2 * each.rounding(),
+                         [&](int i) { return slopes[i][c] * xs[i * width + k]; }));
+    }
+  }
+}
+
+// Whole tiles at each width; classes cut into pieces; rows cut; one class; no row that counts.
+INSTANTIATE_TEST_SUITE_P(Cases, Sweeps,
+                         ::testing::Values(Case{DType::kBFloat16, 300, 131, 129, 8, 1, false},
+                                           Case{DType::kFloat16, 70, 70, 130, 72, 2, true},
+                                           Case{DType::kBFloat16, 9, 9, 260, 200, 2, true},
+                                           Case{DType::kFloat16, 5, 3, 700, 16, 3, false},
+                                           Case{DType::kBFloat16, 700, 690, 5, 8, 3, true},
+                                           Case{DType::kFloat16, 4, 4, 1, 8, 2, false},
+                                           Case{DType::kFloat16, 4, 0, 3, 8, 2, true}));
+
+using Products = HopperTest;
+
+TEST_P(Products, MatchTheFormula) {
+  const Case& each = GetParam();
+  const int classes = each.classes;
+  const int width = each.width;
+  const int stride = round_up(classes, 8);
+  const Owned x = random_rows(each.rows, each.count, width);
+  const Owned weight = random_rows(classes, classes, width);
+  const Owned slopes = random_rows(each.rows, each.count, stride);
+  const int32_t count = 1000 + each.count;
+  const Chunk chunk{each.dtype,
+                    {each.rows, &count, 1000},
+                    classes,
+                    width,
+                    {x.view().data, width},
+                    {weight.view().data, width},
+                    {slopes.view().data, stride}};
+  const Owned d_x({DType::kFloat32, {each.count, width}});
+  const Owned d_weight({DType::kFloat32, {classes, width}});
+  find_logits(context_, chunk);
+  find_d_x(context_, chunk, floats_of(d_x), width);
+  find_d_weight(context_, chunk, floats_of(d_weight), width, false);
+  find_d_weight(context_, chunk, floats_of(d_weight), width, true);
+
+  const Values xs = x.values();
+  const Values weights = weight.values();
+  const Values logits = slopes.values();
+  for (int i = 0; i < each.count; ++i) {
+    for (int c = 0; c < classes; ++c) {
+      ASSERT_TRUE(is_sum(logits[i * stride + c], width, each.rounding(),
+                         [&](int k) { return xs[i * width + k] * weights[c * width + k]; }));
+    }
+    for (int k = 0; k < width; ++k) {
+      ASSERT_TRUE(is_sum(floats_of(d_x)[i * width + k], classes, 1e-5,
+                         [&](int c) { return logits[i * stride + c] * weights[c * width + k]; }));
+    }
+  }
+  for (int i = 0; i < classes * width; ++i) {
+    ASSERT_TRUE(is_sum(floats_of(d_weight)[i], each.count, 1e-5, [&](int row) {
+      return 2 * logits[row * stride + i / width] * xs[row * width + i % width];
+    }));
+  }
+}
+
+// Several tiles and rounds of the ring; classes cut into pieces; rows cut; no row that counts.
+INSTANTIATE_TEST_SUITE_P(Cases, Products,
+                         ::testing::Values(Case{DType::kBFloat16, 9, 5, 261, 328, 1, false},
+                                           Case{DType::kFloat16, 3, 3, 650, 8, 3, true},
+                                           Case{DType::kBFloat16, 700, 650, 3, 8, 2, true},
+                                           Case{DType::kFloat16, 4, 0, 3, 8, 2, false}));
+
+TEST(Shares, CoverEachStepOfEachTileOnce) {
+  for (const int rows : {0, 1, 17, 40, 133}) {
+    for (const int columns : {1, 3, 35}) {
+      for (const int steps : {0, 1, 7, 100}) {
+        const Tiling tiling{{rows}, columns, {steps}, 1, 1, 1, 66, 2};
+        const Shares shares(tiling);
+        std::vector<int> visits(static_cast<size_t>(rows) * columns * steps);
+        for (int index = 0; index < shares.tasks(); ++index) {
+          const Task task = shares.task(index);
+          ASSERT_LT(task.piece, tiling.most_pieces());
+          for (int step = task.first_step; step < task.end_step; ++step) {
+            ++visits.at((task.first_row * columns + task.first_column) * steps + step);
+          }
+        }
+        EXPECT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fusegrad::cross_entropy::hopper
