@@ -92,7 +92,7 @@ def test_all_plans_agree_with_the_formula(device, dtype, has_bias):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_clamped_gaps_between_times_in_any_order(device, dtype):
+def test_all_plans_agree_on_clamped_gaps_in_any_order(device, dtype):
     call = with_tables(jagged([130, 0, 7], device, dtype, 2, (64, 64)))
     times = call["times"]
     call |= {"times": times[torch.randperm(len(times))], "query_times": times, "clamp_gaps": True}
