@@ -7,6 +7,7 @@ from torch.nn import functional
 from ._core.checks import Check
 from ._core.symbolic import shapes_differ
 from ._layers.hstu import HSTULayer
+from ._layers.logits import lazy_linear, suit_lazy_logits
 from ._layers.suitability import (
     as_bags_are_saved,
     as_rms_norm_saves,
@@ -16,7 +17,14 @@ from ._layers.suitability import (
     suit_product,
     suit_rms_norm,
 )
-from ._layers.yielding import PATCHED, is_small_norm, is_small_product, yields_to_pytorch
+from ._layers.yielding import (
+    HEAD,
+    PATCHED,
+    is_small_norm,
+    is_small_product,
+    is_small_unless_head,
+    yields_to_pytorch,
+)
 from ._ops.embedding import embedding
 from ._ops.embedding_bag import embedding_bag
 from ._ops.layer_norm import layer_norm, rms_norm
@@ -77,12 +85,17 @@ class LayerNorm(torch.nn.LayerNorm):
         return functional.layer_norm(input, self.normalized_shape, weight, bias, self.eps)
 
 
-@yields_to_pytorch(is_small_product)
+@yields_to_pytorch(is_small_unless_head)
 class Linear(torch.nn.Linear):
     """`torch.nn.Linear` on fusegrad's kernels."""
 
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
+        if HEAD in self.__dict__:
+            if suit_lazy_logits(input, weight, bias):
+                return lazy_linear(input, weight, bias)
+            if input.is_cuda and is_small_product(self, input):
+                return functional.linear(input, weight, bias)
         if suit_product(input, weight, bias, PATCHED in self.__dict__):
             return linear(input, weight, bias)
         return functional.linear(input, weight, bias)

@@ -1,6 +1,11 @@
 """Tiny models from `transformers`, with random weights."""
 
 import pytest
+import torch
+from inputs import operators_run
+
+LOSS = "linear_cross_entropy"
+ALL_THREE = {"gated", "rope", LOSS}
 
 _TOKENS = {"vocab_size": 32, "bos_token_id": 1, "eos_token_id": 2}
 _SIZES = {
@@ -15,3 +20,33 @@ def tiny(name, **settings):
     """`name` is that of a model's class. Skips the test if the library is missing."""
     kind = getattr(pytest.importorskip("transformers"), name)
     return kind(kind.config_class(**_TOKENS | _SIZES | settings))
+
+
+def decoder(family, **settings):
+    """A causal model whose weights are large enough for a wrong term to show."""
+    name = "GPT2LMHeadModel" if family == "GPT2" else f"{family}ForCausalLM"
+    usual = {"num_key_value_heads": 1, "head_dim": 8, "pad_token_id": 0, "initializer_range": 0.4}
+    return tiny(name, **usual | settings)
+
+
+def tokens(device="cpu"):
+    """More of them than the models are wide, with a prompt that has no labels."""
+    ids = torch.randint(3, 32, (3, 7), generator=torch.Generator().manual_seed(0)).to(device)
+    return {"input_ids": ids, "labels": ids.masked_fill(torch.arange(7, device=device) < 2, -100)}
+
+
+def training_step(model, **more):
+    """The loss, the gradients and the logits."""
+    torch.manual_seed(1)  # For the same dropout.
+    model.zero_grad()
+    output = model(**tokens(next(model.parameters()).device), **more)
+    output.loss.backward()
+    gradients = {name: each.grad for name, each in model.named_parameters()}
+    return output.loss, gradients, output.logits
+
+
+def fused_in(call):
+    """Which of a language model's three operators the call runs."""
+    ran = operators_run(call)
+    names = {"gated": "fusegrad::gated_forward", "rope": "fusegrad::rope_forward", LOSS: "Junction"}
+    return {operator for operator, name in names.items() if name in ran}

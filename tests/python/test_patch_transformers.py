@@ -51,7 +51,9 @@ def test_same_loss_and_gradients(device, name):
         loss_and_gradients(ours, ids), loss_and_gradients(theirs, ids), rtol=1e-5, atol=2e-6
     )
     ran = kernels_run(lambda: loss_and_gradients(ours, ids))
-    assert ran >= {"layer_norm_backward", "linear_backward"}
+    assert "layer_norm_backward" in ran
+    # GPT-2's only linear layer is its head.
+    assert "linear_backward" in ran or name == "GPT2LMHeadModel"
     # Gemma's embedding has a `forward` of its own, which scales the rows.
     assert "embedding_dense_backward" in ran or name == "GemmaForCausalLM"
     for norm in filter(is_norm, ours.modules()):

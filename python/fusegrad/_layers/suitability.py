@@ -74,10 +74,10 @@ def suit_layer_norm(
 
 def suit_rms_norm(x: Tensor, weight: Tensor | None, eps: float | None, is_patched: bool) -> bool:
     # PyTorch's result may keep the order of the strides, on which a later `view` can rely.
-    return _suit_norm(x, weight, None, eps) and (not is_patched or _is_in_order(x))
+    return _suit_norm(x, weight, None, eps) and (not is_patched or is_in_order(x))
 
 
-def _is_in_order(x: Tensor) -> bool:
+def is_in_order(x: Tensor) -> bool:
     return x.is_contiguous() or list(x.stride()) == sorted(x.stride(), reverse=True)
 
 

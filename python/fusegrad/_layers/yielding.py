@@ -18,6 +18,8 @@ _SizeTest = Callable[[Any, Tensor], bool]
 
 # The attribute with which `patch` marks a module. Saved models hold it.
 PATCHED = "_fusegrad_patched"
+# Likewise for a linear layer whose result is a language model's logits.
+HEAD = "_fusegrad_head"
 
 # Below these many elements and multiplications, a kernel gains less than its call costs the host.
 _SMALL_NORM, _SMALL_PRODUCT = 2**23, 2**35
@@ -31,6 +33,11 @@ def is_small_norm(_: Module, input: Tensor) -> bool:
 
 def is_small_product(module: torch.nn.Linear, input: Tensor) -> bool:
     return input.numel() * max(module.out_features, _THIN) < _SMALL_PRODUCT
+
+
+def is_small_unless_head(module: torch.nn.Linear, input: Tensor) -> bool:
+    """A head's logits are lazy at any size."""
+    return HEAD not in module.__dict__ and is_small_product(module, input)
 
 
 def _needs_widening(module: Module, input: object) -> bool:

@@ -8,13 +8,22 @@ from torch.nn import Module
 
 from .._core.checks import Check
 from .._core.report import Finding, Report
-from .classes import Changer, blank_module, blank_traced_module, is_patched
+from .._layers.yielding import HEAD
+from .classes import Changer, blank_fused_module, blank_module, blank_traced_module, is_patched
+from .language_models import LOSS, language_model_verdicts
 from .quantisers import unpatch_before_quantising
 from .traced import traced_findings, worth_tracing
 from .verdicts import verdicts
 
-# Saved models import the first two from here.
-__all__ = ["blank_module", "blank_traced_module", "explain_patch", "patch", "unpatch"]
+# Saved models import the first three from here.
+__all__ = [
+    "blank_fused_module",
+    "blank_module",
+    "blank_traced_module",
+    "explain_patch",
+    "patch",
+    "unpatch",
+]
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -42,6 +51,11 @@ def patch(model: _Model) -> _Model:
     unless that computes an RMS norm, as Llama's, Gemma's and T5's do, or its code shows it to be an
     HSTU layer or a sampled softmax loss. Returns `model`, and warns if none of it is patched.
 
+    A language model also gets `gated`, `rope` and `linear_cross_entropy`, wherever its code
+    computes them. Its logits are then a tensor that is computed when something other than
+    `F.cross_entropy` first reads it. Until then it holds copies of the head's input and weight, so
+    it has the same values after the optimiser's step.
+
     >>> type(fusegrad.patch(torch.nn.LayerNorm(8)))
     <class 'fusegrad.nn.LayerNorm'>
     """
@@ -51,10 +65,15 @@ def patch(model: _Model) -> _Model:
         if verdict.reason is None and not is_patched(module):
             changer.patch(module, verdict.weight_name)
             _align_parameters(module)
-    for module in worth_tracing(model):
+    for module in (traced := worth_tracing(model)):
         if not is_patched(module):
             changer.trace(module)
             _align_parameters(module)
+    for _, module, (operator, reason, _) in language_model_verdicts(model, traced):
+        if reason is None and operator == LOSS:
+            vars(module)[HEAD] = True
+        elif reason is None and not is_patched(module):
+            changer.fuse(module, operator)
     if not any(map(is_patched, model.modules())):
         warnings.warn(
             f"fusegrad.patch changed nothing in this {type(model).__name__}. "
@@ -88,7 +107,13 @@ def explain_patch(model: Module) -> Report:
     ['layer_norm']
     """
     _check_model("explain_patch", model)
-    findings = [Finding(each.operator, path, each.reason) for path, _, each in verdicts(model)]
+    judged = *verdicts(model), *language_model_verdicts(model, worth_tracing(model))
+    findings = [Finding(each.operator, path, each.reason) for path, _, each in judged]
+    # A head that is taken is named once.
+    heads = {
+        ("linear", each.source) for each in findings if each.operator == LOSS and not each.reason
+    }
+    findings = [each for each in findings if (each.operator, each.source) not in heads]
     order = {path: index for index, (path, _) in enumerate(model.named_modules())}
     findings = sorted([*findings, *traced_findings(model)], key=lambda each: order[each.source])
     return Report(findings, None)

@@ -11,8 +11,10 @@ from torch.nn import Module
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from .. import nn
-from .._layers.scripting import scriptable_forward
-from .._layers.yielding import PATCHED
+from .._layers.scripting import Run, scriptable_forward
+from .._layers.yielding import HEAD, PATCHED
+from .decoders.gates import gated_run
+from .decoders.substitution import rotating_run
 from .rms_norms import fused_run
 from .tracing.running import PLANS, traced_run
 
@@ -71,7 +73,12 @@ def blank_traced_module(original: type) -> Any:
     return object.__new__(_traced_class(original))
 
 
-blank_module.__module__ = blank_traced_module.__module__ = _HOME
+def blank_fused_module(original: type, operator: str) -> Any:
+    """And this one."""
+    return object.__new__(_fused_class(original, operator))
+
+
+blank_module.__module__ = blank_traced_module.__module__ = blank_fused_module.__module__ = _HOME
 
 
 def _own_members(original: type, blank: Callable[..., Any], *arguments: object) -> dict[str, Any]:
@@ -82,13 +89,21 @@ def _own_members(original: type, blank: Callable[..., Any], *arguments: object) 
     return {"__module__": _HOME, "__doc__": original.__doc__, "__reduce_ex__": reduce}
 
 
-@functools.cache
-def _traced_class(original: Any) -> type:
-    members = _own_members(original, blank_traced_module)
-    members |= scriptable_forward(original, traced_run(original))
-    kind = type(original.__name__, (original,), members)
+def _running(original: Any, run: Run, members: dict[str, Any]) -> type:
+    kind = type(original.__name__, (original,), members | scriptable_forward(original, run))
     _originals[kind] = original
     return kind
+
+
+@functools.cache
+def _traced_class(original: Any) -> type:
+    return _running(original, traced_run(original), _own_members(original, blank_traced_module))
+
+
+@functools.cache
+def _fused_class(original: Any, operator: str) -> type:
+    run = {"gated": gated_run, "rope": rotating_run}[operator](original)
+    return _running(original, run, _own_members(original, blank_fused_module, operator))
 
 
 @functools.cache
@@ -152,9 +167,13 @@ class Changer:
     def trace(self, module: Module) -> None:
         self._set_class(module, _traced_class(original_class(module)))
 
+    def fuse(self, module: Module, operator: str) -> None:
+        self._set_class(module, _fused_class(original_class(module), operator))
+
     def unpatch(self, module: Module) -> None:
         state = vars(module)
         state.pop(PLANS, None)
+        state.pop(HEAD, None)
         if is_patched(module):
             ours = type(module).forward
             self._set_class(module, original_class(module))

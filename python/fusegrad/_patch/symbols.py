@@ -21,11 +21,17 @@ _ATTRIBUTES = (*_FUNCTIONS, "device", "dtype", "float", "shape", "size", "to", "
 _PURE: tuple[Callable[..., Any], ...] = (abs, float, int, len, max, min, math.sqrt, torch.finfo)
 
 
-def _refusing(reason: str) -> Callable[..., NoReturn]:
+def refusing(reason: str) -> Callable[..., NoReturn]:
     def refuse(*_: object) -> NoReturn:
         raise Refusal(reason)
 
     return refuse
+
+
+def assume_own_method(assumptions: Assumptions, name: str) -> None:
+    # A Parameter inherits its methods, so this sees a change to either class.
+    method = assumptions.attribute(torch.nn.Parameter, name)
+    require(is_own_method(method, name), f"Tensor.{name} has been replaced")
 
 
 def _operator(name: str, step: Callable[[Term, Any], Term]) -> Callable[..., Any]:
@@ -53,13 +59,13 @@ class Symbol:
     __pow__, __truediv__ = _operator("__pow__", Term.pow), _operator("__truediv__", Term.div)
     __rtruediv__ = _operator("__rtruediv__", lambda term, other: term.reciprocal().mul(other))
     # Without these Python would turn `x *= y`, which changes the caller's tensor, into `x * y`.
-    __iadd__ = __imul__ = __itruediv__ = __ipow__ = _refusing("it changes a tensor in place")
-    __sub__ = __rsub__ = __neg__ = _refusing("it subtracts or negates a tensor")
-    __getitem__ = __len__ = _refusing("it indexes a tensor, or takes its length")
-    __bool__ = __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = _refusing(
+    __iadd__ = __imul__ = __itruediv__ = __ipow__ = refusing("it changes a tensor in place")
+    __sub__ = __rsub__ = __neg__ = refusing("it subtracts or negates a tensor")
+    __getitem__ = __len__ = refusing("it indexes a tensor, or takes its length")
+    __bool__ = __eq__ = __ne__ = __lt__ = __gt__ = __le__ = __ge__ = refusing(
         "it looks at a tensor's values"
     )
-    __hash__ = __repr__ = __format__ = _refusing("it prints or hashes a tensor")
+    __hash__ = __repr__ = __format__ = refusing("it prints or hashes a tensor")
 
 
 class SymbolicTorch:
@@ -85,9 +91,7 @@ class SymbolicTorch:
         return self._substitutes.get(id(function))
 
     def assume_own_method(self, name: str) -> None:
-        # A Parameter inherits its methods, so this sees a change to either class.
-        method = self._assumptions.attribute(torch.nn.Parameter, name)
-        require(is_own_method(method, name), f"Tensor.{name} has been replaced")
+        assume_own_method(self._assumptions, name)
 
     def on_symbols(self, step: Callable[..., Any]) -> Callable[..., Any]:
         return lambda *args, **kwargs: self.apply(step, *args, **kwargs)

@@ -43,7 +43,7 @@ def obstacle(module: Module, kind: type) -> str | None:
     return None
 
 
-def _layer_verdict(module: Module, kind: type, layer: type) -> Verdict:
+def layer_verdict(module: Module, kind: type, layer: type) -> Verdict:
     route, owner = ROUTES[layer], definer(kind, "forward")
     if owner.__module__ == nn.__name__:
         return Verdict(route.name, "it is a fusegrad.nn module, and on the kernels already")
@@ -75,7 +75,7 @@ def _only_vector(module: Module) -> tuple[str, int]:
     return names[0], weight.shape[0]
 
 
-def _takes_one_argument(forward: FunctionType) -> bool:
+def takes_one_argument(forward: FunctionType) -> bool:
     code = forward.__code__
     takes_any = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
     return code.co_argcount == 2 and not code.co_kwonlyargcount and not takes_any
@@ -94,7 +94,7 @@ def _own_norm_verdict(module: Module, kind: type) -> Verdict | None:
         is_block = _parts(module)[1] and not kind.__name__.endswith("Norm")
         return Verdict(operator, str(refusal)) if is_named_as_norm and not is_block else None
     forward = vars(owner)["forward"]
-    if isinstance(forward, FunctionType) and not _takes_one_argument(forward):
+    if isinstance(forward, FunctionType) and not takes_one_argument(forward):
         return Verdict("rms_norm", "its forward does not take exactly one argument")
     call = Call(torch.float32, torch.float32, torch.device("cpu"), width, False, True, True, True)
     reason = read(kind, module, name, call).reason
@@ -135,6 +135,6 @@ def verdicts(model: Module) -> Iterator[tuple[str, Module, Verdict]]:
             reason = "MultiheadAttention reads its parameters and never calls it"
             verdict = Verdict(ROUTES[layer].name, reason)
         else:
-            verdict = _layer_verdict(module, kind, layer)
+            verdict = layer_verdict(module, kind, layer)
         if verdict is not None:
             yield path, module, verdict

@@ -1,0 +1,1 @@
+"""Finds the gates, rotations and heads of language models, by reading their code."""

@@ -1,0 +1,78 @@
+"""A sandbox that also follows a call of a module or of a `functools.partial`."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from torch.nn import Module
+
+from ..._layers.torch_private import CALL_STEPS, COMPILED_CALL, GLOBAL_HOOKS, HOOKS
+from ..assumptions import Assumptions, is_constant
+from ..refusal import Refusal, require
+from ..sandbox import Sandbox
+from ..stand_ins import Real
+
+_Found = TypeVar("_Found")
+# A setting that changes at every step must not fill memory.
+_READINGS_KEPT = 8
+_OWN_STEPS = [(name, getattr(Module, written_as)) for name, written_as in CALL_STEPS.items()]
+
+
+def only_runs_forward(module: Module) -> bool:
+    state, kind, (shared, names) = module.__dict__, type(module), GLOBAL_HOOKS
+    if any(map(state.get, (*HOOKS, COMPILED_CALL))) or any(map(shared.get, names)):
+        return False
+    return all(getattr(kind, name) is step and name not in state for name, step in _OWN_STEPS)
+
+
+class CallingSandbox(Sandbox):
+    def run_function(self, function: object, label: str, /, *args: Any, **kwargs: Any) -> Any:
+        return self._admit(function, label)(*args, **kwargs)
+
+    def call(self, real: Real, /, *args: Any, **kwargs: Any) -> Any:
+        source, label, found = real.source, real.label, self._assumptions.found
+        if issubclass(type(real.value), Module):
+            is_plain = found(lambda module: only_runs_forward(source(module)), self._module)
+            require(is_plain, f"{label} has hooks, or a call of its own")
+            return self.attribute(real, "forward")(*args, **kwargs)
+        if type(real.value) is functools.partial:
+            first = found(lambda module: source(module).args, self._module)
+            named = found(lambda module: tuple(source(module).keywords.items()), self._module)
+            require(is_constant((first, named)), f"{label} holds objects that can change unseen")
+            function = self._find(lambda module: source(module).func, label)
+            return function(*first, *args, **dict(named) | kwargs)
+        return super().call(real, *args, **kwargs)
+
+    def _follows(self, home: str) -> bool:
+        return home == "torch.nn.modules.activation" or super()._follows(home)
+
+
+@dataclass(frozen=True)
+class Reading(Generic[_Found]):
+    """What the code computes, or why it is left alone, for as long as the assumptions hold."""
+
+    found: _Found | None
+    reason: str | None
+    assumptions: Assumptions
+
+
+def reading_by(read: Callable[[Assumptions], _Found]) -> Reading[_Found]:
+    assumptions = Assumptions()
+    try:
+        return Reading(read(assumptions), None, assumptions)
+    except Refusal as refusal:
+        return Reading(None, str(refusal), assumptions)
+    except Exception as error:  # Foreign code may fail on a symbol in any way.
+        return Reading(None, f"it takes a step that patch does not know ({error})", assumptions)
+
+
+def current(
+    known: list[Reading[_Found]], module: Any, read: Callable[[], Reading[_Found]]
+) -> _Found | None:
+    """What a reading that still holds has found. If none does, it adds one to those `known`."""
+    for reading in known:
+        if reading.assumptions.hold_for(module):
+            return reading.found
+    known[:] = [reading := read(), *known][:_READINGS_KEPT]
+    return reading.found

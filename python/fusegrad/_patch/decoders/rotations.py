@@ -1,0 +1,162 @@
+"""Finds out whether a function of `q`, `k`, `cos` and `sin` is `rope`, and stands in for it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._core.dtypes import FLOATS, widens_to
+from ..._core.routing import PLAIN_TYPES, are_ordinary
+from ..._layers.interception import builtin_functions
+from ..._ops.rope import Rope
+from ..assumptions import Assumptions, is_constant
+from ..refusal import Refusal, require
+from .calling import CallingSandbox, Reading, current, reading_by
+from .channels import Atom, Axes, Channels, Polynomial, Session, cat, product_of
+from .hub import calls_its_function, wrapped_function
+
+_NOT_ROPE = "its results are not x * cos + cat(-x[R/2:], x[:R/2]) * sin"
+_HEADS: Axes = (0, 1, 2)
+# How `rope` takes a table.
+_USUAL: Axes = (0, None, 1)
+_KINDS_KEPT = 32
+_FUNCTIONS: dict[int, Callable[..., Any]] = {
+    **{id(getattr(builtin_functions, name)): cat for name in ("cat", "concat", "concatenate")},
+    id(builtin_functions.chunk): Channels._chunk,
+    id(builtin_functions.split): Channels._split,
+    id(builtin_functions.unsqueeze): Channels._unsqueeze,
+}
+
+
+class Call(NamedTuple):
+    """All that the function may learn about its arguments. The first four are the tensors."""
+
+    dtypes: tuple[torch.dtype, ...]
+    width: int
+    table_rank: int
+    table_width: int
+    args: tuple[Any, ...] = ()
+    kwargs: tuple[tuple[str, Any], ...] = ()
+
+
+class Rotation(NamedTuple):
+    """`axes` is how the tables meet the heads."""
+
+    sin_first: bool
+    axes: Axes
+    dtype: torch.dtype
+    are_joined: tuple[bool, ...]
+    copies_tables: bool
+
+
+def _turned(argument: int, cos: int, sin: int, axes: Axes, call: Call) -> list[Polynomial]:
+    def term(channel: int, table: int, at: int) -> tuple[Atom, ...]:
+        return product_of(Atom(argument, channel, _HEADS), Atom(table, at, axes))
+
+    turning, half = call.table_width, call.table_width // 2
+    turned: list[Polynomial] = [
+        {term(at, cos, at): 1, term((at + half) % turning, sin, at): -1 if at < half else 1}
+        for at in range(turning)
+    ]
+    return turned + [{(Atom(argument, at, _HEADS),): 1} for at in range(turning, call.width)]
+
+
+def _as_rotation(results: Any, call: Call, session: Session) -> Rotation:
+    is_pair = type(results) is tuple and [*map(type, results)] == [Channels, Channels]
+    require(is_pair, "it returns something other than two tensors")
+    q, k = results
+    tables = (atom for atoms in q._values[0] for atom in atoms if atom.argument > 1)
+    axes = next((atom.axes for atom in tables), _USUAL)
+    for cos, sin in ((2, 3), (3, 2)):
+        if all(
+            each._values == _turned(at, cos, sin, axes, call) for at, each in enumerate(results)
+        ):
+            is_usual = q.dtype == k.dtype and q.dtype in call.dtypes
+            require(is_usual, "its results have other dtypes than its arguments")
+            are_joined = q._is_joined, k._is_joined
+            return Rotation(sin < cos, axes, q.dtype, are_joined, bool(session.copied & {2, 3}))
+    raise Refusal(_NOT_ROPE)
+
+
+def read_rotation(function: object, name: str, call: Call) -> Reading[Rotation]:
+    def read(assumptions: Assumptions) -> Rotation:
+        session = Session(assumptions, call.dtypes)
+        heads = [Channels.given(session, at, 4, call.width) for at in (0, 1)]
+        tables = [Channels.given(session, at, call.table_rank, call.table_width) for at in (2, 3)]
+        module: Any = None
+        sandbox = CallingSandbox(
+            module, assumptions, lambda f: _FUNCTIONS.get(id(f)), lambda _: None
+        )
+        named = dict(call.kwargs)
+        written = wrapped_function(function) or function
+        results = sandbox.run_function(written, name, *heads, *tables, *call.args, **named)
+        return _as_rotation(results, call, session)
+
+    return reading_by(read)
+
+
+def _describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] | None:
+    """The fields of a `Call`, or None for a call that is not for the kernel."""
+    if len(args) < 4 or not {*map(type, args[:4])} <= PLAIN_TYPES:
+        return None
+    (q, k, cos, sin), others = args[:4], (args[4:], tuple(kwargs.items()))
+    if not (are_ordinary(q, k, cos, sin) and (q.is_cuda or q.is_cpu) and is_constant(others)):
+        return None
+    if q.dim() != 4 or k.dim() != 4 or cos.shape != sin.shape or not 2 <= cos.dim() <= 4:
+        return None
+    width, turning, dtypes = q.shape[3], cos.shape[-1], (q.dtype, k.dtype, cos.dtype, sin.dtype)
+    if k.shape[3] != width or turning % 2 or not 0 < turning <= width:
+        return None
+    if dtypes[0] != dtypes[1] or dtypes[2] != dtypes[3] or dtypes[0] not in FLOATS:
+        return None
+    if dtypes[2] != dtypes[0] and not widens_to(dtypes[0], dtypes[2]):
+        return None
+    return dtypes, width, cos.dim(), turning, *others
+
+
+def _rotated(rotation: Rotation, q: Tensor, k: Tensor, *tables: Tensor) -> Any:
+    """None if the tables differ between heads, or would be broadcast otherwise than `rope` does."""
+    is_transposed = False
+    if rotation.axes != _USUAL:
+        index = tuple(None if axis is None else slice(None) for axis in rotation.axes)
+        sizes = tables[0][index].shape
+        is_transposed = sizes[1] != 1
+        if is_transposed and sizes[2] != 1:
+            return None
+        tables = tuple(each[index].squeeze(2 if is_transposed else 1) for each in tables)
+    if is_transposed:
+        q, k = q.transpose(1, 2), k.transpose(1, 2)
+    batch, length, _ = tables[0].shape
+    if not (q.shape[0] == k.shape[0] and batch in (1, q.shape[0])):
+        return None
+    if not q.shape[2] == k.shape[2] == length:
+        return None
+    if rotation.copies_tables and torch.is_grad_enabled():
+        tables = tuple(each.clone() for each in tables)
+    cos, sin = tables[::-1] if rotation.sin_first else tables
+    results = Rope(q, k, cos, sin, rotation.dtype).apply()
+    results = [each.transpose(1, 2) for each in results] if is_transposed else results
+    pairs = zip(results, rotation.are_joined, strict=True)
+    return tuple(each.contiguous() if is_joined else each for each, is_joined in pairs)
+
+
+def standing_in(function: Any, name: str) -> Callable[..., Any]:
+    """Runs the kernel in calls for which `function` computes `rope`, and otherwise `function`."""
+    is_wrapped = wrapped_function(function) is not None
+
+    @functools.lru_cache(maxsize=_KINDS_KEPT)
+    def readings(_: tuple[Any, ...]) -> list[Reading[Rotation]]:
+        return []
+
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        if (call := _describe(args, kwargs)) and (not is_wrapped or calls_its_function(function)):
+            rotation = current(
+                readings(call), None, lambda: read_rotation(function, name, Call(*call))
+            )
+            if rotation and (results := _rotated(rotation, *args[:4])) is not None:
+                return results
+        return function(*args, **kwargs)
+
+    return rotate
