@@ -8,11 +8,13 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 RATINGS ?=
 # Further arguments for pytest, such as a file or `-k name`.
 TESTS ?=
+# Files from benchmarks/record.py, for `make figures` to merge.
+PIECES ?=
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
-.PHONY: demo install test test-cpp test-python lint format reference
+.PHONY: demo install test test-cpp test-python lint format reference figures
 
 demo: install
 	python -m fusegrad info
@@ -54,6 +56,9 @@ lint: $(VENV)/ready
 
 reference: install
 	python tools/reference.py
+
+figures: $(VENV)/ready
+	python tools/figures.py $(PIECES)
 
 format: $(VENV)/ready
 	clang-format -i $(CXX_FILES)

@@ -4,6 +4,7 @@ Like fbgemm's, each copy is one kernel that a compiler cannot see into, and unpa
 number of rows waits for the device.
 """
 
+import functools
 import importlib
 import importlib.util
 from typing import Any
@@ -57,6 +58,7 @@ def _define_copy(library: torch.library.Library, name: str, inverse: str, dim: i
     )
 
 
+@functools.cache
 def provide_fbgemm() -> str:
     """Says what provides the operators."""
     if importlib.util.find_spec("fbgemm_gpu"):

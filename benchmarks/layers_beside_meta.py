@@ -9,7 +9,7 @@ import importlib
 import importlib.util
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -83,6 +83,19 @@ def warmed_up(name: str, shape: tuple[int, ...]) -> tuple[Callable[[], None], in
     return step, torch.cuda.max_memory_allocated() - others
 
 
+def measure(length: str, contenders: Sequence[str]) -> dict[str, dict[str, float]]:
+    """Each contender's wall milliseconds and peak gigabytes."""
+    provide_fbgemm()
+    unused = "torchrec.modules.sorted_index_select"
+    if not importlib.util.find_spec("torchrec"):
+        # The checkout imports one function from it, which these layers never call.
+        sys.modules[unused] = ModuleType(unused)
+        vars(sys.modules[unused])["maybe_sorted_index_select"] = None
+    found = {name: warmed_up(name, SHAPES[length]) for name in contenders}
+    times = wall_times_us({name: step for name, (step, _) in found.items()}, torch.device("cuda"))
+    return {name: {"ms": times[name] / 1e3, "gb": peak / 1e9} for name, (_, peak) in found.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
@@ -90,19 +103,10 @@ def main() -> None:
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     options = parser.parse_args()
     sys.path.insert(0, str(options.checkout))
-    provide_fbgemm()
-    if not importlib.util.find_spec("torchrec"):
-        # The checkout imports one function from it, which these layers never call.
-        name = "torchrec.modules.sorted_index_select"
-        sys.modules[name] = ModuleType(name)
-        vars(sys.modules[name])["maybe_sorted_index_select"] = None
     for length in options.lengths:
-        found = {name: warmed_up(name, SHAPES[length]) for name in options.contenders}
-        steps = {name: step for name, (step, _) in found.items()}
-        for name, time in wall_times_us(steps, torch.device("cuda")).items():
-            peak = found[name][1] / 1e9
-            print(f"{SHAPES[length]!s:22}{name:9}{time / 1e3:8.2f} ms{peak:7.2f} GB", flush=True)
-        del found, steps
+        for name, found in measure(length, options.contenders).items():
+            figures = f"{found['ms']:8.2f} ms{found['gb']:7.2f} GB"
+            print(f"{SHAPES[length]!s:22}{name:9}{figures}", flush=True)
 
 
 if __name__ == "__main__":

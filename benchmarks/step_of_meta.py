@@ -6,6 +6,7 @@ The sizes are those of their MovieLens-20M configuration, and the batches are ge
 
 import argparse
 import contextlib
+import gc
 import importlib
 import itertools
 import sys
@@ -125,6 +126,23 @@ def make_step(kind: str, contender: str, sizes: Sizes, device: str) -> Callable[
     return step
 
 
+def measure(kind: str, contender: str, sizes: Sizes, device: torch.device) -> dict[str, float]:
+    """Wall milliseconds and, on a GPU, peak gigabytes."""
+    on_gpu = device.type == "cuda"
+    torch.set_float32_matmul_precision("high" if on_gpu else "highest")
+    provide_fbgemm()
+    torch.compiler.reset()
+    gc.collect()
+    others = torch.cuda.memory_allocated()
+    step = make_step(kind, contender, sizes, device.type)
+    for _ in range(2 * BATCHES):
+        step()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    found = {"ms": wall_times_us({"step": step}, device, 3 * BATCHES)["step"] / 1e3}
+    return found | {"gb": (torch.cuda.max_memory_allocated() - others) / 1e9} if on_gpu else found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkout", type=Path)
@@ -134,18 +152,11 @@ def main() -> None:
         parser.add_argument(f"--{name}", type=int, default=default)
     options = parser.parse_args()
     sys.path.insert(0, str(options.checkout))
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    torch.set_float32_matmul_precision("high" if device == "cuda" else "highest")
-    provider = provide_fbgemm()
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     sizes = Sizes(*[getattr(options, name) for name in Sizes._fields])
-    step = make_step(options.model, options.contender, sizes, device)
-    for _ in range(2 * BATCHES):
-        step()
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-    time = wall_times_us({"step": step}, torch.device(device), 3 * BATCHES)["step"]
-    memory = f", {torch.cuda.max_memory_allocated() / 1e9:.2f} GB" if device == "cuda" else ""
-    print(f"{options.model} {options.contender}: {time / 1e3:.2f} ms{memory}, with {provider}")
+    found = measure(options.model, options.contender, sizes, device)
+    figures = f"{found['ms']:.2f} ms" + (f", {found['gb']:.2f} GB" if "gb" in found else "")
+    print(f"{options.model} {options.contender}: {figures}, with {provide_fbgemm()}")
 
 
 if __name__ == "__main__":
