@@ -4,7 +4,8 @@ file(STRINGS pyproject.toml version REGEX "^version = ")
 string(REGEX MATCH "[0-9.]+" version "${version}")
 project(fusegrad VERSION ${version} LANGUAGES CXX)
 
-set(FUSEGRAD_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO if nvcc is found")
+set(FUSEGRAD_CUDA AUTO CACHE STRING
+    "Build the CUDA kernels: ON, OFF, AUTO if nvcc is found, or NATIVE if a GPU is found too")
 option(FUSEGRAD_TORCH "Build the PyTorch bindings" OFF)
 option(FUSEGRAD_TESTS "Build the C++ tests, with the CUDA kernels on the host emulator" OFF)
 option(FUSEGRAD_STRICT "Fail on a compiler warning or a register spill" "$ENV{FUSEGRAD_STRICT}")

@@ -16,6 +16,8 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 
 .PHONY: demo install test test-cpp test-python lint format reference figures
 
+# Nobody should wait for kernels that this machine cannot run.
+demo: export FUSEGRAD_CUDA ?= NATIVE
 demo: install
 	python -m fusegrad info
 	python examples/hstu --preset demo $(if $(RATINGS),--ratings "$(RATINGS)")

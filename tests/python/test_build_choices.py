@@ -77,14 +77,34 @@ def test_a_toolkit_newer_than_the_driver_is_passed_over(machine):
     assert "for 90 with cuda-12.4/bin/nvcc" in said
 
 
-@pytest.mark.parametrize(("mode", "expected"), [("AUTO", 0), ("ON", 1)])
+@pytest.mark.parametrize(("mode", "expected"), [("AUTO", 0), ("NATIVE", 0), ("ON", 1)])
 def test_without_another_it_gives_the_mend(machine, mode, expected):
     machine.gpu("12.4")
     machine.toolkit(".", "13.0")
     status, said = machine.configure(mode)
     assert status == expected
     assert "is CUDA 13.0, but the driver runs only CUDA 12. Update the driver" in said
-    assert ("kept: bin/nvcc is CUDA 13.0" in said) == (mode == "AUTO")
+    assert ("kept: bin/nvcc is CUDA 13.0" in said) == (mode != "ON")
+
+
+@pytest.mark.parametrize(
+    ("mode", "capability", "variables", "built"),
+    [
+        ("AUTO", None, {}, "CUDA kernels for 80-real;90 "),
+        ("NATIVE", None, {}, "for the CPU only"),
+        ("NATIVE", "7.5", {}, "for the CPU only"),
+        ("NATIVE", "9.0", {}, "CUDA kernels for 90 "),
+        ("NATIVE", "12.0", {}, "CUDA kernels for 80-real;90 "),
+        ("NATIVE", None, {"CUDAARCHS": "80"}, "CUDA kernels for 80 "),
+    ],
+)
+def test_a_native_build_needs_a_gpu(machine, mode, capability, variables, built):
+    machine.toolkit(".", "13.0")
+    if capability:
+        machine.gpu("13.0", capability)
+    status, said = machine.configure(mode, **variables)
+    assert status == 0
+    assert f"building {built}" in said
 
 
 def test_naming_the_chips_builds_for_another_machine(machine):
