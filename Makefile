@@ -13,6 +13,8 @@ PIECES ?=
 
 export PATH := $(BIN):$(PATH)
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+# uv installs no bytecode, so with this set every process would compile PyTorch's sources anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo install test test-cpp test-python lint format reference figures
 
@@ -37,7 +39,7 @@ install: $(VENV)/ready
 	  -Ccmake.define.CMAKE_EXPORT_COMPILE_COMMANDS=ON .
 
 test-python: install
-	python -m pytest --quiet --numprocesses $(JOBS) $(TESTS)
+	python -m pytest --quiet --numprocesses $(JOBS) --dist worksteal $(TESTS)
 
 test-cpp: $(VENV)/ready
 	test -e /usr/include/gtest/gtest.h || tools/apt-install libgtest-dev

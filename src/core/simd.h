@@ -15,7 +15,7 @@
 #include "core/floats.h"
 
 // Each build of this file has its own namespace, so the linker cannot mix them.
-namespace fusegrad {
+namespace fusegrad {  // NOLINT(modernize-concat-nested-namespaces)
 inline namespace FUSEGRAD_ISA_NAMESPACE {
 
 inline constexpr Isa kIsa = static_cast<Isa>(FUSEGRAD_ISA);

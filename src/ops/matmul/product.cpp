@@ -99,7 +99,7 @@ OptionalOutput Product::drop_repeats(Role result, Role first, Role second, bool 
            each.strides[second] == 0 && !(keeps_columns && &each == &dimensions.end()[-2]);
   };
   if (std::ranges::none_of(dimensions, repeats)) return std::nullopt;
-  const OutputView whole = view_of(result);
+  OutputView whole = view_of(result);
   std::vector<Dimension*> spanned;
   for (Dimension& each : dimensions) {
     if (each.is_in(result)) spanned.push_back(&each);
