@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.fx import GraphModule
 
+from .late_outputs import with_late_outputs
 from .mask_inputs import checking_masks
 from .passes import OPERATORS, Policy, rewrite_or_keep
 from .sparse_gradients import computes_with_sparse_gradient, run_eagerly
@@ -35,11 +36,14 @@ def backend(
     options = dict(options or {})
     policy = replace(_take_policy(options), is_captured=inductor_captures(mode, options))
 
-    def compile_it() -> Callable[..., Any]:
-        rewrite_or_keep(module, policy)
+    def lower() -> Callable[..., Any]:
         if computes_with_sparse_gradient(module):
             return run_eagerly(module)
         return inductor(mode, options)(module, inputs)
+
+    def compile_it() -> Callable[..., Any]:
+        rewrite_or_keep(module, policy)
+        return with_late_outputs(module, lower)
 
     return checking_masks(module, inputs, compile_it)
 
