@@ -47,8 +47,9 @@ FUSEGRAD_DEVICE int worker() { return static_cast<int>(cuda::block_index() / 2);
 
 template <bool kAcross>
 FUSEGRAD_DEVICE cuda::TileOrigin origin(int own, int step) {
-  return kAcross ? cuda::TileOrigin{own, step * kTileSize}
-                 : cuda::TileOrigin{step * kTileSize, own};
+  // In `condition ? Origin{...} : Origin{...}`, nvcc 13.0 leaves the omitted members unset.
+  const int term = step * kTileSize;
+  return {kAcross ? own : term, kAcross ? term : own};
 }
 
 template <Kind kKind>

@@ -99,6 +99,9 @@ struct Sweep {
 template <class Pass, int kTiles>
 struct SweepMemory {
   static constexpr int kStages = kTiles == 4 ? 2 : 4;
+  // Left alone, the two warpgroups could multiply together, and then leave the tensor cores idle
+  // together. Narrow rows are limited by their exponentials instead.
+  static constexpr bool kTakesTurns = kTiles == 4;
 
   cuda::Tile own[2][kTiles];
   cuda::Tile walked[kStages][kTiles][2];
@@ -109,8 +112,6 @@ struct SweepMemory {
   int own_rows;
   cuda::Ring<1> owning;
   cuda::Ring<kStages> walking;
-  // Left alone, the two warpgroups could multiply together, and then leave the tensor cores idle
-  // together.
   cuda::MBarrier turns[2];
   // What a weight of 1 stands for.
   float unit;
@@ -200,11 +201,11 @@ FUSEGRAD_DEVICE void walk(const Sweep<Pass>& sweep, SweepMemory<Pass, kTiles>& m
       const cuda::Turn turn{steps_taken & (memory.kStages - 1), steps_taken / memory.kStages};
       Dots dots;
       memory.walking.await(turn);
-      memory.turns[group].wait(steps_taken + group - 1);
+      if (memory.kTakesTurns) memory.turns[group].wait(steps_taken + group - 1);
       cuda::wgmma_fence();
       cuda::dot_lines<T, kTiles>(dots, memory.own[group], memory.walked[turn.stage][0]);
       cuda::wgmma_commit();
-      memory.turns[1 - group].arrive();
+      if (memory.kTakesTurns) memory.turns[1 - group].arrive();
       cuda::wgmma_wait<0>();
       cuda::pin(dots);
       Weights<T> weights;
