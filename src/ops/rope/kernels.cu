@@ -64,33 +64,38 @@ turn_kernel(FUSEGRAD_CONSTANT Pass pass, FUSEGRAD_CONSTANT Grid grid) {
     if (i < count) x[i].low = InRun::load(in + i * heads.in.head_stride + low);
     if (i < count && has_high) x[i].high = InRun::load(in + i * heads.in.head_stride + high);
   }
-  Pair<TableRun> cos{}, sin{};
-  if (turns) {
-    const Table* of_cos = pass.cos.at<Table>(batch, 0, position);
-    const Table* of_sin = pass.sin.at<Table>(batch, 0, position);
-    cos = {TableRun::load(of_cos + low), TableRun::load(of_cos + high)};
-    sin = {TableRun::load(of_sin + (pass.transposed ? high : low)),
-           TableRun::load(of_sin + (pass.transposed ? low : high))};
-  }
-  const Real sign = pass.transposed ? -1 : 1;
   Out* out = heads.out.at<Out>(batch, first, position);
+  // With the sum in plain sight, nvcc splits each store into single words.
+  const auto to = [&](int head, int64_t channel) {
+    return cuda::advance(out, (head * heads.out.head_stride + channel) * int64_t{sizeof(Out)});
+  };
+  if (!turns) {
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < kDepth; ++i) {
+      if (i < count) converted<Out>(x[i].low).store(to(i, low));
+      if (i < count && has_high) converted<Out>(x[i].high).store(to(i, high));
+    }
+    return;
+  }
+  const Table* of_cos = pass.cos.at<Table>(batch, 0, position);
+  const Table* of_sin = pass.sin.at<Table>(batch, 0, position);
+  const Pair<TableRun> cos{TableRun::load(of_cos + low), TableRun::load(of_cos + high)};
+  const Pair<TableRun> sin{TableRun::load(of_sin + (pass.transposed ? high : low)),
+                           TableRun::load(of_sin + (pass.transposed ? low : high))};
+  const Real sign = pass.transposed ? -1 : 1;
   FUSEGRAD_UNROLL
   for (int i = 0; i < kDepth; ++i) {
     if (i >= count) break;
-    Pair<OutRun> y{converted<Out>(x[i].low), converted<Out>(x[i].high)};
-    if (turns) {
-      Real lows[kAccess], highs[kAccess];
-      FUSEGRAD_UNROLL
-      for (int j = 0; j < kAccess; ++j) {
-        const auto turned = turn<Real>({x[i].low[j], x[i].high[j]}, {cos.low[j], cos.high[j]},
-                                       {sin.low[j], sin.high[j]}, sign);
-        lows[j] = turned.low;
-        highs[j] = turned.high;
-      }
-      y = {OutRun::rounded(lows), OutRun::rounded(highs)};
+    Real lows[kAccess], highs[kAccess];
+    FUSEGRAD_UNROLL
+    for (int j = 0; j < kAccess; ++j) {
+      const auto turned = turn<Real>({x[i].low[j], x[i].high[j]}, {cos.low[j], cos.high[j]},
+                                     {sin.low[j], sin.high[j]}, sign);
+      lows[j] = turned.low;
+      highs[j] = turned.high;
     }
-    y.low.store(out + i * heads.out.head_stride + low);
-    if (has_high) y.high.store(out + i * heads.out.head_stride + high);
+    OutRun::rounded(lows).store(to(i, low));
+    OutRun::rounded(highs).store(to(i, high));
   }
 }
 
