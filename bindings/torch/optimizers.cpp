@@ -10,6 +10,13 @@ using Tensors = std::vector<Tensor>;
 // How a parameter's gradient comes.
 enum class Form : uint8_t { kDense, kRepeatingRows, kDistinctRows };
 
+// A sparse tensor's indices are [1, count], which Python would take long to reshape.
+TensorView flat_rows(const TorchCall& call, const Tensor& rows) {
+  TensorView view = call.view("rows", rows);
+  if (view.sizes.size() != 2 || view.sizes[0] != 1) return view;
+  return {view.data, {view.dtype, {view.sizes[1]}}, {view.strides[1]}};
+}
+
 // `facts` has three numbers for each parameter: its form, its number and its first row. `rows` has
 // a tensor for each that is not dense. `means` and `betas` are AdamW's, and empty for Adagrad.
 // NOLINTNEXTLINE(readability-identifier-naming): the underscore keeps the operator private.
@@ -32,7 +39,7 @@ void _optimizer_step(const Tensors& weights, const Tensors& grads, const Tensors
     const auto form = static_cast<Form>(facts[3 * i]);
     parameter.weight = call.output_into("weight", weights[i]).view;
     parameter.grad = call.view("grad", grads[i]);
-    if (form != Form::kDense) parameter.rows = call.view("rows", rows.at(sparse++));
+    if (form != Form::kDense) parameter.rows = flat_rows(call, rows.at(sparse++));
     parameter.are_rows_distinct = form == Form::kDistinctRows;
     parameter.step = call.output_into("step", steps[i]).view;
     parameter.squares = call.output_into(is_adam ? "exp_avg_sq" : "sum", squares[i]).view;

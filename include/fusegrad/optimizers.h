@@ -13,7 +13,8 @@
 
 namespace fusegrad {
 
-// The outputs are updated in place. They overlap no other argument of the call.
+// The outputs are updated in place. Weights that share memory take their steps one after another.
+// Nothing else of one parameter may overlap another's outputs, and that is not checked.
 struct TrainedParameter {
   OutputView weight;
   // Of the weight's dtype or the accumulation dtype. It has the weight's shape, but with `rows` as

@@ -1,12 +1,14 @@
 #include <algorithm>
+#include <deque>
 #include <vector>
 
 #include "core/copy.h"
 #include "core/layout.h"
-#include "core/overlap.h"
+#include "core/staging.h"
 #include "fusegrad/norm.h"
 #include "fusegrad/optimizers.h"
 #include "ops/embedding/call.h"
+#include "ops/optimizers/turns.h"
 #include "ops/optimizers/update.h"
 
 namespace fusegrad {
@@ -28,10 +30,65 @@ std::optional<int64_t> stride_between_rows(const TensorView& view) {
   return view.strides[0];
 }
 
+// A parameter as the kernels take it.
+class Staged {
+ public:
+  Staged(Check check, const Context& context, const TrainedParameter& parameter, bool is_adam)
+      : context_(context), staging_(check, context) {
+    const OutputView& weight = parameter.weight;
+    const int64_t width = width_of(weight);
+    update_ = {
+        .grad = staging_.read_contiguous("grad", parameter.grad),
+        .step = static_cast<int64_t*>(parameter.step.mutable_data()),
+        .rows = rows_of(parameter.grad),
+        .width = width,
+        .table_rows = rows_of(weight),
+        .number = static_cast<uint32_t>(parameter.number),
+        .first_place = static_cast<uint32_t>(parameter.first_row) * static_cast<uint32_t>(width),
+        .has_wide_grad = parameter.grad.dtype != weight.dtype};
+    if (parameter.rows) {
+      update_.ids = static_cast<const int64_t*>(staging_.read_contiguous("rows", *parameter.rows));
+    }
+    const std::optional<int64_t> stride = stride_between_rows(weight);
+    update_.weight = change("weight", weight, stride.has_value());
+    update_.weight_stride = update_.weight == weight.data ? stride.value_or(width) : width;
+    update_.squares =
+        change(is_adam ? "exp_avg_sq" : "sum", parameter.squares, is_contiguous(parameter.squares));
+    if (parameter.mean) {
+      update_.mean = change("exp_avg", *parameter.mean, is_contiguous(*parameter.mean));
+    }
+    if (is_adam && !parameter.rows && update_.weight_stride == width) {
+      // AdamW has no use for rows, and one long one allows the widest accesses.
+      update_.rows = update_.table_rows = 1;
+      update_.width = update_.weight_stride = weight.numel();
+    }
+  }
+
+  // Fills the temporaries only now, since an earlier turn may have changed the weight.
+  [[nodiscard]] const Update& begin() const {
+    for (const auto& [view, temporary] : temporaries_) copy(context_, {temporary, *view}, *view);
+    return update_;
+  }
+
+  void deliver() { staging_.deliver(); }
+
+ private:
+  void* change(const char* name, const OutputView& view, bool usable) {
+    void* data = staging_.write(name, view, usable);
+    if (data != view.data) temporaries_.emplace_back(&view, data);
+    return data;
+  }
+
+  const Context& context_;
+  Staging staging_;
+  Update update_;
+  std::vector<std::pair<const OutputView*, void*>> temporaries_;
+};
+
 class StepCall {
  public:
   StepCall(Check check, const Context& context, const StepOptions& options, Rule rule)
-      : check_(check), context_(context), workspace_(context), rule_(rule) {
+      : check_(check), context_(context), rule_(rule) {
     check(options.lr >= 0, "lr must not be negative or NaN, but is ", options.lr);
     check.eps(options.eps);
     check(options.weight_decay >= 0, "weight_decay must not be negative or NaN, but is ",
@@ -50,22 +107,23 @@ class StepCall {
   }
 
   void run(std::span<const TrainedParameter> parameters) {
-    for (const TrainedParameter& parameter : parameters) validate(parameter);
-    for (const DType dtype :
-         {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
+    std::deque<Staged> staged;
+    for (const TrainedParameter& parameter : parameters) {
+      validate(parameter);
+      staged.emplace_back(check_, context_, parameter, rule_.is_adam);
+    }
+    for (const Turn& turn : in_turns(parameters)) {
       std::vector<Update> together;
-      for (const TrainedParameter& parameter : parameters) {
-        if (parameter.weight.dtype != dtype) continue;
-        const Update update = stage(parameter);
-        if (parameter.rows && !parameter.are_rows_distinct) {
-          sum_and_update(parameter, update);
+      for (const size_t i : turn.places) {
+        if (parameters[i].rows && !parameters[i].are_rows_distinct) {
+          sum_and_update(parameters[i], staged[i].begin());
         } else {
-          together.push_back(update);
+          together.push_back(staged[i].begin());
         }
       }
-      if (!together.empty()) launch(dtype, together);
+      if (!together.empty()) launch(turn.dtype, together);
+      for (const size_t i : turn.places) staged[i].deliver();
     }
-    for (const auto& [view, temporary] : undelivered_) copy(context_, *view, {temporary, *view});
   }
 
  private:
@@ -81,15 +139,14 @@ class StepCall {
     }
     check_.shape("grad", parameter.grad, grad_sizes);
     check_.dtype("grad", parameter.grad, weight.dtype, wide);
-    check_.has_data("grad", parameter.grad);
-    validate_output("weight", weight, weight);
-    validate_output("step", parameter.step, {DType::kInt64, {}});
+    check_.matches("step", parameter.step, {DType::kInt64, {}});
+    check_.has_data("step", parameter.step);
     check_(parameter.mean.has_value() == rule_.is_adam, "mean must be given for AdamW alone");
     if (rule_.is_adam) {
-      validate_output("exp_avg", *parameter.mean, {wide, weight.sizes});
-      validate_output("exp_avg_sq", parameter.squares, {wide, weight.sizes});
+      check_.matches("exp_avg", *parameter.mean, {wide, weight.sizes});
+      check_.matches("exp_avg_sq", parameter.squares, {wide, weight.sizes});
     } else {
-      validate_output("sum", parameter.squares, {wide, {rows_of(weight)}});
+      check_.matches("sum", parameter.squares, {wide, {rows_of(weight)}});
     }
   }
 
@@ -97,53 +154,6 @@ class StepCall {
     check_.rank("rows", rows, 1);
     check_.dtype("rows", rows, DType::kInt64, DType::kInt64);
     embedding::TableCall(check_, context_, DType::kFloat32, 0).read_ids("rows", rows, limit);
-  }
-
-  void validate_output(const char* name, const OutputView& view, const TensorSpec& spec) const {
-    check_.matches(name, view, spec);
-    check_.has_data(name, view);
-    check_(is_contiguous(view) || !overlaps_itself(view), name,
-           " must not overlap itself, but has shape ", view.sizes, " and strides ", view.strides);
-  }
-
-  const void* contiguous(const TensorView& view) {
-    if (is_contiguous(view)) return view.data;
-    void* temporary = workspace_.allocate(view.numel() * size_of(view.dtype));
-    copy(context_, {temporary, view}, view);
-    return temporary;
-  }
-
-  void* in_place(const OutputView& view) {
-    void* data = const_cast<void*>(contiguous(view));
-    if (data != view.data) undelivered_.emplace_back(&view, data);
-    return data;
-  }
-
-  Update stage(const TrainedParameter& parameter) {
-    const OutputView& weight = parameter.weight;
-    const int64_t width = width_of(weight);
-    const std::optional<int64_t> stride = stride_between_rows(weight);
-    Update update{
-        .weight = stride ? weight.mutable_data() : in_place(weight),
-        .grad = contiguous(parameter.grad),
-        .squares = in_place(parameter.squares),
-        .mean = parameter.mean ? in_place(*parameter.mean) : nullptr,
-        .step = static_cast<int64_t*>(parameter.step.mutable_data()),
-        .rows = rows_of(parameter.grad),
-        .width = width,
-        .table_rows = rows_of(weight),
-        .weight_stride = stride.value_or(width),
-        .number = static_cast<uint32_t>(parameter.number),
-        .first_place = static_cast<uint32_t>(parameter.first_row) * static_cast<uint32_t>(width),
-        .has_wide_grad = parameter.grad.dtype != weight.dtype};
-    if (parameter.rows) {
-      update.ids = static_cast<const int64_t*>(contiguous(*parameter.rows));
-    } else if (rule_.is_adam && update.weight_stride == width) {
-      // AdamW has no use for rows, and one long one allows the widest accesses.
-      update.rows = update.table_rows = 1;
-      update.width = update.weight_stride = weight.numel();
-    }
-    return update;
   }
 
   // On its own, so that only one table's sums are in memory at a time.
@@ -170,9 +180,7 @@ class StepCall {
 
   Check check_;
   const Context& context_;
-  Workspace workspace_;
   Rule rule_;
-  std::vector<std::pair<const OutputView*, const void*>> undelivered_;
 };
 
 }  // namespace

@@ -13,7 +13,7 @@ from ..._core.routing import is_dtensor, needs_formula
 from ..._core.torch_private import below_autograd, direct_call, stored_indices, stored_values
 from ..._core.torch_private import unchecked_sparse_tensor as sparse_tensor
 from . import formula
-from .update import Rule, Update, in_turns, rows_of
+from .update import Rule, Update, rows_of
 
 __all__ = ["Rule", "Update", "step"]
 
@@ -51,16 +51,25 @@ def _prepared(update: Update) -> Update:
     return Update(weight, grad, step, squares, mean, *rest)
 
 
+def _quick_rows_of(grad: Tensor) -> tuple[Tensor, Tensor | None, bool]:
+    """As `rows_of`, but the usual ids stay `[1, count]`, which the binding takes too."""
+    if not grad.is_sparse:
+        return grad, None, True
+    if grad.sparse_dim() == 1:
+        return stored_values(grad), stored_indices(grad), grad.is_coalesced()
+    return rows_of(grad)
+
+
 def _run_kernel(rule: Rule, updates: Sequence[Update]) -> None:
-    weights, _, steps, squares, means, *_ = zip(*updates, strict=True)
+    weights, given, steps, squares, means, numbers, first_rows = zip(*updates, strict=True)
     grads, rows, facts = [], [], list[int]()
-    for update in updates:
-        values, ids, are_distinct = rows_of(update.grad)
+    for grad, number, first_row in zip(given, numbers, first_rows, strict=True):
+        values, ids, are_distinct = _quick_rows_of(grad)
         grads.append(values)
         if ids is not None:
             rows.append(ids)
         form = _DENSE if ids is None else _DISTINCT_ROWS if are_distinct else _REPEATING_ROWS
-        facts += form, update.number, update.first_row
+        facts += form, number, first_row
     lr, *options = rule
     is_read_there = isinstance(lr, Tensor) and not lr.is_cpu and lr.device == weights[0].device
     rates = (0.0, lr) if is_read_there else (float(lr), None)
@@ -83,12 +92,12 @@ def step(rule: Rule, updates: Sequence[Update]) -> None:
         updates = [local for update in updates for local in local_updates(rule, update)]
     by_device = defaultdict(list)
     for update in updates:
-        is_usual = update.grad.dtype == update.weight.dtype and not update.weight.is_complex()
+        dtype = update.weight.dtype
+        is_usual = update.grad.dtype is dtype and not dtype.is_complex
         by_device[update.weight.device].append(update if is_usual else _prepared(update))
     for device, together in by_device.items():
         if device.type == "meta" or not needs_formula(together[0].weight):
-            for turn in in_turns(together):
-                _run_kernel(rule, turn)
+            _run_kernel(rule, together)
             continue
         for update in together:
             formula.validate(rule, update)

@@ -1,14 +1,11 @@
 """What an optimiser's step is told: its rule, and each parameter with its gradient and state."""
 
-import itertools
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..._core.checks import Check, byte_span
+from ..._core.checks import Check
 from ..._core.torch_private import stored_indices, stored_values
 
 
@@ -51,23 +48,6 @@ class Update(NamedTuple):
     mean: Tensor | None
     number: int
     first_row: int = 0
-
-
-def in_turns(updates: Sequence[Update]) -> list[Sequence[Update]]:
-    """Groups in which no two weights share memory, as those tied through `.data` do.
-
-    The kernels write all of a call's weights at once, so one such update would undo the other.
-    """
-    if len({update.weight.untyped_storage() for update in updates}) == len(updates):
-        return [updates]
-    turns = defaultdict[int, list[Update]](list)
-    ends: dict[tuple[object, int], int] = {}
-    for update in sorted(updates, key=lambda each: byte_span(each.weight)[0]):
-        storage, (start, end) = update.weight.untyped_storage(), byte_span(update.weight)
-        turn = next(turn for turn in itertools.count() if ends.get((storage, turn), 0) <= start)
-        ends[storage, turn] = end
-        turns[turn].append(update)
-    return list(turns.values())
 
 
 class Rows(NamedTuple):
