@@ -13,9 +13,10 @@ namespace {
 
 constexpr Check kCheck{"plan preferences"};
 constexpr std::string_view kKeys[] = {
-    "access",  "chunk", "clear",   "digit",  "isa",      "packs", "prefetch",  "rotate",
-    "rounds",  "route", "splits",  "stages", "strategy", "lanes", "form",      "row_blocks",
-    "storage", "strip", "threads", "tiles",  "widen",    "sums",  "arithmetic"};
+    "access",  "bypass",   "merged",   "overhang", "chunk",      "clear",   "digit",
+    "isa",     "packs",    "prefetch", "rotate",   "rounds",     "route",   "splits",
+    "stages",  "strategy", "lanes",    "form",     "row_blocks", "storage", "strip",
+    "threads", "tiles",    "widen",    "sums",     "arithmetic"};
 
 std::mutex current_mutex;
 Choices current;

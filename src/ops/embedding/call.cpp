@@ -161,22 +161,23 @@ void TableCall::sum_privately(const TableSum& sum, const Plan& plan, void* table
 void TableCall::sort_and_sum(const TableSum& sum, const Plan& plan, const Results& results,
                              void* cleared, int64_t cleared_bytes) {
   Workspace workspace(context_);
-  Terms sorted = sort(sum.ids, plan, workspace, cleared, cleared_bytes);
-  sorted.skipped_key = sum.padding_idx;
-  sum_sorted(sum, sorted, plan, results);
+  sum_sorted(sum, sort(sum, plan, workspace, cleared, cleared_bytes), plan, results);
 }
 
-Terms TableCall::sort(const Ids& ids, const Plan& plan, Workspace& workspace, void* cleared,
+Terms TableCall::sort(const TableSum& sum, const Plan& plan, Workspace& workspace, void* cleared,
                       int64_t cleared_bytes) {
+  const Ids& ids = sum.ids;
   const int64_t count = ids.count;
+  const int64_t below = sum.forgets_positions() ? sum.source_count : count;
   Sort pass{.ids = ids,
-            .key_shift = static_cast<int>(std::bit_width<uint64_t>(count - 1)),
+            .key_shift = static_cast<int>(std::bit_width<uint64_t>(below - 1)),
             .digit_bits = plan.digit_bits,
             .digits = plan.digits,
             .cleared = cleared,
-            .cleared_bytes = cleared_bytes};
+            .cleared_bytes = cleared_bytes,
+            .labels = sum.forgets_positions() ? sum.sources : nullptr};
   check_(pass.key_shift + std::bit_width<uint64_t>(ids.limit) < 64,
-         "the ids times the table's rows must be under 2^61, but are ", count, " and ", ids.limit);
+         "the ids times the table's rows must be under 2^61, but are ", below, " and ", ids.limit);
   const auto tiles =
       ceil_div<int64_t>(count, context_.device == Device::kCuda ? Sort::kGpuTile : Sort::kCpuTile);
   // One allocation, for the host's time. The counts come first, as they must be aligned.
@@ -187,7 +188,11 @@ Terms TableCall::sort(const Ids& ids, const Plan& plan, Workspace& workspace, vo
   pass.spare = pass.sorted + count;
   if (ids.has_gaps) pass.kept = pass.sorted + entries;
   run(pass);
-  return {.count = count, .entries = pass.sorted, .key_shift = pass.key_shift, .kept = pass.kept};
+  return {.count = count,
+          .entries = pass.sorted,
+          .key_shift = pass.key_shift,
+          .skipped_key = sum.padding_idx,
+          .kept = pass.kept};
 }
 
 void TableCall::sum_sorted(const TableSum& sum, Terms sorted, const Plan& plan,
@@ -195,7 +200,7 @@ void TableCall::sum_sorted(const TableSum& sum, Terms sorted, const Plan& plan,
   sorted.rows = sum.rows;
   sorted.group = sum.group;
   sorted.factors = sum.factors;
-  sorted.sources = sum.sources;
+  sorted.sources = sum.forgets_positions() ? nullptr : sum.sources;
   sum_runs(sorted, sum.has_wide_rows ? accumulation_dtype(dtype_) : dtype_, plan, results);
 }
 
@@ -204,6 +209,8 @@ void TableCall::sum_runs(const Terms& terms, DType dtype, const Plan& plan,
   const DType wide = accumulation_dtype(dtype_);
   const int64_t slot_bytes = width_ * size_of(wide);
   SumRuns pass{terms, terms, width_, plan.first.chunk, plan.first.access, results};
+  pass.overhang = plan.first.overhang;
+  pass.results.bypasses_cache = plan.bypasses_cache;
   if (pass.chunks() == 1 || (terms.kind == Terms::Kind::kBags && pass.chunk % terms.group == 0)) {
     return embedding::run(context_, dtype, pass);
   }
@@ -223,8 +230,15 @@ void TableCall::sum_runs(const Terms& terms, DType dtype, const Plan& plan,
                   .rows = {pass.slots, slot_bytes},
                   .entries = pass.slot_entries,
                   .key_shift = 1};
+    if constexpr (kCudaBuilt) {
+      if (count / 2 <= plan.most_merged) {
+        return gpu::run(context_, wide,
+                        MergeSlots{pass.terms, terms, width_, plan.later.access, pass.results});
+      }
+    }
     pass.chunk = plan.later.chunk;
     pass.access = plan.later.access;
+    pass.overhang = plan.later.overhang;
     const bool last = pass.chunks() == 1;
     pass.slots = last ? nullptr : static_cast<char*>(pass.slots) + count * slot_bytes;
     pass.slot_entries = last ? nullptr : pass.slot_entries + count;

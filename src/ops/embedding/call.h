@@ -24,13 +24,20 @@ struct TableSum {
   bool divides_by_count = false;
   // Whether `rows` have the accumulation dtype, and not the table's.
   bool has_wide_rows = false;
-  // If set, position p adds rows[sources[p]], and `group` is 1.
+  // If set, position p adds rows[sources[p]], one of `source_count`, and `group` is 1. Without
+  // `values`, its factor goes by that source too.
   const uint32_t* sources = nullptr;
+  int64_t source_count = 0;
 
   // If set, the sum is the gradient of this table's rows over max(|row|, eps), and the result is
   // that of the rows themselves.
   std::optional<Rows> normalized_table;
   double eps = 0;
+
+  // The sort then carries the sources along, which spares the sum a scattered read of them.
+  [[nodiscard]] bool forgets_positions() const {
+    return sources != nullptr && factors.values == nullptr;
+  }
 };
 
 // Where a table's gradient goes, if anywhere: into a contiguous table, or into sparse rows.
@@ -99,8 +106,8 @@ class TableCall {
   void sum_privately(const TableSum& sum, const Plan& plan, void* table);
   void sort_and_sum(const TableSum& sum, const Plan& plan, const Results& results, void* cleared,
                     int64_t cleared_bytes);
-  Ranked rank(const Ids& ids, int64_t padding_idx, const SparseOutput& output, bool waits);
-  Terms sort(const Ids& ids, const Plan& plan, Workspace& workspace, void* cleared = nullptr,
+  Ranked rank(const TableSum& sum, const SparseOutput& output, bool waits);
+  Terms sort(const TableSum& sum, const Plan& plan, Workspace& workspace, void* cleared = nullptr,
              int64_t cleared_bytes = 0);
   void sum_ranked(const TableSum& sum, const Ranked& ranked, void* values, DType dtype);
   void sum_sorted(const TableSum& sum, Terms sorted, const Plan& plan, const Results& results);

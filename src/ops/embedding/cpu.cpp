@@ -49,7 +49,8 @@ void for_each_entry(const Sort sort, int digit, int64_t tile, Visit visit) {
   const int64_t* input = sort.output_of(digit - 1);
   const int64_t end = std::min((tile + 1) * Sort::kCpuTile, sort.count_before(digit));
   for (int64_t i = tile * Sort::kCpuTile; i < end; ++i) {
-    const int64_t entry = digit == 0 ? sort.ids[i] << sort.key_shift | i : input[i];
+    const int64_t below = digit == 0 && sort.labels != nullptr ? sort.labels[i] : i;
+    const int64_t entry = digit == 0 ? sort.ids[i] << sort.key_shift | below : input[i];
     if (entry >= 0) visit(entry, counts[sort.bin_of(entry, digit)]);
   }
 }

@@ -96,15 +96,15 @@ void sum_chunk(const SumRuns& pass, int64_t index) {
     Destination destination;
   };
 
-  const Chunk<Real> chunk(pass, index);
+  const Chunk<Real> chunk(pass, index, pass.terms.present());
   Term<Real> terms[kMaxChunk + kRowsAhead];
   End ends[kMaxChunk];
   int term_count = 0;
   int end_count = 0;
-  int64_t next_key = pass.terms.key(chunk.begin);
+  int64_t next_key = chunk.key(chunk.begin);
   for (int64_t i = chunk.begin; i < chunk.end; ++i) {
     const int64_t key = next_key;
-    next_key = pass.terms.key(i + 1);
+    next_key = chunk.key(i + 1);
     if (key == kNoKey) continue;
     terms[term_count] = chunk.term(i);
     if (terms[term_count].row != nullptr) ++term_count;

@@ -26,6 +26,16 @@ struct ClearUnwritten {
   int64_t rows = 0;
 };
 
+// Stands for all the remaining levels of a segmented sum. Only the GPU has it.
+struct MergeSlots {
+  // As in `SumRuns`.
+  Terms slots;
+  Terms sorted;
+  int64_t width = 0;
+  int access = 1;
+  Results results;
+};
+
 // A stable radix sort of the entries `id << key_shift | position`, lowest digit first. The first
 // digit drops the gaps.
 struct Sort {
@@ -47,6 +57,8 @@ struct Sort {
   // Zeroed meanwhile, since a short sort leaves most of a GPU idle.
   void* cleared = nullptr;
   int64_t cleared_bytes = 0;
+  // If set, an entry has its position's label in place of the position.
+  const uint32_t* labels = nullptr;
 
   [[nodiscard]] FUSEGRAD_INLINE int bins() const { return 1 << digit_bits; }
 
@@ -221,6 +233,7 @@ void run_range(DType dtype, const Pass& pass, int64_t begin, int64_t end);
 
 namespace gpu {
 
+void run(const Context& context, DType dtype, const MergeSlots& pass);
 void run(const Context& context, DType dtype, const Lookup& pass);
 void run(const Context& context, DType dtype, const ClearUnwritten& pass);
 void run(const Context& context, DType dtype, const Sort& pass);

@@ -18,6 +18,8 @@ constexpr std::array<std::string_view, 2> kClearNames{"table", "absent"};
 constexpr int64_t kWidestPrivate = 16;
 // Two slots for every four terms still halve a level.
 constexpr int kMinChunk = 4;
+// One run may fill them all, and few blocks then read it. Beyond this, a level first is quicker.
+constexpr int kMostMerged = 16384;
 
 int64_t floor_power(int64_t value) {
   return static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(value, 1)));
@@ -63,6 +65,15 @@ int gpu_chunk(const Problem& problem, int access, const GpuProfile& gpu) {
       problem.bag > 0 && problem.bag <= std::min<int64_t>({longest_bag, 4 * chunk, kMaxChunk});
   return static_cast<int>(whole_bags ? problem.bag * std::max<int64_t>(chunk / problem.bag, 1)
                                      : chunk);
+}
+
+// Where runs are short, a few more terms spare most of them the slots, whose bytes would otherwise
+// be a tenth of a long chunk's.
+int overhang_for(const Problem& problem, int chunk, const Choices& chosen) {
+  constexpr int kOverhang = 8;
+  const bool pays = chunk >= 8 * kOverhang && problem.ids <= 2 * kOverhang * problem.rows;
+  const int wanted = chosen.number("overhang").value_or(pays ? kOverhang : 0);
+  return problem.bag > 0 ? 0 : std::clamp(wanted, 0, std::min(chunk - 1, 2 * kOverhang));
 }
 
 int cpu_chunk(const Problem& problem) {
@@ -140,6 +151,10 @@ Plan plan_for(const Problem& problem, const GpuProfile* gpu, const Choices& chos
     plan.first.chunk = std::clamp<int>(*chunk, kMinChunk, static_cast<int>(longest));
     plan.later.chunk = std::min(plan.later.chunk, plan.first.chunk);
   }
+  if (gpu == nullptr) return plan;
+  plan.most_merged = chosen.number("merged").value_or(kMostMerged);
+  plan.first.overhang = overhang_for(problem, plan.first.chunk, chosen);
+  plan.bypasses_cache = chosen.number("bypass").value_or(0) != 0;
   return plan;
 }
 

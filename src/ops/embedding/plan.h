@@ -43,6 +43,7 @@ enum class Clear : uint8_t { kTable, kAbsent, kNothing };
 struct Level {
   int chunk = 0;
   int access = 1;
+  int overhang = 0;
 };
 
 struct Plan {
@@ -58,6 +59,9 @@ struct Plan {
   Clear clear = Clear::kTable;
   Level first;
   Level later;
+  // The slots of a level with no more chunks than this are merged in one launch.
+  int most_merged = 0;
+  bool bypasses_cache = false;
 };
 
 // A null `gpu` means the CPU, whose thread count plays no part.

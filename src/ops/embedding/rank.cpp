@@ -21,11 +21,11 @@ Tally sum_of(const Tally* tallies, int64_t count) {
 template <class Visit>
 Tally walk(const Rank pass, int64_t stretch, Tally through, Visit visit) {
   const int64_t begin = stretch * pass.stretch;
-  const int64_t end = lesser(begin + pass.stretch, pass.sorted.count);
-  int64_t key = pass.sorted.key(begin - 1);
+  const int64_t end = lesser(begin + pass.stretch, pass.sorted.present());
+  int64_t key = pass.sorted.key(begin - 1, end);
   for (int64_t i = begin; i < end; ++i) {
     const int64_t before = key;
-    key = pass.sorted.key(i);
+    key = pass.sorted.key(i, end);
     if (key == kNoKey) continue;
     through += {1, key != before ? 1 : 0};
     visit(pass.sorted.entries[i], key != before, through);

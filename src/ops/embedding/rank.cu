@@ -42,8 +42,7 @@ struct Share {
 template <class Visit>
 FUSEGRAD_DEVICE void for_each_share(const Rank& pass, Visit visit) {
   const int64_t begin = cuda::block_index() * pass.stretch;
-  const int64_t end = lesser(begin + pass.stretch,
-                             pass.sorted.kept != nullptr ? *pass.sorted.kept : pass.sorted.count);
+  const int64_t end = lesser(begin + pass.stretch, pass.sorted.present());
   for (int64_t tile = begin; tile < end; tile += kRankTile) visit(Share(pass.sorted, end, tile));
 }
 

@@ -6,6 +6,7 @@
 #include "ops/embedding/load_ids.h"
 #include "ops/embedding/passes.h"
 #include "ops/embedding/plan.h"
+#include "ops/embedding/store_sums.h"
 
 namespace fusegrad::embedding::gpu {
 namespace {
@@ -23,7 +24,7 @@ struct alignas(2 * sizeof(Real)) Step {
 struct Lists {
   int64_t lanes;
   int teams;
-  // A chunk, in whole batches.
+  // A chunk and its overhang, in whole batches.
   int length;
 
   // Two more put the lists of a warp's teams in different banks.
@@ -51,16 +52,18 @@ struct Listed {
         steps(reinterpret_cast<Step<Real>*>(destinations + lists.places())),
         inverse_counts(reinterpret_cast<double*>(steps + lists.places())) {}
 
-  // Returns whether the term has a key.
-  FUSEGRAD_DEVICE bool list(const SumRuns& pass, int64_t chunk_index, int offset, int place) const {
-    const Chunk<Real> chunk(pass, chunk_index);
+  // Returns whether the chunk takes the term.
+  FUSEGRAD_DEVICE bool list(const SumRuns& pass, const Chunk<Real>& chunk, int offset,
+                            int place) const {
     const int64_t index = chunk.begin + offset;
-    const int64_t key = index < chunk.end ? pass.terms.key(index) : kNoKey;
+    const int64_t key = chunk.key(index);
+    const int64_t next_key = chunk.key(index + 1);
+    const bool is_taken = chunk.takes(index, key);
     Term<Real> term;
     Destination destination;
-    if (key != kNoKey) {
+    if (is_taken) {
       term = chunk.term(index);
-      destination = chunk.destination(index, key, pass.terms.key(index + 1));
+      destination = chunk.destination(index, key, next_key);
       const bool is_unread = pass.terms.kind == Terms::Kind::kBags && term.row == nullptr;
       if (is_unread && !pass.terms.ids.is_gap(pass.terms.ids[index])) report_bad_id();
     }
@@ -71,28 +74,9 @@ struct Listed {
       inverse_counts[place] = chunk.inverse_count(key);
     }
     if (offset == 0 && index < chunk.end) chunk.label_slots();
-    return key != kNoKey;
+    return is_taken;
   }
 };
-
-template <class Out, int kAccess>
-FUSEGRAD_DEVICE void store_sums(void* row, int64_t column, const Wide<Out> (&sums)[kAccess]) {
-  cuda::Run<Out, kAccess>::rounded(sums).store(
-      cuda::advance(static_cast<Out*>(row), column * int64_t{sizeof(Out)}));
-}
-
-// Slots of floats may be on their way to a table of any dtype but float64.
-template <class T, int kAccess>
-FUSEGRAD_DEVICE void store_as(DType dtype, void* row, int64_t column,
-                              const Wide<T> (&sums)[kAccess]) {
-  if constexpr (std::is_same_v<T, float> || std::is_same_v<T, Float16>) {
-    if (dtype == DType::kFloat16) return store_sums<Float16>(row, column, sums);
-  }
-  if constexpr (std::is_same_v<T, float> || std::is_same_v<T, BFloat16>) {
-    if (dtype == DType::kBFloat16) return store_sums<BFloat16>(row, column, sums);
-  }
-  store_sums<Wide<T>>(row, column, sums);
-}
 
 template <class T, int kAccess>
 FUSEGRAD_KERNEL_FOR(kRunThreads, sizeof(T) == 4 ? 8 : 6)
@@ -107,10 +91,22 @@ runs_kernel(FUSEGRAD_CONSTANT SumRuns pass, FUSEGRAD_CONSTANT Lists lists) {
   const auto teams = static_cast<int>((skipped_lanes + kRunThreads - 1) / lists.lanes) + 1;
   const Listed<Real> listed(lists);
   bool has_terms = false;
-  for (int i = cuda::thread_x(); i < teams * lists.length; i += kRunThreads) {
-    const int team = i / lists.length;
-    const int offset = i - team * lists.length;
-    has_terms |= listed.list(pass, first_chunk + team, offset, team * lists.stride() + offset);
+  const auto list_all = [&] {
+    const int64_t present = pass.terms.present();
+    FUSEGRAD_NO_UNROLL
+    for (int i = cuda::thread_x(); i < teams * lists.length; i += kRunThreads) {
+      const int team = i / lists.length;
+      const int offset = i - team * lists.length;
+      const Chunk<Real> chunk(pass, first_chunk + team, present);
+      has_terms |= listed.list(pass, chunk, offset, team * lists.stride() + offset);
+    }
+  };
+  // Compiled twice, so that no test of the kind stands between the loads of the keys.
+  // NOLINTNEXTLINE(bugprone-branch-clone)
+  if (pass.terms.kind == Terms::Kind::kBags) {
+    list_all();
+  } else {
+    list_all();
   }
   if (!cuda::any_in_block(has_terms)) return;
 
@@ -134,17 +130,8 @@ runs_kernel(FUSEGRAD_CONSTANT SumRuns pass, FUSEGRAD_CONSTANT Lists lists) {
       for (int j = 0; j < kAccess; ++j) sums[j] = std::fma(runs[i][j], step.factor, sums[j]);
       if (step.ending == Ending::kNone) continue;
       for (int j = 0; j < kAccess; ++j) sums[j] += earlier[j];
-      const bool is_result = step.ending == Ending::kInResult;
-      if (step.ending == Ending::kAddedToResult) {
-        const auto* result = static_cast<const Real*>(listed.destinations[first + i]);
-        const auto held = cuda::Run<Real, kAccess>::load(result + column);
-        for (int j = 0; j < kAccess; ++j) sums[j] += held[j];
-      }
-      if (is_result && pass.results.divides_by_count) {
-        for (Real& sum : sums) sum = static_cast<Real>(sum * listed.inverse_counts[first + i]);
-      }
-      store_as<T>(is_result ? pass.results.dtype : DType::kFloat32, listed.destinations[first + i],
-                  column, sums);
+      end_run<T>(pass.results, {listed.destinations[first + i], step.ending}, column, sums,
+                 [&] { return listed.inverse_counts[first + i]; });
       for (int j = 0; j < kAccess; ++j) sums[j] = earlier[j] = 0;
     }
     for (int j = 0; j < kAccess; ++j) earlier[j] += sums[j];
@@ -158,7 +145,7 @@ void run(const Context& context, DType dtype, const SumRuns& pass) {
   const int64_t teams = kRunThreads % lanes == 0   ? kRunThreads / lanes
                         : lanes % kRunThreads == 0 ? 1
                                                    : kRunThreads / lanes + 2;
-  const Lists lists{lanes, static_cast<int>(teams), round_up(pass.chunk, kBatch)};
+  const Lists lists{lanes, static_cast<int>(teams), round_up(pass.chunk + pass.overhang, kBatch)};
   const int place_bytes =
       16 + (dtype == DType::kFloat64 ? 16 : 8) + (pass.results.divides_by_count ? 8 : 0);
   const cuda::Kernel kernel = cuda::with_run_type(dtype, pass.access, [](auto zero, auto access) {

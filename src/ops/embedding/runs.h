@@ -3,6 +3,7 @@
 // The terms are cut into chunks of one length, whatever their keys, so skew costs nothing. A run
 // that lies inside a chunk goes straight to its result. One that crosses a chunk's edge leaves its
 // part in one of that chunk's two slots, and the slots are the terms of the next, shorter level.
+// On the GPU, one that ends within an overhang past the edge is finished by the earlier chunk.
 #pragma once
 
 #include <cstdint>
@@ -42,10 +43,11 @@ struct Terms {
 
   [[nodiscard]] FUSEGRAD_INLINE int64_t present() const { return kept != nullptr ? *kept : count; }
 
-  [[nodiscard]] FUSEGRAD_INLINE int64_t key(int64_t index) const {
-    if (index < 0 || index >= present()) return kNoKey;
-    if (kind == Kind::kBags) return index / group;
-    const int64_t key = entries[index] >> key_shift;
+  // Among the first `limit` terms. Its load needs no branch, so a GPU overlaps several.
+  [[nodiscard]] FUSEGRAD_INLINE int64_t key(int64_t index, int64_t limit) const {
+    const bool exists = static_cast<uint64_t>(index) < static_cast<uint64_t>(limit);
+    if (kind == Kind::kBags) return exists ? index / group : kNoKey;
+    const int64_t key = (exists ? entries[index] : kNoKey) >> key_shift;
     return key == skipped_key ? kNoKey : key;
   }
 
@@ -60,6 +62,13 @@ struct Terms {
       }
     }
     return begin;
+  }
+
+  // One over the length of a run that lies among those.
+  [[nodiscard]] FUSEGRAD_INLINE double inverse_count(int64_t key, int64_t begin,
+                                                     int64_t end) const {
+    const int64_t first = first_from(key, begin, end);
+    return 1 / static_cast<double>(first_from(key + 1, first, end) - first);
   }
 };
 
@@ -89,6 +98,19 @@ struct Results {
   uint8_t* written = nullptr;
   uint8_t round = 1;
   bool divides_by_count = false;
+  // Whether the GPU's cache should drop them first, and keep the rows that are read again.
+  bool bypasses_cache = false;
+
+  // For the whole of a run's sum. It marks the row as written.
+  [[nodiscard]] FUSEGRAD_INLINE Destination claim(int64_t key) const {
+    void* row = static_cast<char*>(data) + key * row_bytes;
+    if (written == nullptr) return {row, Ending::kInResult};
+    // Two blocks may both come here, so this round's own mark counts as none.
+    const uint8_t mark = round > 1 ? written[key] : 0;
+    if (mark != 0 && mark != round) return {row, Ending::kAddedToResult};
+    written[key] = round;
+    return {row, Ending::kInResult};
+  }
 };
 
 // One level.
@@ -104,6 +126,8 @@ struct SumRuns {
   // Two for each chunk, of the accumulation type. Null if no run crosses a chunk's edge.
   void* slots = nullptr;
   int64_t* slot_entries = nullptr;
+  // How many terms a chunk may take from the next. Fewer than it has, and none on the CPU.
+  int overhang = 0;
 
   [[nodiscard]] FUSEGRAD_INLINE int64_t chunks() const {
     return ceil_div<int64_t>(terms.count, chunk);
@@ -114,12 +138,26 @@ struct SumRuns {
 template <class Real>
 class Chunk {
  public:
-  FUSEGRAD_INLINE Chunk(const SumRuns& pass, int64_t index)
+  // `present` is `pass.terms.present()`, which may take a load.
+  FUSEGRAD_INLINE Chunk(const SumRuns& pass, int64_t index, int64_t present)
       : begin(index * pass.chunk),
         end(lesser(begin + pass.chunk, pass.terms.count)),
         pass_(pass),
         first_slot_(2 * index),
-        key_before_(pass.terms.key(begin - 1)) {}
+        present_(present),
+        before_(edge_at(begin)),
+        after_(edge_at(end)) {}
+
+  [[nodiscard]] FUSEGRAD_INLINE int64_t key(int64_t index) const {
+    return pass_.terms.key(index, present_);
+  }
+
+  // Whether it sums this term, which lies between `begin` and the end of the overhang.
+  [[nodiscard]] FUSEGRAD_INLINE bool takes(int64_t index, int64_t key) const {
+    if (key == kNoKey) return false;
+    if (index < end) return key != before_.key || before_.is_crossed;
+    return key == after_.key && !after_.is_crossed;
+  }
 
   // For a term that has a key. A bad id or a gap gives a null row.
   [[nodiscard]] FUSEGRAD_INLINE Term<Real> term(int64_t index) const {
@@ -144,47 +182,50 @@ class Chunk {
   // For the sum up to a term that has `key` and is followed by one that has `next_key`.
   [[nodiscard]] FUSEGRAD_INLINE Destination destination(int64_t index, int64_t key,
                                                         int64_t next_key) const {
-    if (key == next_key && index + 1 < end) return {};
-    if (key == key_before_ || key == next_key) {
-      const int64_t slot = first_slot_ + (key == key_before_ ? 0 : 1);
+    if (key == next_key && (index + 1 < end || !after_.is_crossed)) return {};
+    if (key == before_.key || key == next_key) {
+      const int64_t slot = first_slot_ + (key == before_.key ? 0 : 1);
       return {static_cast<Real*>(pass_.slots) + slot * pass_.width, Ending::kInSlot};
     }
-    const Results& results = pass_.results;
-    void* row = static_cast<char*>(results.data) + key * results.row_bytes;
-    if (results.written == nullptr) return {row, Ending::kInResult};
-    // Two blocks may both come here, so this round's own mark counts as none.
-    const uint8_t mark = results.round > 1 ? results.written[key] : 0;
-    if (mark != 0 && mark != results.round) return {row, Ending::kAddedToResult};
-    results.written[key] = results.round;
-    return {row, Ending::kInResult};
+    return pass_.results.claim(key);
   }
 
   // For a run that ends in its result.
   [[nodiscard]] FUSEGRAD_INLINE double inverse_count(int64_t key) const {
     const bool here = pass_.terms.kind == Terms::Kind::kSorted;
-    const int64_t limit = lesser(here ? end : pass_.sorted.count, pass_.sorted.present());
-    const int64_t first = pass_.sorted.first_from(key, here ? begin : 0, limit);
-    return 1 / static_cast<double>(pass_.sorted.first_from(key + 1, first, limit) - first);
+    const int64_t limit = here ? lesser(end + pass_.overhang, present_) : pass_.sorted.present();
+    return pass_.sorted.inverse_count(key, here ? begin : 0, limit);
   }
 
   // A run that crosses both edges fills the first slot. The second keeps its key, so that the run
   // is unbroken at the next level.
   FUSEGRAD_INLINE void label_slots() const {
     if (pass_.slot_entries == nullptr) return;
-    const int64_t first = pass_.terms.key(begin);
-    const int64_t last = pass_.terms.key(end - 1);
-    pass_.slot_entries[first_slot_] = 2 * (first == key_before_ ? first : kNoKey) + 1;
+    pass_.slot_entries[first_slot_] = 2 * (before_.is_crossed ? before_.key : kNoKey) + 1;
     pass_.slot_entries[first_slot_ + 1] =
-        2 * (last == pass_.terms.key(end) ? last : kNoKey) + (last == key_before_ ? 0 : 1);
+        2 * (after_.is_crossed ? after_.key : kNoKey) + (after_.key == before_.key ? 0 : 1);
   }
 
   const int64_t begin;
   const int64_t end;
 
  private:
+  // The key before it, and whether that run outlasts the overhang.
+  struct Edge {
+    int64_t key;
+    bool is_crossed;
+  };
+
+  [[nodiscard]] FUSEGRAD_INLINE Edge edge_at(int64_t index) const {
+    const int64_t earlier = key(index - 1);
+    return {earlier, earlier == key(index + pass_.overhang)};
+  }
+
   const SumRuns& pass_;
   int64_t first_slot_;
-  int64_t key_before_;
+  int64_t present_;
+  Edge before_;
+  Edge after_;
 };
 
 }  // namespace fusegrad::embedding

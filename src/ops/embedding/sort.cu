@@ -3,6 +3,7 @@
 //
 // A general-purpose device sort would need a pass of its own to check and pack the ids, and more
 // passes for its narrower digits.
+#include "core/choices.h"
 #include "core/copy.h"
 #include "ops/embedding/load_ids.h"
 #include "ops/embedding/passes.h"
@@ -16,8 +17,9 @@ constexpr int kItems = Sort::kGpuTile / kThreads;
 static_assert(2 * kThreads >= 1 << Sort::kMaxDigitBits, "a thread takes two bins");
 
 constexpr int64_t kClearedPerBlock = int64_t{kThreads} * 8 * sizeof(Bytes16);
-// A tile that would read more counts than this has them scanned by a launch of its own.
-constexpr int64_t kMostUnscanned = 8192;
+// Up to this many tiles, each adds up the others' counts, which have 16 bits and come in pairs.
+// More have them scanned by a launch of its own.
+constexpr int kMostUnscanned = 64;
 
 struct Step {
   int digit;
@@ -45,16 +47,23 @@ FUSEGRAD_DEVICE int place_in_tile(int item) {
 }
 
 // Gaps, and entries past the end, are negative.
-FUSEGRAD_DEVICE void load_tile(const Sort& sort, int digit, int64_t (&entries)[kItems]) {
+FUSEGRAD_DEVICE void load_tile(const Sort& sort, int digit, int64_t (&entries)[kItems],
+                               bool needs_only_keys = false) {
   const auto position = [](int item) {
     return int64_t{cuda::block_index()} * Sort::kGpuTile + place_in_tile(item);
   };
   const int64_t count = sort.count_before(digit);
   if (digit == 0) {
     load_ids(sort.ids, count, entries, position);
+    const bool has_labels = sort.labels != nullptr && !needs_only_keys;
+    uint32_t labels[kItems];
+    for (int i = 0; i < kItems; ++i) {
+      labels[i] = has_labels && position(i) < count ? sort.labels[position(i)] : 0;
+    }
     check_ids(sort.ids, entries, kGap);
     for (int i = 0; i < kItems; ++i) {
-      entries[i] = position(i) < count ? entries[i] << sort.key_shift | position(i) : -1;
+      const int64_t below = sort.labels != nullptr ? labels[i] : position(i);
+      entries[i] = position(i) < count ? entries[i] << sort.key_shift | below : -1;
     }
   } else {
     const int64_t* input = sort.output_of(digit - 1);
@@ -197,7 +206,7 @@ count_kernel(FUSEGRAD_CONSTANT Sort sort, Step step) {
   cuda::admit_next_kernel();
   if (cuda::block_index() >= step.tiles) return clear_share(sort, cuda::block_index() - step.tiles);
   int64_t entries[kItems];
-  load_tile(sort, step.digit, entries);
+  load_tile(sort, step.digit, entries, true);
   auto* counts = reinterpret_cast<uint32_t*>(cuda::shared_memory());
   for (int bin = cuda::thread_x(); bin < sort.bins(); bin += kThreads) counts[bin] = 0;
   cuda::sync_block();
@@ -206,8 +215,14 @@ count_kernel(FUSEGRAD_CONSTANT Sort sort, Step step) {
     if (entry >= 0) cuda::increment(&counts[sort.bin_of(entry, step.digit)]);
   }
   cuda::sync_block();
-  for (int bin = cuda::thread_x(); bin < sort.bins(); bin += kThreads) {
-    sort.counts[int64_t{cuda::block_index()} * sort.bins() + bin] = counts[bin];
+  const int64_t first = int64_t{cuda::block_index()} * sort.bins();
+  if (step.scanned) {
+    for (int bin = cuda::thread_x(); bin < sort.bins(); bin += kThreads) {
+      sort.counts[first + bin] = counts[bin];
+    }
+  } else if (const int bin = 2 * cuda::thread_x(); bin < sort.bins()) {
+    reinterpret_cast<uint32_t*>(sort.counts)[(first + bin) / 2] = counts[bin] | counts[bin + 1]
+                                                                                    << 16;
   }
 }
 
@@ -266,6 +281,33 @@ struct alignas(16) BinPair {
   }
 };
 
+// Of this thread's two bins, in the tiles before this one and in all.
+FUSEGRAD_DEVICE void add_up_tiles(const Sort& sort, int tiles, BinPair& earlier, BinPair& totals) {
+  constexpr int kInFlight = 16;
+  const uint32_t* column = reinterpret_cast<const uint32_t*>(sort.counts) + cuda::thread_x();
+  uint32_t before[2]{};
+  uint32_t all[2]{};
+  FUSEGRAD_NO_UNROLL
+  for (int first = 0; first < tiles; first += kInFlight) {
+    uint32_t words[kInFlight];
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      words[i] = first + i < tiles ? column[(first + i) * (sort.bins() / 2)] : 0;
+    }
+    FUSEGRAD_UNROLL
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i == static_cast<int>(cuda::block_index())) {
+        before[0] = all[0];
+        before[1] = all[1];
+      }
+      all[0] += words[i] & 0xFFFFU;
+      all[1] += words[i] >> 16;
+    }
+  }
+  earlier = {before[0], before[1]};
+  totals = {all[0], all[1]};
+}
+
 // Where this tile's entries of this thread's two bins go.
 FUSEGRAD_DEVICE BinPair find_targets(const Sort& sort, const Step& step, int64_t* of_warps) {
   const int pairs = sort.bins() / 2;
@@ -277,11 +319,7 @@ FUSEGRAD_DEVICE BinPair find_targets(const Sort& sort, const Step& step, int64_t
       earlier = column[int64_t{cuda::block_index()} * pairs];
       totals = column[step.tiles * pairs];
     } else {
-      FUSEGRAD_UNROLL_BY(8)
-      for (int tile = 0; tile < static_cast<int>(step.tiles); ++tile) {
-        if (tile == static_cast<int>(cuda::block_index())) earlier = totals;
-        totals += column[tile * pairs];
-      }
+      add_up_tiles(sort, static_cast<int>(step.tiles), earlier, totals);
     }
   }
   const int64_t before = scan_block(totals.first + totals.second, of_warps);
@@ -333,7 +371,7 @@ void run(const Context& context, DType /*dtype*/, const Sort& pass) {
   // Four counts are one sector of memory.
   const int lanes = lesser(pass.bins(), 4);
   for (int digit = 0; digit < pass.digits; ++digit) {
-    const Step step{digit, tiles, tiles > 32 || tiles * pass.bins() > kMostUnscanned};
+    const Step step{digit, tiles, tiles > choices().number("tiles").value_or(kMostUnscanned)};
     cuda::launch(context, cuda::handle_of<&count_kernel>(),
                  {tiles + (digit == 0 ? clearing : 0), kThreads, 1, 4 * pass.bins()}, pass, step);
     if (step.scanned) {

@@ -15,7 +15,7 @@ TableOutput TableCall::write_table(const OptionalOutput& dense, const SparseOutp
 
 void TableCall::sum_into_table(const TableSum& sum, const TableOutput& output) {
   if (output.sparse == nullptr) return sum_into_table(sum, output.dense);
-  const Ranked ranked = rank(sum.ids, sum.padding_idx, *output.sparse);
+  const Ranked ranked = rank(sum, *output.sparse, true);
   void* values = ranked.rows.values;
   if (!sum.normalized_table) return sum_ranked(sum, ranked, values, dtype_);
   if (ranked.count * width_ == 0) return;
@@ -32,24 +32,23 @@ Ranked TableCall::sum_into_workspace(const TableSum& sum) {
     return {static_cast<int64_t*>(staging.allocate(8 * count)),
             staging.allocate(count * width_ * size_of(wide))};
   };
-  const Ranked ranked = rank(sum.ids, sum.padding_idx, allocate, context_.device == Device::kCpu);
+  const Ranked ranked = rank(sum, allocate, context_.device == Device::kCpu);
   sum_ranked(sum, ranked, ranked.rows.values, wide);
   return ranked;
 }
 
 Ranked TableCall::rank(const Ids& ids, int64_t padding_idx, const SparseOutput& output) {
-  return rank(ids, padding_idx, output, true);
+  return rank({.ids = ids, .padding_idx = padding_idx}, output, true);
 }
 
-Ranked TableCall::rank(const Ids& ids, int64_t padding_idx, const SparseOutput& output,
-                       bool waits) {
+Ranked TableCall::rank(const TableSum& sum, const SparseOutput& output, bool waits) {
+  const Ids& ids = sum.ids;
   if (ids.count == 0) return {.rows = output(0)};
   // The sort's part of a plan does not depend on the width.
   const Plan digits = plan_for({.ids = ids.count, .rows = ids.limit, .width = 1, .is_sparse = true},
                                cuda::profile_for(context_), choices());
   Workspace workspace(context_);
-  Rank pass{sort(ids, digits, workspace), stretch_for(context_.device, ids.count)};
-  pass.sorted.skipped_key = padding_idx;
+  Rank pass{sort(sum, digits, workspace), stretch_for(context_.device, ids.count)};
   const int64_t stretches = pass.stretches();
   pass.tallies = static_cast<Tally*>(
       staging.allocate((stretches + 1) * int64_t{sizeof(Tally)} + 8 * ids.count));

@@ -27,23 +27,16 @@ void list_members(const Context& context, Staging& staging, const Bags& bags, bo
                   TableSum& sum) {
   kCheck(bags.count <= std::numeric_limits<uint32_t>::max(),
          "offsets must give under 2^32 bags, but gives ", bags.count);
-  ListMembers pass{.ids = sum.ids,
-                   .bags = bags,
-                   .scales = sum.factors.common,
-                   .scales_dtype = sum.factors.dtype};
-  const auto count = round_up<int64_t>(sum.ids.count, 2);
+  ListMembers pass{.ids = sum.ids, .bags = bags};
+  const int64_t count = sum.ids.count;
   const int64_t id_bytes = has_left_over ? count * (sum.ids.is_int64 ? 8 : 4) : 0;
-  const int64_t factor_bytes = pass.scales != nullptr ? count * size_of(pass.scales_dtype) : 0;
   // One allocation, for the host's time.
-  auto* memory = static_cast<char*>(staging.allocate(id_bytes + factor_bytes + 4 * count));
-  sum.sources = pass.sources = reinterpret_cast<uint32_t*>(memory + id_bytes + factor_bytes);
+  auto* memory = static_cast<char*>(staging.allocate(id_bytes + 4 * count));
+  sum.sources = pass.sources = reinterpret_cast<uint32_t*>(memory + id_bytes);
+  sum.source_count = bags.count;
   if (has_left_over) {
     sum.ids.data = pass.ids_with_gaps = memory;
     sum.ids.has_gaps = true;
-  }
-  if (pass.scales != nullptr) {
-    pass.factors = memory + id_bytes;
-    sum.factors = {pass.factors, pass.scales_dtype};
   }
   run(context, pass);
 }
@@ -60,7 +53,7 @@ void sum_by_id(const Context& context, const EmbeddingBagBackward& op, const Opt
   if (op.mode == BagMode::kMean) {
     sum.factors = {.dtype = op.scales.dtype,
                    .common = call.staging.read_contiguous("scales", op.scales),
-                   .common_group = bags.longest};
+                   .common_group = bags.is_jagged() ? 1 : bags.longest};
   }
   const embedding::TableOutput output = call.write_table(dense, sparse);
   if (bags.count == 0 || ids.count == 0) {

@@ -16,21 +16,11 @@ struct ListMembers {
   uint32_t* sources = nullptr;
   // If set, a copy of the ids with gaps for those that are left over.
   void* ids_with_gaps = nullptr;
-  // If set, `factors` gets each position's share of them. Both are float32 or float64.
-  const void* scales = nullptr;
-  void* factors = nullptr;
-  DType scales_dtype = DType::kFloat32;
 
   // `bag` is as `Bags::holding` gives it. Returns false for a bad id that would pass for a gap.
   FUSEGRAD_INLINE bool list(int64_t position, int64_t bag) const {
     const bool is_left_over = bag == bags.count;
-    const int64_t source = is_left_over ? 0 : bag;
-    sources[position] = static_cast<uint32_t>(source);
-    if (scales != nullptr && scales_dtype == DType::kFloat64) {
-      static_cast<double*>(factors)[position] = static_cast<const double*>(scales)[source];
-    } else if (scales != nullptr) {
-      static_cast<float*>(factors)[position] = static_cast<const float*>(scales)[source];
-    }
+    sources[position] = static_cast<uint32_t>(is_left_over ? 0 : bag);
     if (ids_with_gaps == nullptr) return true;
     const int64_t id = is_left_over ? embedding::kGap : ids[position];
     if (ids.is_int64) {

@@ -187,13 +187,13 @@ TEST_P(EmbeddingBagTest, ReportsBadIdsAndOffsetsAndStaysInBounds) {
 }
 
 // The sort's own plans are tested with the lookup.
-INSTANTIATE_TEST_SUITE_P(Backends, EmbeddingBagTest,
-                         ::testing::Values(Backend{Device::kCpu, "isa=baseline chunk=4"},
-                                           Backend{Device::kCpu, "isa=avx2"},
-                                           Backend{Device::kCpu, "isa=avx512 chunk=8"},
-                                           Backend{Device::kCuda, ""},
-                                           Backend{Device::kCuda, "chunk=5 clear=absent", true}),
-                         name_of_backend);
+INSTANTIATE_TEST_SUITE_P(
+    Backends, EmbeddingBagTest,
+    ::testing::Values(Backend{Device::kCpu, "isa=baseline chunk=4"},
+                      Backend{Device::kCpu, "isa=avx2"},
+                      Backend{Device::kCpu, "isa=avx512 chunk=8"}, Backend{Device::kCuda, ""},
+                      Backend{Device::kCuda, "chunk=5 clear=absent overhang=4", true}),
+    name_of_backend);
 
 }  // namespace
 }  // namespace fusegrad::testing

@@ -96,7 +96,6 @@ TEST_P(EmbeddingTest, GivesZerosForNoIds) {
 TEST_P(EmbeddingTest, SortsSeveralTilesStably) {
   using embedding::Sort;
   const int64_t count = GetParam().device == Device::kCuda ? 9 * Sort::kGpuTile - 5 : 70000;
-  // Nine tiles of ten bits have their counts scanned apart; of three bits, not.
   for (const auto& [bits, digits] : {std::pair{10, 1}, std::pair{3, 2}}) {
     const int64_t rows = int64_t{1} << bits * digits;
     const OwnedIds ids({count}, rows, bits == 10 ? Spread::kUniform : Spread::kSkewed);

@@ -210,7 +210,7 @@ TEST_P(SparseTest, TakesIdsBeyond32Bits) {
 INSTANTIATE_TEST_SUITE_P(Backends, SparseTest,
                          ::testing::Values(Backend{Device::kCpu, "isa=baseline chunk=4 digit=2"},
                                            Backend{Device::kCuda, ""},
-                                           Backend{Device::kCuda, "chunk=5", true}),
+                                           Backend{Device::kCuda, "chunk=5 overhang=2", true}),
                          name_of_backend);
 
 }  // namespace
