@@ -91,6 +91,36 @@ def test_under_a_checkpoint_and_with_a_portable_backward(device, form):
         case.assert_first_order(out)
 
 
+def test_autograd_takes_the_gradients_memory_and_it_stays_coalesced(device):
+    table, made = torch.zeros(9, 2, device=device, requires_grad=True), []
+    table.register_hook(lambda grad: made.append(grad.values().data_ptr()))
+    fusegrad.embedding(torch.tensor([5, 1, 5], device=device), table, sparse=True).sum().backward()
+    assert [table.grad.values().data_ptr()] == made
+    assert table.grad.indices().tolist() == [[1, 5]]
+
+
+def test_a_hook_on_grad_sees_it_coalesced(device):
+    table, seen = torch.zeros(9, 2, device=device, requires_grad=True), []
+    table.register_post_accumulate_grad_hook(lambda own: seen.append(own.grad.is_coalesced()))
+    fusegrad.embedding(torch.tensor([5, 1, 5], device=device), table, sparse=True).sum().backward()
+    assert seen == [True]
+
+
+@pytest.mark.parametrize("way", ["replaced", "summed"])
+def test_another_gradient_is_not_taken_for_coalesced(device, way):
+    table, ids = torch.zeros(9, 2, device=device, requires_grad=True), torch.tensor([5, 1, 5])
+    ids, repeating = ids.to(device), torch.zeros(9, 2, device=device, requires_grad=True)
+    loss = fusegrad.embedding(ids, table, sparse=True).sum()
+    if way == "summed":
+        loss = loss + torch.embedding(table, ids, sparse=True).sum()
+    else:
+        torch.embedding(repeating, ids[::2], sparse=True).sum().backward()
+        table.register_hook(lambda _: repeating.grad.clone())
+    loss.backward()
+    expected = [[2, 2], [4, 4]] if way == "summed" else [[2, 2]]
+    assert table.grad.coalesce().values().tolist() == expected
+
+
 @each_form
 def test_second_order_with_queries_from_the_same_table(device, form):
     case = Case(form, device, torch.float64)

@@ -86,6 +86,24 @@ def stored_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._values() if tensor.is_sparse else tensor
 
 
+def mark_coalesced(sparse: torch.Tensor) -> None:
+    sparse._coalesced_(True)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls it when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def unwatched_leaf(ctx: Any, place: int) -> torch.Tensor | None:
+    """A running node's input, if it is a leaf whose `.grad` no hook, such as DDP's, is to read."""
+    is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if is_distributed or torch._C._current_graph_task_id() == -1:
+        return None
+    leaf = getattr(ctx.next_functions[place][0], "variable", None)
+    return None if leaf is None or leaf._post_accumulate_grad_hooks else leaf
+
+
 def direct_call(overload: Any) -> Callable[..., Any]:
     """What calling the operator calls, without the Python frame between."""
     return overload._op

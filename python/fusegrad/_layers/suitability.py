@@ -114,8 +114,9 @@ def as_bags_are_saved(
         if factors is not None:
             factors = factors.reshape(-1).view(factors.shape)
         return input.contiguous(), None, factors
-    dtype = torch.promote_types(input.dtype, offsets.dtype)
-    return input.to(dtype).contiguous(), offsets.to(dtype).contiguous(), factors
+    if input.dtype != offsets.dtype:
+        input, offsets = input.long(), offsets.long()
+    return input.contiguous(), offsets.contiguous(), factors
 
 
 def as_rms_norm_saves(x: Tensor, weight: Tensor | None) -> tuple[Tensor, Tensor | None]:

@@ -1,6 +1,7 @@
 """What the operators that give a table a sparse gradient share."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,15 @@ from torch.compiler import is_compiling
 from ..._core.declaration import as_list, as_returned
 from ..._core.gradients import Gradients
 from ..._core.operator import records_gradients
-from ..._core.torch_private import is_exporting, transforms_active, unchecked_sparse_tensor
+from ..._core.torch_private import (
+    after_backward,
+    is_exporting,
+    mark_coalesced,
+    stored_indices,
+    transforms_active,
+    unchecked_sparse_tensor,
+    unwatched_leaf,
+)
 
 
 def sparse_rows(rows: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
@@ -24,13 +33,26 @@ def without_rows(table: Tensor) -> Tensor:
     return sparse_rows(rows, table.new_empty(0, table.shape[1]), table.shape)
 
 
-def keep_coalesced(ctx: Any, gradient: Tensor | None) -> None:
+def keep_coalesced(ctx: Any, gradient: Tensor | None, place: int = 0) -> None:
     """Autograd forgets that a gradient is coalesced when it takes its memory over for `.grad`.
 
-    One that is still held it copies instead, and the copy remembers.
+    So the mark is put back when the pass ends. Where a hook may look sooner, the gradient is held
+    instead: autograd then copies it, and the copy remembers. It is for the node's input at `place`.
     """
-    if not torch.is_grad_enabled():
+    if gradient is None or torch.is_grad_enabled():
+        return
+    table = unwatched_leaf(ctx, place) if type(gradient) is Tensor and not is_compiling() else None
+    if table is None:
         ctx.held = gradient
+    elif table.grad is None and gradient.is_coalesced():
+        after_backward(partial(_mark_if_taken_over, table, stored_indices(gradient)))
+
+
+def _mark_if_taken_over(table: Tensor, rows: Tensor) -> None:
+    """A sum with another gradient, or a hook's replacement, has other memory than `rows`."""
+    grad = table.grad
+    if grad is not None and grad.is_sparse and stored_indices(grad).is_set_to(rows):
+        mark_coalesced(grad)
 
 
 def stays_sparse(sparse: bool, weight: Tensor) -> bool:

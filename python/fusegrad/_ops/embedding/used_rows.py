@@ -113,9 +113,9 @@ class TableReader(Operator):
             gradients = cls.restored(ctx)._gradients_on_used_rows(ctx.needs_input_grad, incoming[0])
         else:
             gradients = cls.gradients(ctx, *incoming)
-        for each in gradients:
+        for place, each in enumerate(gradients):
             if each is not None and each.is_sparse:
-                keep_coalesced(ctx, each)
+                keep_coalesced(ctx, each, place)
         return gradients
 
     def _gradients_on_used_rows(self, needs: Sequence[bool], d_out: Tensor) -> list[Tensor | None]:

@@ -86,21 +86,20 @@ class EmbeddingBag(Operator):
 
     @classmethod
     def backward(cls, ctx: Any, *incoming: Any) -> Any:
-        call, d_out, d_weight, d_factors = cls.node.restore(ctx), incoming[0], None, None
-        bags, needs = (call.indices, call.offsets), ctx.needs_input_grad
-        options = call.include_last_offset, call.padding_idx, call.scale_grad_by_freq
+        weight, factors, indices, offsets, scales, winners = ctx.saved_tensors
+        mode, *options, sparse, is_wide, has_gaps = ctx.options
+        d_out, needs, d_weight, d_factors = incoming[0], ctx.needs_input_grad, None, None
         if needs[0]:
-            factors = call.per_sample_weights
-            if call.wide and factors is not None:
+            if is_wide and factors is not None:
                 factors = factors.to(d_out.dtype)
-            saved = *bags, factors, call.scales, call.winners, ctx.num_weights, call.mode
-            d_weight = BagTableGradient.compute(d_out, *saved, *options, call.sparse, call.has_gaps)
-            if call.sparse:
+            saved = indices, offsets, factors, scales, winners, ctx.num_weights, mode
+            d_weight = BagTableGradient.compute(d_out, *saved, *options, sparse, has_gaps)
+            if sparse:
                 keep_coalesced(ctx, d_weight)
         if needs[1]:
-            tensors = call.weight, d_out.to(call.weight.dtype), *bags
+            tensors = weight, d_out.to(weight.dtype), indices, offsets
             d_factors = SampleWeightsGradient.compute(
-                *tensors, *options, ctx.has_wide_factors, call.has_gaps
+                *tensors, *options, ctx.has_wide_factors, has_gaps
             )
         return d_weight, d_factors
 
