@@ -13,6 +13,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import fusegrad
 
 BATCH, LENGTH, LEARNING_RATE = 2, 128, 5e-5
+WAYS: dict[str, Callable[[Any], Any]] = {
+    "stock": lambda model: model,
+    "patched": fusegrad.patch,
+    "compiled": lambda model: torch.compile(model, backend="fusegrad"),
+}
 
 
 def train(model: Any, batches: Tensor) -> Iterator[tuple[float, float]]:
@@ -32,6 +37,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a UTF-8 file to train on")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
     parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     options = parser.parse_args()
     if options.steps < 1 or not options.text.is_file():
         parser.error("expected a file that exists, and one step or more")
@@ -42,16 +48,17 @@ def main() -> None:
     if len(tokens) < (needed := options.steps * BATCH * LENGTH):
         parser.error(f"{options.steps} steps need {needed} tokens, but the text has {len(tokens)}")
     batches = torch.tensor(tokens[:needed], device=device).view(-1, BATCH, LENGTH)
-    ways: dict[str, Callable[[Any], Any]] = {
-        "stock": lambda model: model,
-        "patched": fusegrad.patch,
-        "compiled": lambda model: torch.compile(model, backend="fusegrad"),
-    }
-    for name, prepare in ways.items():
-        # Dropout stays off, so that the three can be compared step for step.
-        model = prepare(AutoModelForCausalLM.from_pretrained(options.model).to(device).eval())
-        losses, seconds = zip(*train(model, batches), strict=True)
-        print(f"{name:9}", *(f"{loss:.5f}" for loss in losses), f" {min(seconds):.2f} s a step")
+    first: tuple[float, ...] = ()
+    for name in options.ways:
+        model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        # Dropout stays off, so that the ways can be compared step for step.
+        losses, seconds = zip(*train(WAYS[name](model.to(device).eval()), batches), strict=True)
+        line = f"{name:9} {' '.join(f'{loss:.5f}' for loss in losses)}  {min(seconds):.2f} s a step"
+        if first:
+            gap = max(abs(ours - theirs) for ours, theirs in zip(losses, first, strict=True))
+            line += f", within {gap:.0e} of {options.ways[0]}"
+        first = first or losses
+        print(line)
 
 
 if __name__ == "__main__":

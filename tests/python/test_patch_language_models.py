@@ -7,7 +7,6 @@ import pytest
 import torch
 from language_models import ALL_THREE, LOSS, decoder, fused_in, tokens, training_step
 from patching import patched_copy, saved_and_loaded
-from torch.utils.flop_counter import FlopCounterMode
 
 import fusegrad
 
@@ -156,7 +155,7 @@ def test_a_hook_on_the_head_sees_and_changes_the_logits(llama):
 
 def test_a_mode_sees_pytorchs_operators(llama):
     ours = patched_copy(llama)
-    with FlopCounterMode(display=False):
+    with torch.overrides.BaseTorchFunctionMode():
         assert fused_in(lambda: training_step(ours)) == set()
 
 
