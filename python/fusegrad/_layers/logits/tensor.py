@@ -144,16 +144,16 @@ def _before(func: Any, args: Any, kwargs: Any) -> None:
             args[0].buffer.read("detach")
 
 
-def _set_data(tensor: Tensor, values: Tensor) -> None:
+def _set_data(tensor: LazyLogits, values: Tensor) -> None:
+    """Gives it the memory and the shape of `values`."""
     if type(values) is LazyLogits:
         values = values.plain("Tensor.data")
-    if type(tensor) is LazyLogits:
-        tensor.buffer.read("Tensor.data")
-        tensor.buffer = Buffer(tensor.buffer.product)
-        tensor.buffer.values = values.detach()
-        values = LazyLogits(tensor.buffer, View.of(values), values.dtype, values.device)
+    tensor.buffer.read("Tensor.data")
+    tensor.buffer = Buffer(tensor.buffer.product)
+    tensor.buffer.values = values.detach()
+    outline = LazyLogits(tensor.buffer, View.of(values), values.dtype, values.device)
     with without_subclass_functions(), without_subclass_dispatch():
-        tensor.data = values
+        tensor.data = outline
 
 
 def _deferred(logits: LazyLogits, func: Any, args: Any, kwargs: Any) -> LazyLogits | None:
