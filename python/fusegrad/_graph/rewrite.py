@@ -136,6 +136,7 @@ class Stage(IntEnum):
     NORMS = auto()
     LOSSES = auto()
     DOTS = auto()
+    ROTATIONS = auto()
     SINGLE_STEPS = auto()
 
 

@@ -52,6 +52,8 @@ _SIGNATURES = {
     **dict.fromkeys(("mean", "sum"), _signature("input", dim=None, keepdim=False, dtype=None)),
     "var": _VARIANCE,
     "var_mean": _VARIANCE,
+    **dict.fromkeys(("tanh", "erf"), _signature("input")),
+    "gelu": _signature("input", approximate="none"),
     "silu": _signature("input", inplace=False),
     "cat": _signature("tensors", dim=0),
     "dropout": _signature("input", p=0.5, training=True, inplace=False),
