@@ -197,11 +197,17 @@ def test_other_channels_of_another_tensor_stay_in_their_cat():
     assert call.args[0].meta["example_value"].shape[-1] == 4
 
 
-def test_both_withdraw_where_inductor_is_as_fast():
+@pytest.mark.parametrize(
+    ("length", "trains", "reason"),
+    [(2**15, True, None), (2**15, False, "needs no gradient"), (5, True, "too small")],
+)
+def test_only_a_large_rotation_that_trains_is_faster_than_inductor(device, length, trains, reason):
     def model(q, k, cos, sin):
         return *attention(whole)(q, k, cos, sin), GATES[0](cos, sin)
 
-    report = Rewritten(model, always=False, skip=["slices"]).assert_same(*operands())
-    assert not report.replaced
-    reasons = {each.operator: each.reason for each in report.left_alone}
-    assert all("Inductor is as fast" in reasons[name] for name in ("gated", "rope"))
+    rewritten = Rewritten(model, always=False, skip=["slices"])
+    rewritten(*(each.requires_grad_(trains) for each in operands(device, length=length)))
+    reasons = {each.operator: each.reason for each in rewritten.report.left_alone}
+    assert "Inductor is as fast" in reasons["gated"]
+    assert rewritten.report.replaced == ([] if reason else ["rope"])
+    assert reason is None or reason in reasons["rope"]

@@ -10,7 +10,7 @@ namespace fusegrad::gated {
 namespace {
 
 constexpr int kMostThreads = 512;
-constexpr int kUsualThreads = 256;
+constexpr int kUsualThreads = 128;
 
 // Elements of 16 bits leave no time for the library's functions, and need none of their last bits.
 template <class T>
@@ -122,8 +122,7 @@ void run_on_gpu(const Context& context, const Pass& pass) {
     if constexpr (sizeof(T) == 8) {
       launch<T, 1, 1>(context, pass, threads);
     } else if (access == kWidest) {
-      const bool is_deep = chosen.number("packs").value_or(2) > 1;
-      (is_deep ? launch<T, kWidest, 2> : launch<T, kWidest, 1>)(context, pass, threads);
+      launch<T, kWidest, 2>(context, pass, threads);
       launch<T, 1, 4>(context, rest_of(pass, kWidest), threads);
     } else if (sizeof(T) == 2 && access >= 2) {
       launch<T, 4 / sizeof(T), 4>(context, pass, threads);

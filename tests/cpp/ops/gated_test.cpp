@@ -91,7 +91,7 @@ INSTANTIATE_TEST_SUITE_P(Backends, GatedTest,
                                            Backend{Device::kCpu, "isa=avx2"},
                                            Backend{Device::kCpu, "isa=avx512"},
                                            Backend{Device::kCuda, "threads=32"},
-                                           Backend{Device::kCuda, "threads=64 packs=1"}),
+                                           Backend{Device::kCuda, ""}),
                          name_of_backend);
 
 }  // namespace

@@ -5,7 +5,7 @@ from samples import ROWS, Sample, bad_calls
 
 import fusegrad
 
-PLANS = {"cpu": ["isa=baseline", "isa=avx2"], "cuda": ["access=1", "access=2", "packs=1"]}
+PLANS = {"cpu": ["isa=baseline", "isa=avx2"], "cuda": ["access=1", "access=2", "threads=512"]}
 ACTIVATIONS = ["silu", "gelu", "gelu_tanh"]
 
 

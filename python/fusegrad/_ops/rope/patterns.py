@@ -2,17 +2,27 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from torch.fx import Node
 
 from ..._core.dtypes import widens_to
+from ..._graph.fusion import lost_fusions
 from ..._graph.memo import once
 from ..._graph.rewrite import Builder, Pattern, Rewrite, Stage
 from ..._graph.spellings import name_of, readers, squeezed
+from ..._graph.torch_private import size_seen
 from ..._graph.values import dtype_of, equal_sizes, example, is_permuted, shape_of, trains
 from . import Rope
 from .recognition import Rotation, rotations_at
+
+# In reads or writes of the heads, as measured on an H200. Inductor's forward is as fast as ours.
+_GAIN_IN_BACKWARD = 5
+# A step that can no longer share a kernel writes its result and the next reads it, both ways.
+_LOST_FUSION = 4
+# Below this many bytes, the host's time for a call eats the gain.
+_LEAST_BYTES_SAVED = 2**26
 
 
 @once
@@ -38,8 +48,16 @@ def _go_together(q: Rotation, k: Rotation) -> bool:
     return traits(q) == traits(k) and equal_sizes(sizes(q), sizes(k))
 
 
-def _shortfall(rotations: Sequence[Rotation]) -> str | None:
-    return "Inductor is as fast, because it too takes one pass each way"
+def _shortfall(rewrite: Rewrite, rotations: Sequence[Rotation]) -> str | None:
+    heads = [each.heads for each in rotations]
+    if not trains(rewrite.replaces[-1]):
+        return "it needs no gradient, and Inductor's forward is as fast"
+    lost = lost_fusions(rewrite, heads[:1])
+    gain = _GAIN_IN_BACKWARD - _LOST_FUSION * len(lost)
+    if gain <= 0:
+        return f"Inductor is as fast, because it fuses it with {' and '.join(lost)}"
+    size = sum((size_seen(example(x).numel()) or math.inf) * dtype_of(x).itemsize for x in heads)
+    return None if gain * size >= _LEAST_BYTES_SAVED else "it is too small to repay a call"
 
 
 def _rewrite(*rotations: Rotation) -> Rewrite:
@@ -71,8 +89,9 @@ def _rewrite(*rotations: Rotation) -> Rewrite:
         ]
 
     reads = dict.fromkeys(node for each in rotations for node in (each.heads, each.cos, each.sin))
-    no_gain = functools.partial(_shortfall, rotations)
-    return Rewrite("rope", results, list(reads), build, no_gain=no_gain, keeps_layout=True)
+    rewrite = Rewrite("rope", results, list(reads), build, keeps_layout=True)
+    rewrite.no_gain = functools.partial(_shortfall, rewrite, rotations)
+    return rewrite
 
 
 def _rotations(node: Node) -> Iterator[Rewrite]:
