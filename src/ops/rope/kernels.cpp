@@ -47,7 +47,7 @@ void turn_positions(const Pass pass, int64_t batch, int64_t begin, int64_t end) 
 template <class Real>
 void sum_token(const Pass& pass, int64_t table, int64_t position) {
   using Value = Pack<Real>;
-  const auto with_type = [](DType dtype, auto visit) {
+  const auto with_type = []([[maybe_unused]] DType dtype, auto visit) {
     if constexpr (sizeof(Real) == 4) {
       if (dtype == DType::kFloat16) return visit(Float16{});
       if (dtype == DType::kBFloat16) return visit(BFloat16{});

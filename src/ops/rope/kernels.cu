@@ -128,10 +128,10 @@ bool allows_access(const Pass& pass, int access) {
 
 template <class In, class Table, class Out, int kAccess, int kDepth>
 void launch(const Context& context, const Pass& pass, int threads) {
-  const int64_t lanes = ceil_div<int64_t>(pass.channels / kAccess, 2);
-  const int64_t query_groups = ceil_div<int64_t>(pass.heads[0].count, kDepth);
+  const auto lanes = ceil_div<int64_t>(pass.channels / kAccess, 2);
+  const auto query_groups = ceil_div<int64_t>(pass.heads[0].count, kDepth);
   const int64_t groups = query_groups + ceil_div<int64_t>(pass.heads[1].count, kDepth);
-  const int64_t blocks = ceil_div<int64_t>(pass.batch * pass.length * groups * lanes, threads);
+  const auto blocks = ceil_div<int64_t>(pass.batch * pass.length * groups * lanes, threads);
   const int64_t end = blocks * threads;
   const Grid grid{
       {lanes, end}, {groups, end}, {pass.length, end}, query_groups, pass.half / kAccess};
@@ -166,7 +166,7 @@ void sum_on_gpu(const Context& context, const Pass& pass) {
   const cuda::Kernel kernel = pass.table_dtype == DType::kFloat64
                                   ? cuda::handle_of<&sum_kernel<double>>()
                                   : cuda::handle_of<&sum_kernel<float>>();
-  const int64_t blocks = ceil_div<int64_t>(pass.tables * pass.length * pass.half, kUsualThreads);
+  const auto blocks = ceil_div<int64_t>(pass.tables * pass.length * pass.half, kUsualThreads);
   cuda::launch(context, kernel, {blocks, kUsualThreads}, pass);
 }
 
