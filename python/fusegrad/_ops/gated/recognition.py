@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from ..._core.dtypes import accumulation_dtype
 from ..._graph.spellings import cast_source, name_of, operands, read, unwidened
-from ..._graph.values import dtype_of, has_shape, is_float, is_tensor, number, shape_of
+from ..._graph.values import dtype_of, example, has_shape, is_float, is_tensor, number, shape_of
 
 # By its sorted variables, each term's factor. They are "x", "up" and the activations' names.
 _Terms = dict[tuple[str, ...], float]
@@ -75,7 +75,8 @@ class _Expansion:
 
     def of(self, argument: Any) -> _Terms:
         if not is_tensor(argument):
-            if (value := number(argument)) is None:
+            # To read a size as a number would tie the graph to it.
+            if isinstance(example(argument), torch.SymInt) or (value := number(argument)) is None:
                 raise _Unreadable
             return {(): value}
         if argument not in self._terms:
