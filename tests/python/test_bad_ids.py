@@ -96,6 +96,7 @@ def test_bad_id_is_a_device_assert_on_the_gpu(gpu):
         ("fusegrad.embedding_dot(q, w, ids)", 64),
         ("fusegrad.sampled_softmax_loss(q, w, ids[:, -1], ids[:, :-1])", -1),
         ("fusegrad.sampled_softmax_loss(q, w, ids[:, 0], ids[-1])", -1),
+        ("fusegrad.linear_cross_entropy(q, w, ids[:, -1])", 64),
         # Offsets and lengths, with ids[-1, -2:] as the offsets of one sequence.
         ("fusegrad.embedding_bag(ids[0], w, ids[-1, -2:])", 101),
         ("fusegrad.jagged.pad(g, ids[-1, -2:], 63)", 64),

@@ -5,7 +5,16 @@ from samples import ROWS, Operand, Sample, bad_calls
 
 import fusegrad
 
-PLANS = {"cpu": [], "cuda": []}
+_CHUNKS = ["chunk=1", "chunk=4 splits=3"]
+PLANS = {
+    "cpu": [f"isa={isa} {plan}" for isa in ("baseline", "avx2", "avx512") for plan in _CHUNKS],
+    "cuda": [
+        "strategy=chunks",
+        "strategy=chunks route=blas",
+        "strategy=chunks route=blas chunk=1 packs=0",
+        "strategy=chunks chunk=4 threads=128 packs=3",
+    ],
+}
 
 
 def linear_cross_entropy(
@@ -64,7 +73,7 @@ BAD_CALLS = bad_calls(
         ({"linear_weight": HEAD[:, :3]}, "linear_weight must have shape [5, 4], but has [5, 3]"),
         ({"linear_weight": HEAD.half()}, "linear_weight must be float32, but is float16"),
         ({"target": TARGET[:2]}, "target must have shape [3], but has [2]"),
-        ({"target": TARGET.short()}, "target must be int32 or int64, but is int16"),
+        ({"target": TARGET.byte()}, "target must be int32 or int64, but is uint8"),
         ({"target": torch.ones(3, 5)}, "target must hold class indices, as probabilities are not"),
         ({"linear_bias": X[0]}, "linear_bias must have shape [5], but has [4]"),
         ({"weight": X[0]}, "weight must have shape [5], but has [4]"),

@@ -1,5 +1,6 @@
 """The operator: its formula, and which gradients its forward pass takes."""
 
+import functools
 import math
 from typing import Any
 
@@ -10,10 +11,12 @@ from torch.nn import functional
 from ..._core.checks import Check
 from ..._core.declaration import Labels
 from ..._core.declare import declare
-from ..._core.dtypes import in_own_dtype, narrowed, widen
+from ..._core.dtypes import HALVES, in_own_dtype, narrowed, widen
 from ..._core.fields import FLOAT, IDS, Sizes, beside, result, tensor, wide
 from ..._core.gradients import Gradients
-from ..._core.operator import Operator, Shards
+from ..._core.node import as_bits
+from ..._core.operator import Operator, Shards, records_gradients
+from ..._core.routing import is_dtensor, needs_formula
 from ..._core.symbolic import is_known
 from ..embedding.ids import check_range, is_concrete
 
@@ -27,6 +30,16 @@ SUMMARIES = 3
 # The bits of `ahead`.
 INPUT, WEIGHT, BIAS = 1, 2, 4
 CHECK = Check("linear_cross_entropy")
+_WIDEST_SWEEP = 256
+_capability = functools.cache(torch.cuda.get_device_capability)
+
+
+def _can_be_swept(input: Tensor) -> bool:
+    """As the C++ planner has it. Either answer gives the right gradients, but at another cost."""
+    if not (input.is_cuda and input.dtype in HALVES and input.dim() > 0):
+        return False
+    is_hopper = torch.cuda.is_available() and _capability(input.get_device()) == (9, 0)
+    return is_hopper and bool(input.shape[-1] <= _WIDEST_SWEEP)
 
 
 def _taken_ahead(shape: str, bit: int) -> Any:
@@ -51,7 +64,7 @@ class LinearCrossEntropy(Operator):
     loss: Tensor = result("*losses", wide("input"))
     # The first two of `SUMMARIES`.
     summaries: Tensor = result("*rows pair", wide("input"), grad=False)
-    # Times `unit`, these are the gradients for a `d_loss` of ones.
+    # Times `unit`, these are the gradients for a `d_loss` of ones. The ignored rows come last.
     input_slopes: Tensor = _taken_ahead("*rows d", INPUT)
     weight_slopes: Tensor = _taken_ahead("classes d", WEIGHT)
     bias_slopes: Tensor = _taken_ahead("classes", BIAS)
@@ -84,13 +97,38 @@ class LinearCrossEntropy(Operator):
             raise error(f"logit_scale must be finite, but is {self.logit_scale:g}")
         if self.softcap is not None and not 0 < self.softcap < math.inf:
             raise error(f"softcap must be positive and finite, but is {self.softcap:g}")
+        if self.ahead & ~self._allowed_ahead():
+            raise error("ahead must name only gradients that forward can take")
 
     def autocast(self) -> None:
         self.input = narrowed(self.input)
         super().autocast()
 
     def uses_node(self) -> bool:
-        return False
+        """The formula gives the gradient of `weight`."""
+        return not records_gradients(self.weight)
+
+    def route(self) -> Any:
+        first = self.input
+        if isinstance(first, Tensor) and not (is_dtensor(first) or needs_formula(first)):
+            trained = [records_gradients(t) for t in (first, self.linear_weight, self.linear_bias)]
+            if any(trained) and self.uses_node():
+                self.ahead = self._worth_taking_ahead(as_bits(tuple(trained)))
+        return super().route()
+
+    def _worth_taking_ahead(self, trained: int) -> int:
+        """Those that spare backward a product. A sweep for the head makes its own logits anyway."""
+        is_plain = self.softcap is None and self.label_smoothing == 0 and self.logit_scale > 0
+        if is_plain and _can_be_swept(self.input):
+            trained &= INPUT
+        allowed = trained & self._allowed_ahead()
+        return allowed if allowed == trained else 0
+
+    def _allowed_ahead(self) -> int:
+        """A gradient can be taken ahead if `d_loss` only scales it."""
+        if self.reduction in (MEAN, SUM):
+            return INPUT | WEIGHT | (0 if self.linear_bias is None else BIAS)
+        return INPUT if self.reduction == NONE else 0
 
     def labels(self) -> dict[str, Labels]:
         labels = super().labels()
@@ -131,7 +169,19 @@ class LinearCrossEntropy(Operator):
             loss = self._loss(logits, target, ignored)
             pair = self._summaries(logits.detach(), target, absent)[:, :2]
         pair = pair.detach().masked_fill(ignored[:, None], 0)
-        return loss, pair, None, None, None, pair.new_ones(())
+        return loss, pair, *self._slopes(loss, ignored), pair.new_ones(())
+
+    def _slopes(self, loss: Tensor, ignored: Tensor) -> list[Tensor | None]:
+        """A graph that was compiled for the kernels may be run under `portable`."""
+        if not self.ahead:
+            return [None, None, None]
+        given = self.arguments() | {"d_loss": torch.ones_like(loss), "wanted": self.ahead}
+        with torch.no_grad():
+            slopes = self.Backward(*map(given.get, self.Backward.names)).formula()
+        if self.ahead & INPUT:
+            rows = slopes[0].reshape(ignored.shape[0], self.input.shape[-1])
+            slopes[0] = rows[ignored.argsort(stable=True)]
+        return slopes
 
     def _logits(self, ignored: Tensor) -> Tensor:
         rows = widen(self.input).reshape(ignored.shape[0], self.input.shape[-1])
@@ -149,12 +199,14 @@ class LinearCrossEntropy(Operator):
         classes = torch.arange(logits.shape[1], device=logits.device)
         is_own = (classes == target[:, None]) & ~absent[:, None]
         others = logits.masked_fill(is_own, -torch.inf)
+        top = functional.pad(others.detach(), (0, 1), value=-torch.inf).amax(1)
         # The derivatives of the log-sum-exp of nothing would be NaN.
-        is_alone = (others == -torch.inf).all(1)
-        others = others.masked_fill(is_alone[:, None], 0).logsumexp(1)
+        is_alone = top == -torch.inf
+        sums = (others - top.masked_fill(is_alone, 0)[:, None]).exp().sum(1)
+        others = top + sums.masked_fill(is_alone, 1).log()
         own = logits.masked_fill(~is_own, 0).sum(1)
         total = self._weighted_sums(logits) if self.label_smoothing else torch.zeros_like(own)
-        return torch.stack([others.masked_fill(is_alone, -torch.inf), own, total], 1)
+        return torch.stack([others, own, total], 1)
 
     def _loss(self, logits: Tensor, target: Tensor, ignored: Tensor) -> Tensor:
         surprises = -logits.log_softmax(1)

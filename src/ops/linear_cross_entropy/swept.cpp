@@ -1,0 +1,55 @@
+#include "ops/linear_cross_entropy/swept.h"
+
+namespace fusegrad::cross_entropy {
+
+Sweeps::Sweeps(LossCall& call) : call_(call), head_(call.head()) {
+  const Problem& problem = call.problem;
+  const int64_t stride = call.plan.padded_width;
+  const Matrix x{call.staging.allocate(problem.rows * stride * size_of(problem.dtype)),
+                 problem.dtype, stride};
+  call.pack_input(x, 0, problem.rows);
+  logits_ = {.dtype = problem.dtype,
+             .rows = problem.rows,
+             .classes = problem.classes,
+             .width = problem.width,
+             .count = &call.packing.totals->count,
+             .x = x.data,
+             .x_stride = x.stride,
+             .weight = head_.data,
+             .weight_stride = head_.stride,
+             .bias = static_cast<const float*>(call.rule.bias),
+             .targets = call.packing.targets,
+             .scale = static_cast<float>(call.rule.scale)};
+}
+
+Tallies Sweeps::summarise([[maybe_unused]] void* mean_rows) {
+  const int64_t stride = round_up<int64_t>(logits_.rows, 4);
+  auto* lists = static_cast<float*>(call_.allocate(2 * stride));
+  if constexpr (kCudaBuilt) {
+    hopper::summarise(call_.context, logits_,
+                      {lists, lists + stride, static_cast<float*>(mean_rows)});
+  }
+  return {.tops = lists, .owns = lists + stride};
+}
+
+void Sweeps::differentiate(const void* summaries, void* mean_rows,
+                           const hopper::HeadGradients& head) {
+  const bool trains_head = head.d_weight != nullptr || head.d_bias != nullptr;
+  if (mean_rows == nullptr && !trains_head) return;
+  Blend pass{call_.rule, call_.packing, static_cast<const float*>(summaries),
+             head_,      logits_.width, static_cast<float*>(mean_rows)};
+  if (trains_head) {
+    const int64_t stride = round_up<int64_t>(logits_.rows, 4);
+    pass.others = static_cast<float*>(call_.allocate(3 * stride));
+    pass.d_others = pass.others + stride;
+    pass.d_owns = pass.d_others + stride;
+  }
+  if constexpr (kCudaBuilt) {
+    launch(call_.context, pass);
+    if (!trains_head) return;
+    hopper::differentiate_head(call_.context, logits_, {pass.others, pass.d_others, pass.d_owns},
+                               head);
+  }
+}
+
+}  // namespace fusegrad::cross_entropy
