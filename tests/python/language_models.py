@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from inputs import operators_run
+from inputs import kernels_run
 
 LOSS = "linear_cross_entropy"
 ALL_THREE = {"gated", "rope", LOSS}
@@ -47,6 +47,5 @@ def training_step(model, **more):
 
 def fused_in(call):
     """Which of a language model's three operators the call runs."""
-    ran = operators_run(call)
-    names = {"gated": "fusegrad::gated_forward", "rope": "fusegrad::rope_forward", LOSS: "Junction"}
-    return {operator for operator, name in names.items() if name in ran}
+    ran = kernels_run(call)
+    return {name for name in ALL_THREE if f"{name}_forward" in ran}
