@@ -27,8 +27,10 @@ std::tuple<Tensor, Tensor, Tensor> embedding_bag_forward(
   const TorchCall call("embedding_bag", weight);
   const EmbeddingBag op{call.view("weight", weight),
                         bags_of(call, indices, offsets, include_last_offset, padding_idx, has_gaps),
-                        mode_of(call, mode), call.view("per_sample_weights", per_sample_weights),
-                        wide};
+                        mode_of(call, mode),
+                        call.view("per_sample_weights", per_sample_weights),
+                        wide,
+                        /*outputs_are_new=*/true};
   const auto specs = infer(op);
   call.check()(op.mode != BagMode::kMax || !(scale_grad_by_freq || sparse),
                "mode must be 'sum' or 'mean' with ",

@@ -37,6 +37,8 @@ struct EmbeddingBag {
   OptionalView per_sample_weights{};
   // Gives `pooled` the accumulation dtype instead of the table's.
   bool wide = false;
+  // Lets the CPU write some of the outputs before it refuses a bad id, which spares it a pass.
+  bool outputs_are_new = false;
 
   // The last two are for backward. Each has shape [0] in the other modes.
   template <class Tensor>

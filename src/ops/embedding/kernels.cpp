@@ -81,6 +81,7 @@ struct Summed {
     for (; column + kHeld * kLanes <= width; column += kHeld * kLanes) {
       sum_columns<kHeld>(out, column, kLanes);
     }
+    for (; column + 4 * kLanes <= width; column += 4 * kLanes) sum_columns<4>(out, column, kLanes);
     for (; column + 2 * kLanes <= width; column += 2 * kLanes) sum_columns<2>(out, column, kLanes);
     for_each_vector<kLanes>(column, width,
                             [&](int64_t at, int count) { sum_columns<1>(out, at, count); });
@@ -115,6 +116,10 @@ void sum_chunk(const SumRuns& pass, int64_t index) {
 
   for (int i = 0; i < end_count; ++i) {
     const auto& [last, key, destination] = ends[i];
+    // Results lie too far apart for the hardware as well, and a store must first fetch its line.
+    if (i + kRowsAhead < end_count) {
+      prefetch_row(ends[i + kRowsAhead].destination.row, pass.results.row_bytes);
+    }
     const bool is_slot = destination.ending == Ending::kInSlot;
     const bool divides = pass.results.divides_by_count && !is_slot;
     const Summed<T> run{terms + (i == 0 ? 0 : ends[i - 1].terms), terms + last, pass.width,

@@ -1,23 +1,36 @@
 #include "ops/embedding_bag/call.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "fusegrad/norm.h"
 
 namespace fusegrad::bags {
 namespace {
 
+[[noreturn]] void refuse_offset(int64_t index, int64_t offset, int64_t earlier, int64_t last) {
+  kCheck(index > 0, "offsets must start at 0, but starts at ", offset);
+  kCheck(offset <= last, "offsets must be at most ", last, ", but holds ", offset);
+  kCheck.fail("offsets must not fall, but goes from ", earlier, " to ", offset);
+}
+
 // Returns the length of the longest bag.
 int64_t check_offsets(const Bags& bags) {
   int64_t longest = 0;
-  for (int64_t i = 0; i < bags.listed_offsets; ++i) {
-    const int64_t offset = bags.offsets[i];
-    kCheck(i > 0 || offset == 0, "offsets must start at 0, but starts at ", offset);
-    kCheck(offset <= bags.positions, "offsets must be at most ", bags.positions, ", but holds ",
-           offset);
-    const int64_t earlier = bags.offsets[std::max<int64_t>(i - 1, 0)];
-    kCheck(offset >= earlier, "offsets must not fall, but goes from ", earlier, " to ", offset);
-    longest = std::max(longest, offset - earlier);
+  int64_t earlier = 0;
+  const auto walk = [&, count = bags.listed_offsets, last = bags.positions](const auto* offsets) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t offset = offsets[i];
+      if (offset < earlier || offset > last || (i == 0 && offset != 0)) [[unlikely]] {
+        refuse_offset(i, offset, earlier, last);
+      }
+      longest = std::max(longest, offset - std::exchange(earlier, offset));
+    }
+  };
+  if (bags.offsets.is_int64) {
+    walk(static_cast<const int64_t*>(bags.offsets.data));
+  } else {
+    walk(static_cast<const int32_t*>(bags.offsets.data));
   }
   return bags.count > 0 ? std::max(longest, bags.unchecked(bags.count - 1).size()) : 0;
 }
@@ -58,7 +71,7 @@ EmbeddingBag::Outputs<TensorSpec> outputs_of(BagMode mode, DType dtype, int64_t 
 }
 
 StagedBags read_bags(const Context& context, embedding::TableCall& call, const BaggedIds& given,
-                     int64_t rows) {
+                     int64_t rows, bool checks_ids) {
   Bags bags{.count = count_bags(given, rows), .positions = given.indices.numel()};
   int64_t read = bags.positions;
   if (given.offsets) {
@@ -70,6 +83,11 @@ StagedBags read_bags(const Context& context, embedding::TableCall& call, const B
     if (context.device == Device::kCpu) read = bags.count > 0 ? bags.start(bags.count) : 0;
   } else {
     bags.longest = given.indices.sizes[1];
+  }
+  if (!checks_ids && rows > 0) {
+    return {bags,
+            {call.staging.read_contiguous("indices", given.indices), bags.positions, rows,
+             given.indices.dtype == DType::kInt64, given.has_gaps}};
   }
   return {bags, call.read_ids("indices", given.indices, rows, given.has_gaps,
                               [read](int64_t position) { return position >= read; })};

@@ -22,9 +22,9 @@ struct StagedBags {
   Ids ids;
 };
 
-// On the CPU it checks the values of the offsets, and of the ids that they cover.
+// On the CPU it checks the values of the offsets, and with `checks_ids` of the ids that they cover.
 StagedBags read_bags(const Context& context, embedding::TableCall& call, const BaggedIds& given,
-                     int64_t rows);
+                     int64_t rows, bool checks_ids = true);
 Factors read_sample_weights(embedding::TableCall& call, const OptionalView& weights);
 
 }  // namespace fusegrad::bags

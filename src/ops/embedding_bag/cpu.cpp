@@ -1,8 +1,9 @@
 // The threading of the bags' CPU passes, and the parts that need no SIMD.
 #include <algorithm>
+#include <atomic>
 
 #include "core/choices.h"
-#include "ops/embedding_bag/passes.h"
+#include "ops/embedding_bag/call.h"
 
 namespace fusegrad::bags::cpu {
 namespace {
@@ -17,6 +18,12 @@ void for_each_span(const Context& context, int64_t count, int64_t rows, int64_t 
                  [&](int64_t begin, int64_t end) {
                    run(Span{begin, end});
                  });
+}
+
+[[noreturn]] void refuse_first_bad_id(const Ids& ids) {
+  int64_t position = 0;
+  while (position + 1 < ids.count && !is_bad(ids, ids[position])) ++position;
+  kCheck.fail_as_index("indices must be in [0, ", ids.limit, "), but holds ", ids[position]);
 }
 
 // Sums of sums, so that float64 too keeps its accuracy in a long bag.
@@ -52,8 +59,11 @@ void run(const Context& context, const Pool& pass) {
   const int64_t stride = int64_t{1} << pass.slots.stride_bits;
   const int64_t mean_length = std::min(pass.bags.positions / pass.bags.count, 2 * stride);
   with_isa(chosen_isa(), [&](auto isa) {
-    for_each_span(context, pass.bags.count, mean_length, pass.width,
-                  [&](Span bags) { pool_bags<isa>(pass, bags); });
+    std::atomic<bool> has_bad_id = false;
+    for_each_span(context, pass.bags.count, mean_length, pass.width, [&](Span bags) {
+      if (!pool_bags<isa>(pass, bags)) has_bad_id = true;
+    });
+    if (has_bad_id) refuse_first_bad_id(pass.ids);
     for_each_span(context, pass.slots.count, stride, pass.width,
                   [&](Span slots) { pool_pieces<isa>(pass, slots); });
   });

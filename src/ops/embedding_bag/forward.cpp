@@ -79,7 +79,10 @@ void forward(const Context& context, const EmbeddingBag& op,
   kCheck.matches("winners", outputs.winners, specs.winners);
   embedding::TableCall call(kCheck, context, op.weight.dtype, op.weight.sizes[1]);
   Staging& staging = call.staging;
-  const bags::StagedBags staged = bags::read_bags(context, call, op.bags, op.weight.sizes[0]);
+  // Pooling checks the ids as it goes.
+  const bool checks_first = !op.outputs_are_new || specs.pooled.numel() == 0;
+  const bags::StagedBags staged =
+      bags::read_bags(context, call, op.bags, op.weight.sizes[0], checks_first);
   bags::Pool pass{.ids = staged.ids,
                   .bags = staged.bags,
                   .table = call.read_rows("weight", op.weight),

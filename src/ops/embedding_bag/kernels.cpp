@@ -67,6 +67,100 @@ FUSEGRAD_INLINE void with_types(const Pass& pass, Visit visit) {
   });
 }
 
+// Covers a width with strips: `visit(vectors, column, count)`, where `count` fills each vector.
+template <int kLanes, class Visit>
+FUSEGRAD_INLINE void for_each_strip(int64_t width, Visit visit) {
+  int64_t column = 0;
+  const auto take = [&](auto vectors) {
+    for (; column + vectors * kLanes <= width; column += vectors * kLanes) {
+      visit(vectors, column, std::integral_constant<int, kLanes>{});
+    }
+  };
+  take(std::integral_constant<int, 8>{});
+  take(std::integral_constant<int, 4>{});
+  take(std::integral_constant<int, 2>{});
+  for (; column < width; column += kLanes) {
+    visit(std::integral_constant<int, 1>{}, column,
+          static_cast<int>(lesser<int64_t>(kLanes, width - column)));
+  }
+}
+
+// One strip of a task. With `kIsPlain`, every id counts and none has a weight.
+template <class T, class Id, int kVectors, bool kIsPlain>
+FUSEGRAD_INLINE void sum_strip(const Pool& pass, const Task& task, const Tally& tally,
+                               int64_t column, int count) {
+  using Real = Wide<T>;
+  constexpr int kLanes = Stored<T>::kLanes;
+  const Span span = task.span;
+  const Strip<T, Id> strip(pass, column, span.end);
+  const Factors weights = kIsPlain ? Factors{} : pass.weights;
+  Pack<Real> sums[kVectors];
+  for (int64_t position = span.begin; position < span.end;) {
+    Pack<Real> batch[kVectors];
+    for (const int64_t end = lesser(position + kBatch, span.end); position < end; ++position) {
+      strip.prefetch(position, kVectors * kLanes);
+      if (!kIsPlain && strip.skips(position)) continue;
+      const T* row = strip.row(position);
+      const Pack<Real> factor =
+          weights.values != nullptr ? load_as<Real>(weights.dtype, weights.values, position) : 1;
+#pragma GCC unroll 8
+      for (int i = 0; i < kVectors; ++i) {
+        const Pack<Real> values = load(row + i * kLanes, count);
+        batch[i] = kIsPlain ? batch[i] + values : fma(values, factor, batch[i]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) sums[i] = sums[i] + batch[i];
+  }
+  const Real divisor = pass.divisor<Real>(task, tally);
+  const auto store_in = [&]<class Out>(Out * row) __attribute__((always_inline)) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; ++i) {
+      Stored<Out>::narrow(divisor == 1 ? sums[i] : sums[i] / divisor)
+          .store(row + column + i * kLanes, count);
+    }
+  };
+  if (task.slot != kNone) {
+    store_in(static_cast<Real*>(pass.slots.values) + task.slot * pass.slots.width);
+  } else if (sizeof(T) == 2 && pass.pooled_dtype == pass.dtype) {
+    store_in(static_cast<T*>(pass.pooled) + task.bag * pass.width);
+  } else {
+    store_in(static_cast<Real*>(pass.pooled) + task.bag * pass.width);
+  }
+}
+
+// The usual bags, a strip at a time, since with narrow rows any work for each bag shows in the
+// time. The copy of the pass can stay in registers, as no store may reach it.
+template <class T, class Id>
+void sum_plain_bags(const Pool& given, Span bags) {
+  for_each_strip<Stored<T>::kLanes>(given.width, [&](auto vectors, int64_t column, auto count) {
+    const Pool pass = given;
+    Span span{0, pass.bags.start(bags.begin)};
+    for (int64_t bag = bags.begin; bag < bags.end; ++bag) {
+      span = {span.end, pass.bags.start(bag + 1)};
+      if (pass.slots.count > 0 && pass.slots.is_long(span)) continue;
+      const Task task{bag, span};
+      const Tally tally{span.size()};
+      if (column == 0) pass.record<Wide<T>>(task, tally);
+      sum_strip<T, Id, vectors, true>(pass, task, tally, column, count);
+    }
+  });
+}
+
+// Without a branch, so that it is vectorised.
+template <class Id>
+bool are_allowed(const Ids& ids, Span positions) {
+  const Id* values = static_cast<const Id*>(ids.data);
+  const int64_t lowest = ids.has_gaps ? embedding::kOwnRow : 0;
+  const auto highest = static_cast<uint64_t>(ids.limit - 1 - lowest);
+  uint64_t signs = 0;
+  for (int64_t i = positions.begin; i < positions.end; ++i) {
+    const uint64_t above = static_cast<uint64_t>(values[i]) - lowest;
+    signs |= above | (highest - above);
+  }
+  return signs >> 63 == 0;
+}
+
 template <class T, class Id>
 class Pooler {
  public:
@@ -93,65 +187,14 @@ class Pooler {
       for (; column < width; column += kLanes) take_maxima<1>(column, lanes_from(column));
       return;
     }
-    for (; column + 8 * kLanes <= width; column += 8 * kLanes) take_sums<8>(column, kLanes);
-    for (; column + 4 * kLanes <= width; column += 4 * kLanes) take_sums<4>(column, kLanes);
-    for (; column + 2 * kLanes <= width; column += 2 * kLanes) take_sums<2>(column, kLanes);
-    for (; column < width; column += kLanes) take_sums<1>(column, lanes_from(column));
+    for_each_strip<kLanes>(width, [&](auto vectors, int64_t from, auto count) {
+      sum_strip<T, Id, vectors, false>(pass_, task_, tally_, from, count);
+    });
   }
 
  private:
   [[nodiscard]] FUSEGRAD_INLINE int lanes_from(int64_t column) const {
     return static_cast<int>(lesser<int64_t>(kLanes, pass_.width - column));
-  }
-
-  template <int kVectors>
-  FUSEGRAD_INLINE void take_sums(int64_t column, int count) const {
-    // With narrow rows, each test of an id shows in the time.
-    if (pass_.weights.values == nullptr && tally_.count == task_.span.size()) {
-      return take_sums<kVectors, true>(column, count);
-    }
-    take_sums<kVectors, false>(column, count);
-  }
-
-  template <int kVectors, bool kIsPlain>
-  FUSEGRAD_INLINE void take_sums(int64_t column, int count) const {
-    const Span span = task_.span;
-    const Strip<T, Id> strip(pass_, column, span.end);
-    const Factors weights = kIsPlain ? Factors{} : pass_.weights;
-    Pack<Real> sums[kVectors];
-    for (int64_t position = span.begin; position < span.end;) {
-      Pack<Real> batch[kVectors];
-      for (const int64_t end = lesser(position + kBatch, span.end); position < end; ++position) {
-        strip.prefetch(position, kVectors * kLanes);
-        if (!kIsPlain && strip.skips(position)) continue;
-        const T* row = strip.row(position);
-        const Pack<Real> factor =
-            weights.values != nullptr ? load_as<Real>(weights.dtype, weights.values, position) : 1;
-#pragma GCC unroll 8
-        for (int i = 0; i < kVectors; ++i) {
-          batch[i] = fma(load(row + i * kLanes, count), factor, batch[i]);
-        }
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < kVectors; ++i) sums[i] = sums[i] + batch[i];
-    }
-    const Real divisor = pass_.divisor<Real>(task_, tally_);
-#pragma GCC unroll 8
-    for (int i = 0; i < kVectors; ++i) {
-      store(divisor == 1 ? sums[i] : sums[i] / divisor, column + i * kLanes, count);
-    }
-  }
-
-  FUSEGRAD_INLINE void store(Pack<Real> values, int64_t column, int count) const {
-    if (task_.slot != kNone) {
-      Real* row = static_cast<Real*>(pass_.slots.values) + task_.slot * pass_.slots.width;
-      return Stored<Real>::narrow(values).store(row + column, count);
-    }
-    const int64_t at = task_.bag * pass_.width + column;
-    if (pass_.pooled_dtype == pass_.dtype) {
-      return Stored<T>::narrow(values).store(static_cast<T*>(pass_.pooled) + at, count);
-    }
-    Stored<Real>::narrow(values).store(static_cast<Real*>(pass_.pooled) + at, count);
   }
 
   template <int kVectors>
@@ -214,14 +257,25 @@ void take_dots(const Dots& pass, Span positions) {
 }  // namespace FUSEGRAD_ISA_NAMESPACE
 
 template <>
-void pool_bags<kIsa>(const Pool& pass, Span bags) {
+bool pool_bags<kIsa>(const Pool& pass, Span bags) {
+  const Span positions{pass.bags.start(bags.begin), pass.bags.start(bags.end)};
+  if (!(pass.ids.is_int64 ? FUSEGRAD_ISA_NAMESPACE::are_allowed<int64_t>(pass.ids, positions)
+                          : FUSEGRAD_ISA_NAMESPACE::are_allowed<int32_t>(pass.ids, positions))) {
+    return false;
+  }
+  const bool is_plain = pass.mode != BagMode::kMax && pass.weights.values == nullptr &&
+                        pass.padding_idx == kNoPadding && !pass.ids.has_gaps;
   FUSEGRAD_ISA_NAMESPACE::with_types(pass, [&](auto zero, auto id) {
+    if (is_plain) {
+      return FUSEGRAD_ISA_NAMESPACE::sum_plain_bags<decltype(zero), decltype(id)>(pass, bags);
+    }
     for (int64_t bag = bags.begin; bag < bags.end; ++bag) {
       const Task task{bag, pass.bags.at(bag)};
       if (pass.slots.is_long(task.span)) continue;
       FUSEGRAD_ISA_NAMESPACE::Pooler<decltype(zero), decltype(id)>(pass, task).run();
     }
   });
+  return true;
 }
 
 template <>

@@ -52,9 +52,10 @@ void run(const Context& context, const Pool& pass);
 void run(const Context& context, const ListMembers& pass);
 void run(const Context& context, const Dots& pass);
 
-// These are built once per instruction set.
+// These are built once per instruction set. The first returns false if one of its bags, even a long
+// one, has a bad id, and then reads no row.
 template <Isa kIsa>
-void pool_bags(const Pool& pass, Span bags);
+bool pool_bags(const Pool& pass, Span bags);
 template <Isa kIsa>
 void pool_pieces(const Pool& pass, Span slots);
 template <Isa kIsa>

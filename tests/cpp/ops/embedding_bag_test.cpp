@@ -119,9 +119,9 @@ class EmbeddingBagTest : public BackendTest {
     EXPECT_TRUE(rows && is_rounded(rows->view(), values));
   }
 
-  void pool(const BaggedIds& bags) {
+  void pool(const BaggedIds& bags, bool outputs_are_new = false) {
     const Owned table = Owned::random({DType::kFloat32, {kRows, 4}});
-    const EmbeddingBag op{table.view(), bags, BagMode::kSum};
+    const EmbeddingBag op{table.view(), bags, BagMode::kSum, {}, false, outputs_are_new};
     const auto specs = infer(op);
     forward(context_, op,
             {Owned(specs.pooled).view(), Owned(specs.scales).view(), Owned(specs.winners).view()});
@@ -178,12 +178,28 @@ TEST_P(EmbeddingBagTest, ReportsBadIdsAndOffsetsAndStaysInBounds) {
     Batch with_bad_id({4, 90, 2}, Spread::kUniform);
     with_bad_id.ids.set(50, bad);
     EXPECT_ANY_THROW(pool(with_bad_id.bags));
+    EXPECT_ANY_THROW(pool(with_bad_id.bags, true));
     for (const int offset : {0, 1, 2}) {
       Batch batch({4, 90, 2}, Spread::kUniform);
       batch.offsets.set(offset, bad);
       EXPECT_ANY_THROW(pool(batch.bags));
     }
   }
+}
+
+TEST(EmbeddingBagRefusalTest, LeavesTheCallersOutputAlone) {
+  // Several tasks, of which only the last has the bad id.
+  OwnedIds ids({3000, 4}, kRows, Spread::kUniform);
+  ids.set(11999, kRows);
+  const Owned table = Owned::random({DType::kFloat32, {kRows, 4}});
+  const EmbeddingBag op{table.view(), {ids.view()}, BagMode::kSum};
+  const auto specs = infer(op);
+  const Owned pooled = Owned::random(specs.pooled);
+  const Values before = pooled.values();
+  EXPECT_THROW(
+      forward({}, op, {pooled.view(), Owned(specs.scales).view(), Owned(specs.winners).view()}),
+      std::invalid_argument);
+  EXPECT_EQ(pooled.values(), before);
 }
 
 // The sort's own plans are tested with the lookup.
