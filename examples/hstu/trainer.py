@@ -51,6 +51,7 @@ class Trainer:
         self.optimizer = new_optimiser(self.model.parameters(), config)
         self.record = Record()
         self.peak_bytes: int | None = None
+        self._kept_while_measuring: list[Tensor] = []
         self._restored_steps = 0
 
     @property
@@ -82,6 +83,7 @@ class Trainer:
         if self.new_steps == warmup_steps() - 1:
             growth = peak_growth(partial(self._update, batch), self.device)
             self.peak_bytes = self._resident_bytes() + growth
+            self._kept_while_measuring = []
         else:
             self._update(batch)
         losses = self.record.losses
@@ -96,6 +98,10 @@ class Trainer:
         is_timed, start = self.new_steps >= warmup_steps(), time.perf_counter()
         loss = self._backward(batch)
         self.optimizer.step()
+        if self.new_steps == warmup_steps() - 2 and processes.local_rank() is not None:
+            # DDP would free these in the next step, and the profiler warn that it never saw them.
+            grads = (each.grad for each in self.model.parameters())
+            self._kept_while_measuring = [g for g in grads if g is not None and g.is_sparse]
         self.optimizer.zero_grad()
         # The step's one wait for the device. It comes last, so the time covers all of the work.
         self.record.losses.append(loss.item())
