@@ -60,7 +60,7 @@ Matrix LossCall::read_rows(const char* name, const TensorView& view) {
 const void* LossCall::read_by_class(const char* name, const OptionalView& view) {
   if (!view) return nullptr;
   const void* given = staging.read_contiguous(name, *view);
-  const int64_t padded = round_up<int64_t>(problem.classes, 8);
+  const auto padded = round_up<int64_t>(problem.classes, 8);
   if (view->dtype == wide && padded == problem.classes && is_aligned(given)) {
     return given;
   }

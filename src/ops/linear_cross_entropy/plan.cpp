@@ -62,7 +62,7 @@ int64_t splits_on_cpu(int64_t results, int64_t terms, int64_t least_terms, const
 void shape_blocks(Plan& plan, const Problem& problem, const GpuProfile& gpu,
                   const Choices& chosen) {
   constexpr int64_t kMostThreads = 1024;
-  const int64_t packs = ceil_div<int64_t>(problem.classes * size_of(plan.dtype), 16);
+  const auto packs = ceil_div<int64_t>(problem.classes * size_of(plan.dtype), 16);
   const int64_t threads = chosen.number("threads").value_or(packs / 16);
   plan.threads = static_cast<int>(
       std::bit_ceil<uint64_t>(std::clamp<int64_t>(threads, kWarpSize, kMostThreads)));

@@ -202,7 +202,7 @@ softmax_kernel(FUSEGRAD_CONSTANT Softmax pass) {
   const int64_t place = pass.first + cuda::block_index();
   const Row<T, kHasOptions> row(pass, cuda::block_index());
   if (place >= packing.totals->count) {
-    const int64_t read = round_up<int64_t>(packing.totals->count - pass.first, kRowsReadTogether);
+    const auto read = round_up<int64_t>(packing.totals->count - pass.first, kRowsReadTogether);
     if (pass.differentiates && (pass.clears_all || cuda::block_index() < read)) row.clear();
     return;
   }

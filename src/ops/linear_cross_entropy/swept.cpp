@@ -23,7 +23,7 @@ Sweeps::Sweeps(LossCall& call) : call_(call), head_(call.head()) {
 }
 
 Tallies Sweeps::summarise([[maybe_unused]] void* mean_rows) {
-  const int64_t stride = round_up<int64_t>(logits_.rows, 4);
+  const auto stride = round_up<int64_t>(logits_.rows, 4);
   auto* lists = static_cast<float*>(call_.allocate(2 * stride));
   if constexpr (kCudaBuilt) {
     hopper::summarise(call_.context, logits_,
@@ -39,7 +39,7 @@ void Sweeps::differentiate(const void* summaries, void* mean_rows,
   Blend pass{call_.rule, call_.packing, static_cast<const float*>(summaries),
              head_,      logits_.width, static_cast<float*>(mean_rows)};
   if (trains_head) {
-    const int64_t stride = round_up<int64_t>(logits_.rows, 4);
+    const auto stride = round_up<int64_t>(logits_.rows, 4);
     pass.others = static_cast<float*>(call_.allocate(3 * stride));
     pass.d_others = pass.others + stride;
     pass.d_owns = pass.d_others + stride;
