@@ -36,7 +36,12 @@ def linear_cross_entropy(
 
     A row whose target is `ignore_index` is not read, and `None` stands for -100. The mean of no
     rows is NaN, with zero gradients. Targets are class indices, never probabilities. For "mean" and
-    "sum", forward already computes the gradients, so evaluate under `torch.no_grad()`.
+    "sum", forward already computes the gradients, so evaluate under `torch.no_grad()`. For "none",
+    backward computes the logits again. A frozen operand costs no product and no memory.
+
+    Beside the gradients, which are summed in float32, it holds one chunk of logits. On a GPU that
+    is as large as the head's gradient, but between 512 MiB and 2 GiB. The CPU also makes a float32
+    copy of a 16-bit head. All the logits are held if the class `weight` needs a gradient.
 
     Shapes: `input` is `[..., D]`, `target` is `[...]`, `linear_weight` is `[C, D]`, and
     `linear_bias` and `weight` are `[C]`. The last three may be float32 beside 16-bit input. The

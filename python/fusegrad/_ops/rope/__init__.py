@@ -121,9 +121,9 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
 
         x = x * cos + cat(-x[R/2:], x[:R/2]) * sin
 
-    `x` is the first R channels of each head, and the others pass unchanged. Views that are
-    transposed, or slices of one projection, are read in place. Backward keeps `q` and `k` only if
-    `cos` or `sin` needs a gradient.
+    `x` is the first R channels of each head, and the others pass unchanged. A GPU is fastest if R
+    is a multiple of 16, and D of 8. Views that are transposed, or slices of one projection, are
+    read in place. Backward keeps `q` and `k` only if `cos` or `sin` needs a gradient.
 
     Shapes: `q` and `k` are `[B, heads, N, D]`, and may differ in their heads. `cos` and `sin` are
     `[B or 1, N, R]`, with R even and at most D. They may be float32 beside 16-bit `q` and `k`. The
