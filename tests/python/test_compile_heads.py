@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import Rewritten, leaves
+from torch.utils.checkpoint import checkpoint
 
 NAME = "linear_cross_entropy"
 B, N, D, V = 3, 5, 4, 7
@@ -105,10 +106,29 @@ def test_one_graph_serves_every_length(device, form):
     assert len(rewritten.graphs) == 1
 
 
+def test_the_number_of_rows_may_depend_on_data(device):
+    def model(x, w, b, y):
+        (kept,) = (y.flatten() > 1).nonzero(as_tuple=True)
+        return F.cross_entropy(F.linear(x.flatten(0, 1)[kept], w, b), y.flatten()[kept])
+
+    assert NAME in Rewritten(model, then="aot_eager").assert_same(*inputs(device)).replaced
+
+
+def test_a_checkpoint_that_returns_its_logits_is_left_alone():
+    def model(x, w, b, y):
+        def head(x):
+            return flat(logits := x @ w.T, y), logits
+
+        return checkpoint(head, x, use_reentrant=False)
+
+    assert "is also returned" in str(Rewritten(model, "aot_eager").assert_same(*inputs("cpu")))
+
+
 def test_a_scheduled_temperature_is_not_compiled_in():
     rewritten = Rewritten(lambda x, w, b, y, t: flat(x @ w.T / t + b, y), "aot_eager", dynamic=True)
     for temperature in (0.5, 0.4, 0.3):
         assert rewritten.assert_same(*inputs("cpu"), temperature).replaced == [NAME]
+    assert len(rewritten.graphs) == 1
 
 
 @pytest.mark.parametrize("form", ["linear", "in batch", "transposed", "class weights"])
