@@ -200,9 +200,10 @@ def test_a_learned_temperature_is_kept_from_float16(device):
         (4096, 4096, 8, "once", None),
         (64, 100, 8, "once", "so few logits"),
         (2**21, 8, 16, "once", "smaller than their factors"),
+        (4096, 4096, 512, "once", "on a CPU"),
         (4096, 4096, 8, "twice", None),
         (4096, 4096, 512, "twice", "each would repeat"),
-        (4096, 4096, 512, "returned", None),
+        (2**14, 2**14, 512, "returned", None),
         (4096, 4096, 512, "returned with a bias", "repeated for the logits"),
         (4096, 4096, 8, "returned in evaluation", "likely to be read"),
     ],
@@ -220,4 +221,6 @@ def test_it_is_withdrawn_where_inductor_is_as_fast(device, rows, classes, width,
     rewritten(x.requires_grad_("evaluation" not in form), w, y)
     reasons = [each.reason for each in rewritten.report.findings if each.operator == NAME]
     assert reasons
+    if reason == "on a CPU" and device != "cpu":
+        reason = None
     assert all(reason in each if reason else each is None for each in reasons)

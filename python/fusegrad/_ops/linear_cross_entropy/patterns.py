@@ -24,11 +24,11 @@ from .recognition.heads import comes_from_product, head_of
 from .recognition.losses import NO_INDEX, loss_at
 
 _NAME = "linear_cross_entropy"
-# Fewer logits stay in a cache, and then our call costs more than it saves.
-_FEWEST_LOGITS = {"cuda": 2**23, "cpu": 2**20}
+# Fewer logits stay in a cache, and on a GPU take less memory than our temporaries.
+_FEWEST_LOGITS = {"cuda": 2**24, "cpu": 2**20}
 # Up to this width, a product costs less than the passes over its result.
 _WIDEST_TO_REPEAT = 256
-# From here on, the logits' memory counts for more than a repeated product.
+# From here on, the logits' memory counts for more than a little time.
 _MANY_LOGITS = 2**28
 
 
@@ -119,6 +119,8 @@ def _no_gain(found: FoundLoss, rewrite: Rewrite) -> str | None:
         return "several losses share its wide product, which each would repeat"
     if rewrite.late_steps and not _can_wait(rewrite.late_steps):
         return "its wide product would be repeated for the logits that are returned"
+    if example(found.product).is_cpu and logits < _MANY_LOGITS:
+        return "on a CPU its wide products take nearly all the time, so Inductor is as fast"
     return None
 
 
