@@ -46,7 +46,8 @@ def assert_near(actual, expected, x, scale=0.0):
     """A GPU's logits and slopes have the input's precision, and the CPU's at least float32's."""
     assert len(actual) == len(expected)
     rounding = torch.finfo(x.dtype).eps if x.is_cuda else 0
-    error = 4 * rounding + 32 * torch.finfo(oracle.wide(x.dtype)).eps
+    # The definition's own sums round too.
+    error = 4 * rounding + 32 * (torch.finfo(oracle.wide(x.dtype)).eps + 2**-52)
     for index, (ours, truth) in enumerate(zip(actual, expected, strict=True)):
         info, truth = torch.finfo(ours.dtype), truth.detach()
         finite = truth[truth.isfinite()].abs()
@@ -105,9 +106,14 @@ def test_any_shape_layout_dtype_option_and_plan(device, data):
     target = torch.randint(classes, rows, dtype=one_of(torch.int32, torch.int64))
     target.view(-1)[1 :: one_of(1, 3, 1000)] = options["ignore_index"]
     d_loss = torch.randn(rows if options["reduction"] == "none" else ()).clamp(-2, 2)
-    # With one class the terms cancel to nothing.
+    # With one class, or one row for all, a gradient's terms cancel and leave their own rounding.
+    terms = 4 if classes <= 2 or head.stride(0) == 0 else 0
+    if options["softcap"] == 0.8:
+        # So does 1 - tanh^2, where the cap binds.
+        counted = int((target != options["ignore_index"]).sum())
+        terms += d_loss.abs().max().item() / (counted if options["reduction"] == "mean" else 1)
     with taking(one_of("", "", "portable", *PLANS[device])):
-        assert_definition(x, head, target.to(device), d_loss, 4 if classes <= 2 else 0, **options)
+        assert_definition(x, head, target.to(device), d_loss, terms, **options)
 
 
 @routes
