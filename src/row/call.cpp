@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/chips.h"
 #include "core/copy.h"
 #include "core/layout.h"
 #include "core/sum.h"
@@ -166,8 +167,8 @@ void NormCall::rotate_parameters() {
 void NormCall::run_on_gpu([[maybe_unused]] const void* program,
                           [[maybe_unused]] std::span<const GpuKernel> kernels) {
   if constexpr (kCudaBuilt) {
-    GpuPlan plan =
-        plan_for_gpu(problem_, kernels, cuda::profile(context_), preferences_in(choices()));
+    GpuPlan plan = plan_for_gpu(problem_, kernels, cuda::profile(context_), cuda::chip(),
+                                preferences_in(choices()));
     report(plan);
     allocate_partials(plan.grid, plan.storage == Storage::kSplit,
                       size_of(accumulation_dtype(problem_.dtype)));

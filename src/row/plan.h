@@ -14,6 +14,10 @@
 #include "row/norm.h"
 #include "row/rotation.h"
 
+namespace fusegrad {
+struct Chip;
+}  // namespace fusegrad
+
 namespace fusegrad::row {
 
 struct Problem {
@@ -142,7 +146,7 @@ inline constexpr int kMailboxBytes = 16;
 inline constexpr int kClusterBytes = kMailboxBytes + 2 * kMaxClusterSize * kMaxSums * 8;
 
 GpuPlan plan_for_gpu(const Problem& problem, std::span<const GpuKernel> kernels,
-                     const GpuProfile& gpu, const Preferences& preferences = {});
+                     const GpuProfile& gpu, const Chip& chip, const Preferences& preferences = {});
 
 std::string describe(const CpuPlan& plan);
 std::string describe(const GpuPlan& plan);

@@ -36,7 +36,10 @@ LAYOUTS = {
 }
 
 _BLAS = [f"strategy=blas route={route}" for route in ("fold", "batch", "loop")]
-_DIRECT = [f"strategy=direct {more}" for more in ("", "access=1", "access=2 splits=3", "lanes=4")]
+_DIRECT = [
+    f"strategy=direct {more}"
+    for more in ("", "access=1", "access=2 splits=3", "lanes=4", "form=whole")
+]
 PLANS = {
     "cpu": [
         *(f"{plan} widen={widens}" for widens in (0, 1) for plan in _BLAS),

@@ -1,5 +1,6 @@
 """What the common products launch, allocate and keep alive. A stray pass fails here."""
 
+import os
 import weakref
 from collections import Counter
 from functools import partial
@@ -118,13 +119,14 @@ def test_no_copy_kernel_beside_the_gemms(gpu, name, dtype):
     ("function", "shapes", "most"),
     [
         (fusegrad.matmul, [(65_536, 8, 8), (65_536, 8, 8)], 2),
+        (fusegrad.matmul, [(99_999, 6, 6), (99_999, 6, 6)], 2),
         (fusegrad.matmul, [(16_384, 1, 64), (16_384, 64, 32)], 2),
         (fusegrad.matmul, [(262_144, 64), (64, 64)], 2),
         (fusegrad.linear, [(262_144, 64), (256, 64), (256,)], 3),
     ],
 )
 def test_tiny_and_thin_gradients_take_a_few_kernels_of_ours(gpu, function, shapes, most):
-    if torch.cuda.get_device_capability() != (9, 0):
+    if torch.cuda.get_device_capability() != (9, 0) or os.environ.get("FUSEGRAD_PLAN_FOR"):
         pytest.skip("these are the plans for Hopper")
     launched = kernels(backward_of(function, operands(shapes, gpu, torch.bfloat16)))
     assert 1 <= len(launched) <= most, launched

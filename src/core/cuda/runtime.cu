@@ -2,6 +2,7 @@
 #include <cuda_runtime.h>
 
 #include <bit>
+#include <cstdlib>
 #include <limits>
 #include <map>
 #include <mutex>
@@ -9,6 +10,7 @@
 #include <stdexcept>
 #include <utility>
 
+#include "core/chips.h"
 #include "core/cuda/download.h"
 #include "core/cuda/runtime.h"
 
@@ -165,15 +167,33 @@ GpuProfile query_profile() {
   return gpu;
 }
 
+Chip query_chip() {
+  // Two transfers a cycle, of a clock in kHz on a bus in bits.
+  const double peak =
+      2e-3 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+  return chip_for(10 * attribute(cudaDevAttrComputeCapabilityMajor) +
+                      attribute(cudaDevAttrComputeCapabilityMinor),
+                  peak / attribute(cudaDevAttrMultiProcessorCount));
+}
+
+// Empty unless a test asks for another chip's plans.
+std::string_view imitated() {
+  static const char* const name = std::getenv("FUSEGRAD_PLAN_FOR");
+  return name == nullptr ? "" : name;
+}
+
 }  // namespace
 
 void launch_with(const Context& context, Kernel kernel, const Launch& shape, void** arguments) {
   if (shape.blocks == 0) return;
   if (shape.blocks > std::numeric_limits<int>::max()) check(cudaErrorInvalidConfiguration);
+  // The driver would accept more than an imitated chip has.
+  const GpuProfile& gpu = profile(context);
+  if (shape.shared_bytes > gpu.shared_bytes_per_block) check(cudaErrorInvalidConfiguration);
   if (shape.shared_bytes > kDefaultSharedBytes || shape.cluster_size > kPortableClusterSize) {
     lift_limits(kernel);
   }
-  const Configuration config(shape, stream_of(context), profile(context).starts_kernels_early);
+  const Configuration config(shape, stream_of(context), gpu.starts_kernels_early);
   check(cudaLaunchKernelExC(config.get(), kernel, arguments));
 }
 
@@ -184,7 +204,17 @@ const GpuProfile& profile(const Context& context) {
   const std::pair key{current_device(), context_of(stream_of(context))};
   if (const auto known = profiles.find(key); known != profiles.end()) return known->second;
   const CurrentContextGuard guard(key.second);
-  return profiles.emplace(key, query_profile()).first->second;
+  const GpuProfile real = query_profile();
+  return profiles.emplace(key, imitated().empty() ? real : imitate(imitated(), real).profile)
+      .first->second;
+}
+
+const Chip& chip() {
+  thread_local std::map<int, Chip> chips;
+  const int device = current_device();
+  if (const auto known = chips.find(device); known != chips.end()) return known->second;
+  return chips.emplace(device, imitated().empty() ? query_chip() : imitate(imitated(), {}).chip)
+      .first->second;
 }
 
 std::string obstacle() {

@@ -15,6 +15,8 @@ constexpr std::array<std::string_view, 3> kRouteNames{"fold", "batch", "loop"};
 constexpr int64_t Axis::*kTensors[]{&Axis::a, &Axis::b, &Axis::c};
 // Every route is tried for this many axes. Any more take the one that always works.
 constexpr size_t kMostSearched = 4;
+// A copy of narrow units, or a transposing one, is somewhat slower than a plain pass's two.
+constexpr double kCpuCopyPasses = 3;
 constexpr double kNever = std::numeric_limits<double>::infinity();
 
 double size_of(const std::vector<Axis>& axes) {
@@ -69,22 +71,25 @@ double time_of_gemms(const Plan& plan, const Machine& machine, int alignment) {
                           static_cast<double>(plan.batch.back().c) == m * n;
     return size_of(plan.loops) * (is_dense ? 5 + 0.1 * batches + work : 5 * batches + 1.15 * work);
   }
-  // A lone GEMM has kernels for vectors and can split its sum. A batch has a block for each tile,
-  // which takes a third of a microsecond however little it holds.
+  // A lone GEMM has kernels for vectors and can split its sum. A batch has a block for each tile.
+  const Chip::Blas& vendor = machine.chip->blas;
   const double processors = machine.gpu->multiprocessors;
   double arithmetic = m * n * k / machine.products_per_time;
   if (batches > 1) {
     const double tiles = batches * padded(m, 64) / 64 * padded(n, 128) / 128;
     const double each = 64 * 128 * padded(k, 64) * processors / machine.products_per_time;
-    arithmetic = std::ceil(tiles / processors) * std::max(each, 1.0 / 3);
+    arithmetic = std::ceil(tiles / processors) * std::max(each, vendor.least_tile_time);
   }
-  // The vendor writes an outer product at under half the memory's rate.
-  const double waste = plan.k.empty() ? 3 : alignment == 8 ? 1 : 2;
+  const double waste = plan.k.empty()   ? vendor.outer_waste
+                       : alignment == 8 ? 1
+                                        : vendor.misaligned_waste;
   // Only rows of whole 16 bytes get the vendor's quick kernels.
-  const double slowdown = alignment == 8 ? 1 : alignment > 1 ? 2.5 : 6;
+  const double slowdown = alignment == 8  ? 1
+                          : alignment > 1 ? vendor.paired_slowdown
+                                          : vendor.odd_slowdown;
   const double one = machine.launch_time + std::max(memory * waste, arithmetic * slowdown);
-  // In a loop, the host needs this long for each call.
-  return plan.loops.empty() ? one : size_of(plan.loops) * std::max(one + 3, 15.0);
+  if (plan.loops.empty()) return one;
+  return size_of(plan.loops) * std::max(one + vendor.loop_gap, vendor.loop_host_time);
 }
 
 int alignment_in(int64_t bits) { return 1 << std::countr_zero(static_cast<uint64_t>(bits | 8)); }
@@ -130,9 +135,9 @@ double elements_of_copy(const Plan& plan, int64_t Axis::*tensor) {
 double time_of(const Plan& plan, const Contraction& problem, const Machine& machine,
                int alignment) {
   double time = time_of_gemms(plan, machine, alignment);
+  const double passes = machine.chip != nullptr ? machine.chip->blas.copy_passes : kCpuCopyPasses;
   for (int i = 0; i < 3; ++i) {
-    // A copy of narrow units, or a transposing one, is somewhat slower than a plain pass.
-    if (plan.copies[i]) time += machine.time_of_pass(3 * elements_of_copy(plan, kTensors[i]));
+    if (plan.copies[i]) time += machine.time_of_pass(passes * elements_of_copy(plan, kTensors[i]));
   }
   if (plan.partials == 1) return time;
   // They must not outweigh the operands, as an expanded copy would.

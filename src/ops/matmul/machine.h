@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "core/chips.h"
 #include "core/cpu.h"
 #include "core/cuda/runtime.h"
 #include "fusegrad/tensor.h"
@@ -11,25 +12,32 @@ namespace fusegrad::matmul {
 
 // Times are in microseconds.
 struct Machine {
-  // A null `gpu` means the CPU, whose thread count plays no part.
-  Machine(const GpuProfile* gpu, DType dtype, bool lacks_multiply = false, bool uses_tf32 = false)
-      : gpu(gpu), element_bytes(size_of(dtype)), lacks_multiply(lacks_multiply) {
-    if (gpu == nullptr) return;
-    // Those of an H100's multiprocessor.
-    bytes_per_time = 22e3 * gpu->multiprocessors;
-    products_per_time = (element_bytes == 2         ? 2.8e6
-                         : dtype == DType::kFloat32 ? 1.2e6
-                                                    : 0.2e6) *
-                        gpu->multiprocessors;
-    if (dtype == DType::kFloat32 && !uses_tf32)
-      least_product_time = 1 / (0.2e6 * gpu->multiprocessors);
-    launch_time = 3;
-  }
+  // The CPU, whose thread count plays no part.
+  Machine(DType dtype, bool lacks_multiply)
+      : element_bytes(size_of(dtype)), lacks_multiply(lacks_multiply) {}
+
+  Machine(const GpuProfile& gpu, const Chip& chip, DType dtype, bool uses_tf32 = false)
+      : gpu(&gpu),
+        chip(&chip),
+        element_bytes(size_of(dtype)),
+        bytes_per_time(chip.memory_rate * gpu.multiprocessors),
+        products_per_time((element_bytes == 2         ? chip.half_rate
+                           : dtype == DType::kFloat32 ? chip.tf32_rate
+                                                      : chip.double_rate) *
+                          gpu.multiprocessors),
+        least_product_time(dtype == DType::kFloat32 && !uses_tf32
+                               ? 1 / (chip.float_rate * gpu.multiprocessors)
+                               : 0),
+        launch_time(chip.launch_time) {}
 
   // The current GPU, or this CPU.
   static Machine of(const Context& context, DType dtype) {
-    return {cuda::profile_for(context), dtype,
-            context.device == Device::kCpu && cpu_lacks_multiply(dtype), context.gemm_uses_tf32};
+    if constexpr (kCudaBuilt) {
+      if (context.device == Device::kCuda) {
+        return {cuda::profile(context), cuda::chip(), dtype, context.gemm_uses_tf32};
+      }
+    }
+    return {dtype, cpu_lacks_multiply(dtype)};
   }
 
   [[nodiscard]] double time_to_move(double elements) const {
@@ -41,10 +49,12 @@ struct Machine {
     return launch_time + time_to_move(elements);
   }
 
-  const GpuProfile* gpu;
+  // Both are null for the CPU.
+  const GpuProfile* gpu = nullptr;
+  const Chip* chip = nullptr;
   int element_bytes;
   // A CPU that has no instructions to multiply this 16-bit dtype.
-  bool lacks_multiply;
+  bool lacks_multiply = false;
   double bytes_per_time = 10e3;
   double products_per_time = 50e3;
   // Of one multiplication in float32 without TF32. It bounds all ways to call BLAS alike, so the

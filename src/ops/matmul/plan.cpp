@@ -43,7 +43,7 @@ Plan plan_for(const Contraction& problem, const Machine& machine, const Choices&
   };
   // With a vector, both only move memory, which the direct kernels do at least as well.
   const bool has_vector = std::min({problem.m.size, problem.n.size, problem.terms()}) == 1;
-  consider(Strategy::kDirect, direct::plan_for(problem, *machine.gpu, chosen),
+  consider(Strategy::kDirect, direct::plan_for(problem, *machine.gpu, *machine.chip, chosen),
            has_vector ? 0.7 : 1);
   consider(Strategy::kTiled, tiled::plan_reduce(problem, false, machine, chosen), 1);
   return best;

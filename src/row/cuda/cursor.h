@@ -45,15 +45,9 @@ struct Cursor {
   }
 
   [[nodiscard]] FUSEGRAD_DEVICE int live_columns() const {
-    if constexpr (Lane::kRotates) return lesser(lane.room - offset, kPackSize);
     int count = 0;
     for (int run = 0; run < kRuns; ++run) count += is_live(run) ? kAccess : 0;
     return count;
-  }
-
-  // Whether the pack crosses the end of a rotated row, or lies beyond it.
-  [[nodiscard]] FUSEGRAD_DEVICE bool wraps() const {
-    return Lane::kRotates && offset + kPackSize > lane.unwrapped;
   }
 
   template <class Operand>
@@ -62,26 +56,8 @@ struct Cursor {
            static_cast<uint32_t>(offset) + static_cast<uint32_t>(run * Lane::step());
   }
 
-  // Calls `access(i, address)` for each live element of a pack that wraps.
-  template <class Access>
-  FUSEGRAD_DEVICE void each_wrapped(const Rows& rows, Access access) const {
-    T* const before = address(rows, 0);
-    T* const after = cuda::advance(before, -norm.width * kElementBytes);
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < kPackSize; ++i) {
-      if (i < lane.room - offset) access(i, (i < lane.unwrapped - offset ? before : after) + i);
-    }
-  }
-
   template <class Operand>
   [[nodiscard]] FUSEGRAD_DEVICE StoredIn<Operand> load(const Operand& rows) const {
-    if constexpr (Lane::kRotates) {
-      if (wraps()) {
-        StoredIn<Operand> stored{};
-        each_wrapped(rows, [&](int i, const T* from) { stored.load_element(i, from); });
-        return stored;
-      }
-    }
     return load_parameter(rows);
   }
 
@@ -112,9 +88,6 @@ struct Cursor {
 
   template <class Operand, class Element>
   FUSEGRAD_DEVICE void store(const Operand& rows, const Stored<Element, kAccess>& stored) const {
-    if constexpr (Lane::kRotates) {
-      if (wraps()) return each_wrapped(rows, [&](int i, T* to) { stored.store_element(i, to); });
-    }
     for (int run = 0; run < kRuns; ++run) {
       if (is_live(run)) stored.store_run(run, address(rows, run));
     }
@@ -212,10 +185,7 @@ struct Cursor {
 
   // Zeroes the columns past the end of the tile, so that they stay out of sums.
   [[nodiscard]] FUSEGRAD_DEVICE Value live(Value value) const {
-    for (int i = 1; i < kPackSize; ++i) {
-      const bool is_in = Lane::kRotates ? i < lane.room - offset : is_live(i / kAccess);
-      value.values[i] = is_in ? value[i] : 0;
-    }
+    for (int i = 1; i < kPackSize; ++i) value.values[i] = is_live(i / kAccess) ? value[i] : 0;
     return value;
   }
 };
@@ -228,22 +198,6 @@ FUSEGRAD_DEVICE void for_each_pack(const Norm& norm, const Lane& lane, Visit vis
     const int offset = Lane::offset_of(first + i);
     if (offset < lane.room) visit(i, Cursor<Lane, kDraws>{norm, lane, offset});
   }
-}
-
-// Putting a wrapped pack together waits for its elements. So those packs are loaded last, after
-// `meanwhile` has issued any other loads.
-template <int kPacks, bool kDraws, class Program, class Lane, class Loaded, class Meanwhile>
-FUSEGRAD_DEVICE void load_packs(const Program& moved, const Norm& norm, const Lane& lane,
-                                Loaded (&loaded)[kPacks], Meanwhile meanwhile, int first = 0) {
-  const auto load_if = [&](bool wraps) {
-    const auto load = [&](int i, const auto& at) {
-      if (at.wraps() == wraps) loaded[i] = moved.load(at);
-    };
-    for_each_pack<kPacks, kDraws>(norm, lane, load, first);
-  };
-  load_if(false);
-  meanwhile();
-  if constexpr (Lane::kRotates) load_if(true);
 }
 
 // Turns a program's loads into requests to the L2 cache, which hold no register while they wait.
@@ -275,13 +229,27 @@ template <int kPacks, class Program, class Lane>
 FUSEGRAD_DEVICE void prefetch(const Program& moved, const Norm& norm, const Lane& lane,
                               int64_t rows_ahead) {
   if (rows_ahead == 0 || lane.row + rows_ahead >= norm.rows) return;
-  // The cache fetches whole sectors, so one request for every eight columns is plenty.
-  const int spread = cuda::thread_x() * kPackSize - Lane::start();
-  FUSEGRAD_UNROLL
-  for (int pack = 0; pack < kPacks; ++pack) {
-    const int offset = Lane::offset_of(pack) + spread;
-    if (offset >= lane.room) continue;
+  const auto request = [&](int offset) {
     static_cast<void>(moved.load(Prefetcher<Lane>{{norm, lane, offset}, rows_ahead}));
+  };
+  if constexpr (Lane::kRotates) {
+    // One request a sector, and one for the last column, reach further than the packs do.
+    constexpr int kSector = 2 * kPackSize;
+    const int last = lane.rotated.width - 1;
+    FUSEGRAD_UNROLL
+    for (int turn = 0; turn <= kPacks / 2; ++turn) {
+      const int column = (turn * cuda::threads_x() + cuda::thread_x()) * kSector;
+      const int offset = lesser(column, last) - Lane::start();
+      if (column - kSector < last && offset >= 0) request(offset);
+    }
+  } else {
+    // The cache fetches whole sectors, so one request for every eight columns is plenty.
+    const int spread = cuda::thread_x() * kPackSize - Lane::start();
+    FUSEGRAD_UNROLL
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const int offset = Lane::offset_of(pack) + spread;
+      if (offset < lane.room) request(offset);
+    }
   }
 }
 

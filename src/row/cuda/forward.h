@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "row/cuda/cursor.h"
+#include "row/cuda/edge.h"
 #include "row/cuda/team.h"
 #include "row/math.h"
 
@@ -56,14 +57,16 @@ FUSEGRAD_DEVICE Scaling<Real> conclude(const Program& program, const Norm& norm,
   return Scaling<Real>::around(moments.offset, cuda::reciprocal_sqrt(variance));
 }
 
-template <class Real>
-FUSEGRAD_DEVICE void add_distances(Sums<Real>& sums, const Pack<Real>& distances) {
+template <class Real, int kSize>
+FUSEGRAD_DEVICE void add_distances(Sums<Real>& sums, const Pack<Real, kSize>& distances) {
   distances.add_to(sums.distances);
   distances.add_products_to(sums.squares, distances);
 }
 
 // With this many packs a thread, registers hold the row as it is stored rather than widened.
 inline constexpr int kPacksOfWideRows = 4;
+// These let four lanes hold a rotated row. The other kernels take its edge in one turn.
+inline constexpr int kResidentEdgeTurns = 2;
 
 template <class Program, class Lane, int kPacks, int kThreads>
 FUSEGRAD_KERNEL(kThreads)
@@ -79,16 +82,21 @@ forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
   const int drawn_bytes = drawn_bytes_of_team(kPacks * cuda::threads_x());
   lane.drawn = cuda::shared_memory() + (grid.scratch_offset + cuda::thread_y() * drawn_bytes);
   const auto each_pack = [&](auto visit) { for_each_pack<kPacks, true>(norm, lane, visit); };
+  const auto each_edge = [&](auto visit) { for_each_edge<kResidentEdgeTurns>(norm, lane, visit); };
   const Program moved = lane.seek(program);
 
   LoadedBy<Program, At> loaded[kPacks];
-  load_packs<kPacks, true>(moved, norm, lane, loaded,
-                           [&] { prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows); });
+  KeptBy<Program, EdgeOf<Lane, At>> edges[kResidentEdgeTurns];
+  each_pack([&](int pack, const At& at) { loaded[pack] = moved.load(at); });
+  each_edge([&](int turn, const auto& at) { edges[turn] = moved.prepare(at, moved.load(at)); });
+  prefetch<kPacks>(moved, norm, lane, grid.prefetch_rows);
   if constexpr (Program::kMayDrop) draw_tile_mask<true>(norm, grid, tile, lane);
 
   KeptBy<Program, At> kept[kPacks];
   each_pack([&](int pack, const At& at) { kept[pack] = moved.prepare(at, loaded[pack]); });
-  constexpr bool kWidensAgain = kPacks >= (Program::kOnlyMoments ? 2 : kPacksOfWideRows);
+  // An edge takes about a pack's registers.
+  constexpr bool kWidensAgain =
+      kPacks >= (Program::kOnlyMoments ? 2 : kPacksOfWideRows - (Lane::kRotates ? 1 : 0));
   typename At::Value values[kPacks];
   Real pivot = 0;
   each_pack([&](int pack, const At& at) {
@@ -102,8 +110,11 @@ forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
   const auto count = static_cast<Real>(tile.width);
   const Real inverse_count =
       grid.clustered ? inverse_of(tile.width) : norm.inverse_width.as<Real>();
-  const Real share =
-      kWidensAgain ? inverse_of(lesser(tile.width, Lane::offset_of(1))) : inverse_count;
+  // An edge has no part in the pivot.
+  const int in_packs = Lane::kRotates ? lane.rotated.aligned() : tile.width;
+  const Real share = kWidensAgain     ? inverse_of(lesser(in_packs, Lane::offset_of(1)))
+                     : Lane::kRotates ? inverse_of(in_packs)
+                                      : inverse_count;
   if (norm.centered) team.sum_in_block(pivot);
   pivot = norm.centered ? pivot * share : 0;
 
@@ -118,6 +129,9 @@ forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
                                           : step.distance(values[pack]));
       add_distances(sums, values[pack]);
     });
+    each_edge([&](int turn, const auto& at) {
+      add_distances(sums, at.live(frame.distance(moved.source(at, edges[turn]))));
+    });
     team.sum_in_block(sums.distances, sums.squares);
     return sums;
   };
@@ -131,6 +145,10 @@ forward_resident(FUSEGRAD_CONSTANT Program program, FUSEGRAD_CONSTANT Norm norm,
   each_pack([&](int pack, const At& at) {
     if constexpr (kWidensAgain) values[pack] = of_block.frame.distance(widen_again(pack, at));
     finish_forward(moved, at, kept[pack], scaling.normalize(values[pack]));
+  });
+  each_edge([&](int turn, const auto& at) {
+    const auto distance = of_block.frame.distance(moved.source(at, edges[turn]));
+    finish_forward(moved, at, edges[turn], scaling.normalize(distance));
   });
 }
 
@@ -155,8 +173,7 @@ struct Walk {
   FUSEGRAD_DEVICE void fetch(int first, Kept (&kept)[kPacks]) const {
     // Packs left unset, here or in `kept`, would hold their registers from one round to the next.
     LoadedBy<Program, At> loaded[kPacks]{};
-    load_packs<kPacks, kDraws>(
-        moved, norm, lane, loaded, [] {}, first);
+    each_pack(first, [&](int i, const At& at) { loaded[i] = moved.load(at); });
     each_pack(first, [&](int i, const At& at) { kept[i] = moved.prepare(at, loaded[i]); });
   }
 
@@ -212,10 +229,26 @@ struct Walk {
       };
       moments.merge(Moments<Real>::around(pivot, count, inverse_count, norm.centered, sums_in));
     }
+    for_each_edge<1>(norm, lane, [&](int /*turn*/, const auto& at) {
+      const auto source = moved.source(at, moved.prepare(at, moved.load(at)));
+      const auto sums_in = [&](Frame<Real> frame, Frame<Real> /*step*/) {
+        Sums<Real> sums;
+        add_distances(sums, at.live(frame.distance(source)));
+        return sums;
+      };
+      const auto count = static_cast<Real>(at.live_columns());
+      const Real pivot = norm.centered ? (at.is_live(0) ? source[0] : source[1]) : 0;
+      moments.merge(
+          Moments<Real>::around(pivot, count, cuda::reciprocal(count), norm.centered, sums_in));
+    });
     return moments;
   }
 
   FUSEGRAD_DEVICE void finish(const SourceScaling<Real>& scaling) const {
+    for_each_edge<1>(norm, lane, [&](int /*turn*/, const auto& at) {
+      const auto kept = moved.prepare(at, moved.load(at));
+      finish_forward(moved, at, kept, scaling.normalize(moved.source(at, kept)));
+    });
     // Backwards, because the end of the tile is the likeliest to be in cache still.
     const int rounds = ceil_div(static_cast<int>(grid.tile_width), Lane::offset_of(kPacks));
     for (int first = (rounds - 1) * kPacks; first >= 0; first -= kPacks) {

@@ -32,12 +32,13 @@ constexpr int registers_needed() {
     constexpr int kHeld = std::max(kLoaded, Words<KeptBy<Program, At>>::kCount);
     constexpr int kBesideSource = kHeld - Words<Stored<typename At::T, At::kAccess>>::kCount;
     constexpr int kRunAddresses = At::kRuns > 1 && kBesideSource > 0 ? 36 : 0;
-    constexpr int kWrapped = Lane::kRotates ? 16 : 0;
     if constexpr (kLoops) {
-      return (kHeld + kBesideSource) * kPacks + 3 * kValue + 40 + kRunAddresses + kWrapped;
+      return (kHeld + kBesideSource) * kPacks + 3 * kValue + 40 + kRunAddresses;
     }
     constexpr int kWidened = kPacks < kPacksOfWideRows ? kValue / 2 : 0;
-    return (kHeld + kWidened) * kPacks + 3 * kValue + 16 + kOffsets +
+    constexpr bool kConvertsEdge = Lane::kRotates && std::is_same_v<typename At::T, Float16>;
+    constexpr int kEdge = kConvertsEdge && kPacks == kPacksOfWideRows ? 10 : 0;
+    return (kHeld + kWidened) * kPacks + 3 * kValue + 16 + kOffsets + kEdge +
            (kBesideSource > 6                    ? (At::kRuns > 1 ? 12 : 6)
             : kBesideSource > 0 && At::kRuns > 1 ? 4
                                                  : 0);
@@ -48,9 +49,10 @@ template <class Program, class Lane, int kPacks, bool kLoops = false>
 GpuKernel variant() {
   constexpr int kThreads = threads_that_fit(registers_needed<Program, Lane, kPacks, kLoops>());
   using WholePack = Cursor<gpu::Lane<typename Lane::Element, kPackSize, 0>, !Program::kBackward>;
+  constexpr int kEdgeTurns = Program::kBackward || kLoops ? 1 : kResidentEdgeTurns;
   GpuKernel kernel{.access = Lane::kAccess,
                    .packs = kPacks,
-                   .strip = std::max(Lane::kStrip, 1),
+                   .strip = Lane::kRotates ? kPackSize / kEdgeTurns : std::max(Lane::kStrip, 1),
                    .loops = kLoops,
                    .rotates = Lane::kRotates,
                    .resident_threads = kThreads,

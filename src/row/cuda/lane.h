@@ -29,10 +29,10 @@ struct Lane {
   int64_t column;
   // A lane that rotates counts its columns from this one.
   int head;
-  // From `column` to the end of the tile; not positive for a lane with nothing to do.
+  // It means nothing unless the lane rotates.
+  RotatedTile rotated;
+  // From `column` to the end of the tile's packs; not positive for a lane that has none.
   int room;
-  // Likewise to the end of the row in memory, where rotated columns wrap round.
-  int unwrapped;
   uint8_t* mask_row;
   Parameter weight;
   Parameter bias;
@@ -45,9 +45,11 @@ struct Lane {
       : row(row),
         column(tile.first_column + start()),
         head(kRotates ? grid.skew.head_of(row) : 0),
-        room(row < norm.rows ? tile.width - start() : 0),
-        unwrapped(kRotates ? static_cast<int>(lesser<int64_t>(room, norm.width - head - column))
-                           : room),
+        rotated(RotatedTile::of(kRotates ? norm.width : 0, head, kRotates ? tile.first_column : 0,
+                                row < norm.rows ? tile.width : 0)),
+        room(kRotates          ? rotated.aligned() - start()
+             : row < norm.rows ? tile.width - start()
+                               : 0),
         mask_row(cuda::advance(norm.dropout.mask, row * norm.dropout.row_bytes)),
         weight(moved(norm.weight, norm.width)),
         bias(moved(norm.bias, norm.width)),

@@ -10,9 +10,9 @@
 
 namespace fusegrad::row::gpu {
 
-template <class T>
+template <class T, int kSize = kPackSize>
 struct Pack {
-  T values[kPackSize];
+  T values[kSize];
 
   FUSEGRAD_INLINE Pack(T value = 0) {
     for (T& each : values) each = value;
@@ -21,7 +21,7 @@ struct Pack {
   template <class Make>
   static FUSEGRAD_INLINE Pack generate(Make make) {
     Pack pack;
-    for (int i = 0; i < kPackSize; ++i) pack.values[i] = make(i);
+    for (int i = 0; i < kSize; ++i) pack.values[i] = make(i);
     return pack;
   }
 
@@ -45,14 +45,14 @@ struct Pack {
   }
 
   FUSEGRAD_INLINE void add_products_to(T& sum, const Pack& other) const {
-    for (int i = 0; i < kPackSize; ++i) sum = std::fma(values[i], other[i], sum);
+    for (int i = 0; i < kSize; ++i) sum = std::fma(values[i], other[i], sum);
   }
 };
 
 // A pack as runs of `kAccess` adjacent elements. Adjacent 16-bit floats share a register.
-template <class T, int kAccess>
+template <class T, int kAccess, int kSize = kPackSize>
 struct Stored {
-  static constexpr int kRuns = kPackSize / kAccess;
+  static constexpr int kRuns = kSize / kAccess;
   static constexpr int kPerWord = sizeof(T) == 2 && kAccess > 1 ? 2 : 1;
   static constexpr int kRunWords = kAccess / kPerWord;
   using Word = std::conditional_t<sizeof(T) == 2, uint32_t, T>;
@@ -70,18 +70,9 @@ struct Stored {
     stored.store(to);
   }
 
-  // For a pack of 16-bit floats that starts as zeros.
-  FUSEGRAD_DEVICE void load_element(int i, const T* from) {
-    words[i / 2] |= uint32_t{*reinterpret_cast<const uint16_t*>(from)} << (i % 2 * 16);
-  }
-
-  FUSEGRAD_DEVICE void store_element(int i, T* to) const {
-    *reinterpret_cast<uint16_t*>(to) = static_cast<uint16_t>(words[i / 2] >> (i % 2 * 16));
-  }
-
-  [[nodiscard]] FUSEGRAD_DEVICE Pack<Wide<T>> widen() const {
-    Pack<Wide<T>> pack;
-    for (int i = 0; i < kPackSize; ++i) {
+  [[nodiscard]] FUSEGRAD_DEVICE Pack<Wide<T>, kSize> widen() const {
+    Pack<Wide<T>, kSize> pack;
+    for (int i = 0; i < kSize; ++i) {
       if constexpr (sizeof(T) == 2) {
         pack.values[i] = cuda::unpack_half<T>(words[i / kPerWord], i % kPerWord);
       } else {
@@ -91,9 +82,9 @@ struct Stored {
     return pack;
   }
 
-  static FUSEGRAD_DEVICE Stored narrow(const Pack<Wide<T>>& pack) {
+  static FUSEGRAD_DEVICE Stored narrow(const Pack<Wide<T>, kSize>& pack) {
     Stored stored;
-    for (int i = 0; i < kPackSize; i += kPerWord) {
+    for (int i = 0; i < kSize; i += kPerWord) {
       if constexpr (sizeof(T) == 2) {
         stored.words[i / kPerWord] = cuda::pack_halves<T>(pack[i], pack[i + kPerWord - 1]);
       } else {

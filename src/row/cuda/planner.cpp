@@ -1,8 +1,10 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
+#include "core/chips.h"
 #include "fusegrad/norm.h"
 #include "row/plan.h"
 
@@ -18,16 +20,12 @@ constexpr int64_t kMaxRowsPerTeam = 1024;
 // Columns within a tile are 32-bit numbers, and a thread's count of them is an exact float.
 constexpr int64_t kMaxTileWidth = int64_t{1} << 28;
 
-// With this many bytes of loads in flight, a multiprocessor draws its share of the memory's rate.
-constexpr int kAmpleBytesInFlight = 44 * 1024;
-// How far ahead a forward kernel prefetches, for each multiprocessor.
-constexpr int kPrefetchKibibytes = 24;
 // One block takes this many steps in about the time of launching a kernel to add up several.
 constexpr int64_t kStepsOfOneBlock = 4;
 // Blocks for each multiprocessor that leave the last wave a small share of the time.
 constexpr int64_t kFillingBlocks = 8;
-// In narrower rows too many of the packs wrap. Fewer rows or elements do not repay the launch that
-// copies the parameters.
+// In narrower rows the edge is too large a share. Fewer rows or elements do not repay the launch
+// that copies the parameters.
 constexpr int64_t kWidestUnrotated = 64;
 constexpr int64_t kFewestRowsRotated = 32;
 constexpr int64_t kFewestElementsRotated = int64_t{1} << 22;
@@ -35,10 +33,11 @@ constexpr int64_t kFewestElementsRotated = int64_t{1} << 22;
 class Planner {
  public:
   Planner(const Problem& problem, std::span<const GpuKernel> kernels, const GpuProfile& gpu,
-          const Preferences& preferences, bool rotates)
+          const Chip& chip, const Preferences& preferences, bool rotates)
       : problem_(problem),
         kernels_(kernels),
         gpu_(gpu),
+        chip_(chip),
         preferences_(preferences),
         rotates_(rotates) {}
 
@@ -90,9 +89,16 @@ class Planner {
     return best;
   }
 
-  // Backward's blocks of rows come in sets of this many.
+  // Backward's blocks of rows come in sets of this many, which gives each team rows of one head.
   [[nodiscard]] int period(const GpuPlan& plan) const {
-    return plan.kernel.rotates ? problem_.skew.value_or(Skew{}).period() : 1;
+    const int rows = plan.kernel.rotates ? problem_.skew.value_or(Skew{}).period() : 1;
+    return rows / std::gcd(rows, plan.launch.threads_y);
+  }
+
+  // A rotated tile's last few columns are in its edge.
+  [[nodiscard]] static int packs_of_tile(const GpuPlan& plan) {
+    const auto width = static_cast<int>(plan.grid.tile_width);
+    return plan.kernel.rotates ? width / kPackSize : ceil_div(width, kPackSize);
   }
 
   [[nodiscard]] std::vector<GpuKernel> candidates(bool loops) const {
@@ -147,10 +153,10 @@ class Planner {
     grid.tile_width = tiles == 1 ? problem_.width
                                  : round_up<int64_t>(ceil_div<int64_t>(problem_.width, tiles), 64);
     if (grid.tile_width > kMaxTileWidth) return false;
-    const auto tile_packs = static_cast<int>(ceil_div<int64_t>(grid.tile_width, kPackSize));
+    const int tile_packs = packs_of_tile(plan);
 
     int lanes = std::max(ceil_div(tile_packs, kernel.packs), kernel.strip);
-    const bool one_team = kernel.loops || grid.clustered;
+    const bool one_team = kernel.loops || grid.clustered || (kernel.rotates && tiles > 1);
     lanes = lanes > kWarpSize || one_team ? round_up(lanes, kWarpSize)
                                           : static_cast<int>(std::bit_ceil<unsigned>(lanes));
     const int threads =
@@ -167,6 +173,8 @@ class Planner {
     int64_t scratch = 0;
     if (grid.keeps_row) {
       scratch = round_up<int64_t>(tile_packs, lanes) * kernel.kept_bytes;
+    } else if (problem_.backward && kernel.rotates) {
+      scratch = teams * round_up<int64_t>(grid.tile_width, kPackSize) * real_bytes;
     } else if (problem_.backward) {
       scratch = int64_t{lanes} * teams * kPackSize * real_bytes;
     } else if (mask_access(kernel) == MaskAccess::kDrawFirst && !kernel.loops) {
@@ -214,10 +222,10 @@ class Planner {
     return problem_.rows * problem_.groups * lanes / kernel.resident_threads / gpu_.multiprocessors;
   }
 
-  [[nodiscard]] static bool has_ample_loads(const GpuPlan& plan, int lanes) {
+  [[nodiscard]] bool has_ample_loads(const GpuPlan& plan, int lanes) const {
     const int64_t teams = plan.kernel.resident_threads / lanes;
     return teams * plan.grid.tile_width / kPackSize * plan.kernel.loaded_bytes >=
-           kAmpleBytesInFlight;
+           chip_.rows.ample_bytes_in_flight;
   }
 
   // Prefetching keeps the memory busy while a team sums, at the price of some instructions.
@@ -258,7 +266,7 @@ class Planner {
     const int64_t width = plan.grid.tile_width;
     const double held = static_cast<double>(resident_blocks(plan) * plan.launch.threads_y * width) /
                         gpu_.multiprocessors;
-    const auto packs = static_cast<double>(ceil_div(width, int64_t{lanes} * kPackSize));
+    const auto packs = static_cast<double>(ceil_div(packs_of_tile(plan), lanes));
     double rate = held / (kPacksOfOverhead + packs);
     // So few lanes come back to each cache line many times.
     if (lanes < packs) rate /= 2;
@@ -268,8 +276,6 @@ class Planner {
       rate *= std::sqrt(static_cast<double>(gpu_.clusters[size] * size) / gpu_.multiprocessors);
     }
     if (problem_.backward) {
-      // A warp of many rotated rows, which lie apart, writes many partial sectors.
-      if (plan.kernel.rotates && lanes <= 2 * packs) rate /= 2;
       const int64_t row_blocks = resident_blocks(plan) / plan.grid.tiles;
       if (row_blocks <= period(plan)) return rate;
       return rate *
@@ -305,7 +311,7 @@ class Planner {
     plan.launch.blocks = grid.row_blocks * blocks_per_row;
 
     const int ahead = preferences_.prefetch.value_or(
-        prefetches(plan, plan.launch.threads_x) ? kPrefetchKibibytes : 0);
+        prefetches(plan, plan.launch.threads_x) ? chip_.rows.prefetch_kibibytes : 0);
     if (ahead > 0 && problem_.backward) {
       grid.prefetch_rows = teams * std::min(grid.row_blocks, resident_row_blocks);
     } else if (ahead > 0 && problem_.width > 0) {
@@ -319,33 +325,35 @@ class Planner {
   const Problem& problem_;
   std::span<const GpuKernel> kernels_;
   const GpuProfile& gpu_;
+  const Chip& chip_;
   const Preferences& preferences_;
   bool rotates_;
 };
 
 bool repays_rotation(const Problem& problem) {
-  // Backward does better on pairs of columns, while they keep most of half a warp busy.
+  // Backward does better on pairs of columns, while they keep most of a team's lanes busy.
   const bool fills_lanes =
-      problem.width > 3 * kWidestUnrotated && problem.width < 4 * kWidestUnrotated;
+      problem.width < 2 * kWidestUnrotated ||
+      (problem.width > 3 * kWidestUnrotated && problem.width < 4 * kWidestUnrotated);
   if (problem.backward && problem.widest_access > 1 && fills_lanes) return false;
-  return problem.width > (problem.backward ? 2 : 1) * kWidestUnrotated &&
-         problem.rows >= kFewestRowsRotated &&
+  return problem.width > kWidestUnrotated && problem.rows >= kFewestRowsRotated &&
          problem.rows * problem.width >= kFewestElementsRotated;
 }
 
 }  // namespace
 
 GpuPlan plan_for_gpu(const Problem& problem, std::span<const GpuKernel> kernels,
-                     const GpuProfile& gpu, const Preferences& preferences) {
+                     const GpuProfile& gpu, const Chip& chip, const Preferences& preferences) {
   const bool can_rotate = problem.skew && problem.widest_access < kPackSize &&
-                          problem.width >= kPackSize && preferences.access == 0 &&
+                          problem.width >= kPackSize && problem.width <= INT32_MAX / 2 &&
+                          preferences.access == 0 &&
                           std::ranges::any_of(kernels, &GpuKernel::rotates);
   if (can_rotate && preferences.rotate.value_or(repays_rotation(problem))) {
-    const GpuPlan plan = Planner(problem, kernels, gpu, preferences, true).plan();
+    const GpuPlan plan = Planner(problem, kernels, gpu, chip, preferences, true).plan();
     // A split row leaves too few blocks of rows to share out among the heads.
     if (preferences.rotate || !problem.backward || plan.storage != Storage::kSplit) return plan;
   }
-  return Planner(problem, kernels, gpu, preferences, false).plan();
+  return Planner(problem, kernels, gpu, chip, preferences, false).plan();
 }
 
 }  // namespace fusegrad::row

@@ -33,11 +33,9 @@ struct Tile {
     }
   }
 
-  // That of the block's first team, if its teams are `period` rows apart.
-  [[nodiscard]] FUSEGRAD_DEVICE int64_t first_row(uint32_t period = 1) const {
-    const uint32_t phase = row_block & (period - 1);
-    return static_cast<int64_t>(
-        uint64_t{row_block - phase} * static_cast<uint32_t>(cuda::threads_y()) + phase);
+  // That of the block's first team.
+  [[nodiscard]] FUSEGRAD_DEVICE int64_t first_row() const {
+    return static_cast<int64_t>(uint64_t{row_block} * static_cast<uint32_t>(cuda::threads_y()));
   }
 };
 

@@ -18,6 +18,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/chips.h"
 #include "core/cuda/download.h"
 #include "emulator/simt.h"
 
@@ -308,6 +309,7 @@ void launch_with(const Context& /*context*/, Kernel kernel, const Launch& shape,
 }
 
 const GpuProfile& profile(const Context& /*context*/) { return emulator::settings().gpu; }
+const Chip& chip() { return kH100; }
 std::string obstacle() { return ""; }
 
 TileMap map_tiles(const TiledTensor& tensor) {

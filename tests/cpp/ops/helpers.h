@@ -23,8 +23,9 @@ inline const std::vector<TensorSpec> kMatrices{
 
 // Each period of the heads; the narrowest row; wrapped packs in two tiles; several packs a lane.
 inline const std::vector<TensorSpec> kRaggedMatrices{
-    {DType::kBFloat16, {19, 9}},  {DType::kFloat16, {3, 8}},     {DType::kFloat16, {9, 50}},
-    {DType::kBFloat16, {5, 100}}, {DType::kBFloat16, {17, 129}}, {DType::kFloat16, {9, 1103}}};
+    {DType::kBFloat16, {19, 9}},   {DType::kFloat16, {3, 8}},     {DType::kFloat16, {9, 50}},
+    {DType::kBFloat16, {5, 100}},  {DType::kBFloat16, {17, 129}}, {DType::kFloat16, {9, 1103}},
+    {DType::kBFloat16, {41, 135}}, {DType::kFloat16, {10, 131}}};
 
 // Random float32 values with a mean of 100,000 and a variance of 1.
 Owned far_from_zero(const Dims& sizes);

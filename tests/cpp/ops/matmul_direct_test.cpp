@@ -88,7 +88,7 @@ class MatmulDirectTest : public BackendTest {
     problem.b = static_cast<const char*>(b.view().data) + b_origin * size_of(dtype);
     problem.c = c.view().mutable_data();
     const Plan plan =
-        matmul::direct::plan_for(problem, cuda::profile(context_), Choices(choices)).value();
+        matmul::direct::plan_for(problem, cuda::profile(context_), kH100, Choices(choices)).value();
     run(context_, problem, plan);
 
     const Values of_a = a.values();
@@ -148,6 +148,24 @@ TEST_P(MatmulDirectTest, TakesAnyStridesAndAlignment) {
       expect_product(shape, DType::kFloat16, form);
     }
     expect_product(shape, DType::kFloat32, "", 1);
+  }
+}
+
+TEST_P(MatmulDirectTest, MultipliesWholeMatricesOnlyWhereTheyLieBackToBack) {
+  const auto form_of = [&](const Shape& shape, DType dtype, int offset = 0) {
+    return expect_product(shape, dtype, "form=whole", offset).form;
+  };
+  for (const DType dtype : kFloats) {
+    for (const Shape& shape :
+         {Shape{"pmk", "pkn", "pmn", 6, 6, 6, 131}, Shape{"pkm", "pnk", "pmn", 3, 5, 7, 11},
+          Shape{"pmk", "pnk", "pnm", 13, 9, 2, 27}, Shape{"pk", "pkn", "pn", 1, 3, 3, 2}}) {
+      EXPECT_EQ(form_of(shape, dtype), Form::kWhole);
+    }
+  }
+  EXPECT_EQ(form_of({"pmk", "pkn", "pmn", 2, 2, 2, 1031}, DType::kFloat16), Form::kWhole);
+  EXPECT_NE(form_of({"pmk", "pkn", "pmn", 3, 3, 3, 9}, DType::kFloat16, 1), Form::kWhole);
+  for (const char* a : {"mk", "mpk", "pMk", "Pmk"}) {
+    EXPECT_NE(form_of({a, "pkn", "pmn", 3, 3, 3, 9}, DType::kFloat16), Form::kWhole);
   }
 }
 
@@ -215,7 +233,7 @@ INSTANTIATE_TEST_SUITE_P(Backends, MatmulDirectSumTest,
                          name_of_backend);
 
 std::optional<Plan> plan_on_h100(const Contraction& problem) {
-  return matmul::direct::plan_for(problem, {132, 228 * 1024, 227 * 1024, int64_t{50} << 20});
+  return matmul::direct::plan_for(problem, {132, 228 * 1024, 227 * 1024, int64_t{50} << 20}, kH100);
 }
 
 std::optional<Plan> plan_on_h100(const Shape& shape, DType dtype = DType::kBFloat16) {
@@ -227,6 +245,7 @@ TEST(MatmulDirectPlanTest, ExpectsThinProductsToRunNearTheCopyRate) {
        {std::pair{Form::kDots, Shape{"pk", "pnk", "pn", 1, 64, 32, 262144}},
         std::pair{Form::kOuter, Shape{"pm", "pn", "pmn", 64, 32, 1, 262144}},
         std::pair{Form::kRows, Shape{"pkm", "pkn", "pmn", 8, 8, 8, 1 << 20}},
+        std::pair{Form::kWhole, Shape{"pkm", "pkn", "pmn", 7, 7, 7, 1 << 20}},
         std::pair{Form::kRows, Shape{"km", "k", "m", 128, 1, 1 << 20}},
         std::pair{Form::kDots, Shape{"k", "k", "", 1, 1, int64_t{1} << 33}}}) {
     const Contraction problem = contraction_of(shape, DType::kBFloat16);

@@ -265,7 +265,7 @@ const GpuProfile h100{132, 228 * 1024, 227 * 1024, int64_t{50} << 20, {}, true, 
 TEST(MatmulPlanTest, ExpectsToGainOnAwkwardProductsAlone) {
   const auto speedup = [](const Dims& a, const Dims& b) {
     return matmul::expected_speedup({DType::kBFloat16, a, b, false, true, true},
-                                    {&h100, DType::kBFloat16});
+                                    {h100, kH100, DType::kBFloat16});
   };
   EXPECT_GT(speedup({65536, 8, 8}, {65536, 8, 8}), 3);
   EXPECT_GT(speedup({256, 256}, {512, 256, 512}), 1.3);
@@ -279,7 +279,7 @@ TEST(MatmulPlanTest, ReckonsFloat32AtTf32sRateOnlyIfThatIsOn) {
   const auto speedup = [](bool uses_tf32) {
     return matmul::expected_speedup(
         {DType::kFloat32, {256, 256}, {512, 256, 512}, false, true, true},
-        {&h100, DType::kFloat32, false, uses_tf32});
+        {h100, kH100, DType::kFloat32, uses_tf32});
   };
   // Beside slow arithmetic, sparing an expanded copy matters less.
   EXPECT_GT(speedup(true), 1.1 * speedup(false));
@@ -299,7 +299,7 @@ TEST(MatmulPlanTest, FollowsTheShape) {
                                       {matmul::kDB, b}}) {
       product.place(role, memory[role], contiguous_strides(sizes));
     }
-    return matmul::plan_backward(product, false, {&h100, DType::kBFloat16});
+    return matmul::plan_backward(product, false, {h100, kH100, DType::kBFloat16});
   };
   const auto strategies = [&](const Dims& a, const Dims& b) {
     const matmul::BackwardPlan both = plan(a, b);

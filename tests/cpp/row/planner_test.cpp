@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include "core/check.h"
+#include "core/chips.h"
 #include "ops/layer_norm/program.h"
 #include "ops/norm_multiply_dropout/program.h"
 #include "row/engine.h"
@@ -9,23 +10,24 @@
 namespace fusegrad::row {
 namespace {
 
-constexpr GpuProfile kA100{108, 164 * 1024, 163 * 1024, int64_t{40} << 20};
-constexpr GpuProfile kH100{132,
-                           228 * 1024,
-                           227 * 1024,
-                           int64_t{50} << 20,
-                           {0, 0, 66, 39, 32, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7}};
+constexpr GpuProfile kAmpere{108, 164 * 1024, 163 * 1024, int64_t{40} << 20};
+constexpr GpuProfile kHopper{132,
+                             228 * 1024,
+                             227 * 1024,
+                             int64_t{50} << 20,
+                             {0, 0, 66, 39, 32, 22, 17, 15, 15, 9, 7, 7, 7, 7, 7, 7, 7}};
 
 Problem problem(int64_t rows, int64_t width, bool backward = false, bool dropout = false) {
   const int access = width % 8 == 0 ? 8 : width % 2 == 0 ? 2 : 1;
   return {DType::kBFloat16, rows, 1, width, access, backward, dropout};
 }
 
-GpuPlan plan(const Problem& problem, const GpuProfile& gpu = kH100, const char* preferences = "") {
+GpuPlan plan(const Problem& problem, const GpuProfile& gpu = kHopper,
+             const char* preferences = "") {
   return plan_for_gpu(problem,
                       problem.backward ? gpu::kernels<gate::Backward<false>>(problem.dtype)
                                        : gpu::kernels<gate::Forward<false>>(problem.dtype),
-                      gpu, preferences_in(Choices(preferences)));
+                      gpu, kH100, preferences_in(Choices(preferences)));
 }
 
 void expect_valid(const Problem& problem, const GpuProfile& gpu, const char* preferences) {
@@ -47,7 +49,7 @@ void expect_valid(const Problem& problem, const GpuProfile& gpu, const char* pre
 }
 
 TEST(GpuPlanner, EveryPlanCoversItsProblemWithinTheBudgets) {
-  for (const GpuProfile& gpu : {kA100, kH100}) {
+  for (const GpuProfile& gpu : {kAmpere, kHopper}) {
     for (int64_t width = 0; width < int64_t{1} << 33; width += width / 3 + 1) {
       for (const int64_t rows : {0, 1, 100, 1 << 22}) {
         for (const char* preferences : {"", "storage=cluster", "storage=shared", "storage=split"}) {
@@ -64,16 +66,16 @@ TEST(GpuPlanner, EveryPlanCoversItsProblemWithinTheBudgets) {
 TEST(GpuPlanner, StorageFollowsTheWidthAndTheChip) {
   EXPECT_EQ(plan(problem(4096, 4096)).storage, Storage::kRegisters);
   EXPECT_EQ(plan(problem(4096, 65536)).storage, Storage::kCluster);
-  EXPECT_EQ(plan(problem(4096, 1 << 22), kA100).storage, Storage::kStreamed);
+  EXPECT_EQ(plan(problem(4096, 1 << 22), kAmpere).storage, Storage::kStreamed);
   EXPECT_EQ(plan(problem(2, 1 << 22)).storage, Storage::kSplit);
-  EXPECT_EQ(plan(problem(4096, 65536, true), kA100).storage, Storage::kSplit);
+  EXPECT_EQ(plan(problem(4096, 65536, true), kAmpere).storage, Storage::kSplit);
 }
 
 TEST(GpuPlanner, PrefersClustersThatLeaveFewMultiprocessorsIdle) {
   for (const int64_t width : {114688, 147456, 180224}) {
-    const GpuPlan chosen = plan_for_gpu(problem(1024, width),
-                                        gpu::kernels<layer_norm::Forward>(DType::kBFloat16), kH100);
-    EXPECT_GE(kH100.clusters[chosen.grid.tiles] * chosen.grid.tiles, 112) << describe(chosen);
+    const GpuPlan chosen = plan_for_gpu(
+        problem(1024, width), gpu::kernels<layer_norm::Forward>(DType::kBFloat16), kHopper, kH100);
+    EXPECT_GE(kHopper.clusters[chosen.grid.tiles] * chosen.grid.tiles, 112) << describe(chosen);
   }
 }
 
@@ -90,7 +92,7 @@ TEST(GpuPlanner, PrefersTheKernelThatLeavesFewestLanesIdle) {
 
 TEST(GpuPlanner, GivesAFewRowsToOneBlockBackward) {
   EXPECT_EQ(plan(problem(32, 512, true)).launch.blocks, 1);
-  EXPECT_GE(plan(problem(8192, 512, true)).launch.blocks, kH100.multiprocessors);
+  EXPECT_GE(plan(problem(8192, 512, true)).launch.blocks, kHopper.multiprocessors);
 }
 
 TEST(GpuPlanner, TouchesAMaskOnlyWithDropout) {
@@ -104,10 +106,18 @@ TEST(GpuPlanner, RotatesLargeProblemsWhoseOperandsShareASkew) {
   const auto plan_of = [](int64_t rows, int64_t width, bool shared = true) {
     Problem ragged = problem(rows, width, true);
     if (shared) ragged.skew = Skew{0, static_cast<uint32_t>(width % kPackSize)};
-    return plan_for_gpu(ragged, gpu::kernels<layer_norm::Backward>(ragged.dtype), kH100);
+    return plan_for_gpu(ragged, gpu::kernels<layer_norm::Backward>(ragged.dtype), kHopper, kH100);
   };
   EXPECT_TRUE(plan_of(1 << 16, 1023).kernel.rotates);
-  EXPECT_EQ(plan_of(1 << 16, 1023).grid.row_blocks % kPackSize, 0);
+  for (const int64_t width : {127, 1023, 4097, 50257}) {
+    const GpuPlan chosen = plan_of(1 << 16, width);
+    EXPECT_EQ(chosen.grid.row_blocks * chosen.launch.threads_y % kPackSize, 0) << width;
+  }
+  // One column more than the packs hold takes no more lanes.
+  for (const int64_t width : {129, 1025}) {
+    const GpuPlan chosen = plan_of(1 << 16, width);
+    EXPECT_EQ(chosen.launch.threads_x * chosen.kernel.packs * kPackSize, width - 1);
+  }
   EXPECT_FALSE(plan_of(1 << 16, 1023, false).kernel.rotates);
   EXPECT_FALSE(plan_of(1 << 16, 1024).kernel.rotates);
   EXPECT_TRUE(plan_of(1 << 16, 251).kernel.rotates);

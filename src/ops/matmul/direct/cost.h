@@ -1,11 +1,12 @@
 // The time that a direct plan takes: that of the busiest of memory, the L2 cache, the L1 cache and
-// instruction issue, or of waiting for loads. The rates are an H100's, for each multiprocessor.
+// instruction issue, or of waiting for loads.
 #pragma once
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <numeric>
 
 #include "core/compiler.h"
 #include "ops/matmul/direct/pass.h"
@@ -17,23 +18,22 @@ inline constexpr int kLineBytes = 128;
 
 class Cost {
  public:
-  Cost(const Pass& pass, const Plan& plan, const GpuProfile& gpu)
-      : pass_(pass), plan_(plan), gpu_(gpu), work_(pass, plan), bytes_(size_of(pass.dtype)) {}
+  Cost(const Pass& pass, const Plan& plan, const GpuProfile& gpu, const Chip& chip)
+      : pass_(pass),
+        plan_(plan),
+        gpu_(gpu),
+        chip_(chip),
+        work_(pass, plan),
+        bytes_(size_of(pass.dtype)) {}
 
   [[nodiscard]] double microseconds() const {
     const int launches = 1 + (plan_.splits > 1 ? 1 : 0) + (plan_.tail > 0 ? 1 : 0);
-    return launches * kLaunch + (plan_.form == Form::kOuter ? of_outer() : of_sums());
+    return launches * chip_.direct_launch_time + (plan_.form == Form::kOuter   ? of_outer()
+                                                  : plan_.form == Form::kWhole ? of_whole()
+                                                                               : of_sums());
   }
 
  private:
-  static constexpr double kLaunch = 2.5;
-  static constexpr double kLoadLatency = 0.8;
-  // In a microsecond.
-  static constexpr double kMemoryBytes = 2.9e6 / 132;
-  static constexpr double kCacheBytes = 4.5e6 / 132;
-  static constexpr double kWavefronts = 1500;
-  static constexpr double kWarpInstructions = 5000;
-
   // Extents along the kept axes, k and the reduced axis.
   using Box = std::array<double, kKeptAxes + 2>;
   static constexpr int kK = kKeptAxes;
@@ -130,11 +130,11 @@ class Cost {
     const double all = gpu_.multiprocessors;
     const double warps = std::max(1.0, blocks / all) * kThreads / kWarpSize;
     const double moving =
-        std::max(traffic.memory / kMemoryBytes, traffic.cache / kCacheBytes) / all;
+        std::max(traffic.memory / chip_.memory_rate, traffic.cache / chip_.cache_rate) / all;
     const double working =
-        warps * std::max(wavefronts / kWavefronts, instructions / kWarpInstructions);
+        warps * std::max(wavefronts / chip_.wavefront_rate, instructions / chip_.instruction_rate);
     return std::max(std::max(moving, working) + 0.1 * std::min(moving, working),
-                    waits * kLoadLatency + 0.5 * working);
+                    waits * chip_.load_latency + 0.5 * working);
   }
 
   [[nodiscard]] double of_outer() const {
@@ -184,11 +184,33 @@ class Cost {
                    steps * std::max(1.0, blocks / resident));
   }
 
+  [[nodiscard]] double of_whole() const {
+    const WholeWork each(pass_);
+    const int64_t batch = pass_.kept[2].size;
+    const double blocks = real(ceil_div<int64_t>(batch, plan_.matrices));
+    const double rounds = real(ceil_div<int64_t>(plan_.matrices * each.tiles, kThreads));
+    const double moves = real(plan_.matrices * each.bytes) / (16 * kThreads);
+    // A warp reads the same element of several matrices, whose distance decides their banks.
+    const auto conflicts = [&](int64_t Axis::*tensor) {
+      const int64_t apart = std::gcd(pass_.kept[2].*tensor * bytes_, int64_t{kLineBytes});
+      return std::max(1.5, real(kWarpSize * apart) / real(kLineBytes * each.tiles));
+    };
+    const double terms = real(pass_.k.size);
+    const double passes = kWholeTile * (terms * (conflicts(&Axis::a) + conflicts(&Axis::b)) +
+                                        kWholeTile * conflicts(&Axis::c));
+    const double moved = real(batch * each.bytes);
+    const int resident = resident_blocks(plan_.form, bytes_, 1) * gpu_.multiprocessors;
+    return combine({moved, moved}, blocks, rounds * passes + 8 * moves,
+                   100 + 10 * moves + rounds * (130 + terms * (bytes_ == 4 ? 34 : 42)),
+                   std::max(2.0, blocks / resident));
+  }
+
   [[nodiscard]] int wide_bytes() const { return std::max(bytes_, 4); }
 
   const Pass& pass_;
   const Plan& plan_;
   const GpuProfile& gpu_;
+  const Chip& chip_;
   Work work_;
   int bytes_;
 };

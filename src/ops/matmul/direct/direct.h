@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "core/chips.h"
 #include "core/choices.h"
 #include "core/gpu_profile.h"
 #include "fusegrad/context.h"
@@ -19,6 +20,8 @@ enum class Form : uint8_t {
   kRows,
   // Its accesses to a and b run along k.
   kDots,
+  // A block multiplies whole matrices in shared memory.
+  kWhole,
 };
 
 // What a thread of a summing form takes at each step: `depth` loads along k for each of `columns`
@@ -55,11 +58,13 @@ struct Plan {
   Seating seating{};
   // Blocks that share each sum.
   int64_t splits = 1;
+  // How many a block of the whole form takes.
+  int matrices = 0;
 };
 
 // Nothing if no kernel can take the problem, as for a complex dtype, a bias, more than two batch
 // axes or more than one reduced axis; nor if m, n and k are all large.
-std::optional<Plan> plan_for(const Contraction& problem, const GpuProfile& gpu,
+std::optional<Plan> plan_for(const Contraction& problem, const GpuProfile& gpu, const Chip& chip,
                              const Choices& chosen = {});
 
 void run(const Context& context, const Contraction& problem, const Plan& plan);

@@ -11,7 +11,7 @@
 namespace fusegrad::matmul::direct {
 namespace {
 
-constexpr std::string_view kFormNames[] = {"outer", "rows", "dots"};
+constexpr std::string_view kFormNames[] = {"outer", "rows", "dots", "whole"};
 
 // The kernels count units, steps and blocks, and hold the strides between units, in 31 bits.
 constexpr int64_t kCountLimit = INT32_MAX;
@@ -21,6 +21,10 @@ constexpr int64_t kMostSteps = 64;
 constexpr int64_t kFewSteps = 4;
 // A vector this long is worth a launch for its tail.
 constexpr int64_t kLongVector = int64_t{1} << 14;
+// Where the whole form's estimate is level with another's, it runs about this much slower.
+constexpr double kMarginOfWhole = 1.2;
+
+bool shares_sums(Form form) { return form == Form::kRows || form == Form::kDots; }
 
 int power_above(int64_t value, int limit) {
   return static_cast<int>(std::bit_ceil<uint64_t>(std::clamp<int64_t>(value, 1, limit)));
@@ -134,6 +138,42 @@ bool fits_counters(const Pass& pass, const Plan& plan) {
   return largest <= kCountLimit;
 }
 
+// Nothing unless each tensor is one run of matrices, of which a block can hold eight. That many
+// keep every block's share on 16 bytes.
+std::optional<Plan> plan_whole(const Pass& pass) {
+  constexpr int64_t kFewest = 8;
+  constexpr int64_t kLongestSide = 32;
+  // Beyond 20 x 20 x 20, BLAS's kernels for small matrices are the quicker.
+  constexpr int64_t kMostProducts = 8000;
+  constexpr int64_t kMostBytes = 48 << 10;
+  // Enough that a block's loads repay its barriers.
+  constexpr int64_t kAmpleBytes = 12 << 10;
+  const Axis& batch = pass.kept[2];
+  if (batch.size == 1 || pass.kept[3].size > 1 || pass.reduced.size > 1 ||
+      pass.c_dtype != pass.dtype ||
+      std::max({pass.m().size, pass.n().size, pass.k.size}) > kLongestSide) {
+    return std::nullopt;
+  }
+  const auto is_run = [&](const void* data, int64_t Axis::*tensor, const Axis& x, const Axis& y) {
+    const int64_t last = (x.size - 1) * x.*tensor + (y.size - 1) * y.*tensor;
+    return reinterpret_cast<uintptr_t>(data) % 16 == 0 && x.*tensor >= 0 && y.*tensor >= 0 &&
+           last < x.size * y.size && batch.*tensor == x.size * y.size;
+  };
+  const WholeWork each(pass);
+  if (!is_run(pass.a, &Axis::a, pass.m(), pass.k) || !is_run(pass.b, &Axis::b, pass.k, pass.n()) ||
+      !is_run(pass.c, &Axis::c, pass.m(), pass.n()) || pass.m().b != 0 || pass.n().a != 0 ||
+      each.tiles * kWholeTile * kWholeTile * pass.k.size > kMostProducts ||
+      kFewest * each.bytes > kMostBytes || batch.size > kCountLimit) {
+    return std::nullopt;
+  }
+  const int64_t filling = std::min(kThreads / each.tiles, kMostBytes / each.bytes);
+  const int64_t round = std::max(filling & -kFewest, kFewest);
+  const int64_t rounds = std::max<int64_t>(kAmpleBytes / (round * each.bytes), 1);
+  return Plan{.form = Form::kWhole,
+              .access = 16 / size_of(pass.dtype),
+              .matrices = static_cast<int>(round * rounds)};
+}
+
 }  // namespace
 
 Pass pass_of(const Contraction& problem, Form form, bool swaps) {
@@ -165,7 +205,7 @@ Plan plan_rows(const Pass& pass, const GpuProfile& gpu) {
   return plan;
 }
 
-std::optional<Plan> plan_for(const Contraction& problem, const GpuProfile& gpu,
+std::optional<Plan> plan_for(const Contraction& problem, const GpuProfile& gpu, const Chip& chip,
                              const Choices& chosen) {
   if (std::min({problem.m.size, problem.n.size, problem.k.size}) > 32 ||
       !is_floating(problem.dtype) || problem.bias != nullptr || problem.batch.size() > 2 ||
@@ -176,10 +216,11 @@ std::optional<Plan> plan_for(const Contraction& problem, const GpuProfile& gpu,
   std::optional<Plan> best;
   const auto consider = [&](const Pass& pass, Plan plan, bool swaps) {
     plan.swaps = swaps;
-    if (plan.form != Form::kOuter) spread_sums(pass, gpu, chosen, plan);
+    if (shares_sums(plan.form)) spread_sums(pass, gpu, chosen, plan);
     if (!fits_counters(pass, plan)) return;
-    plan.microseconds = Cost(pass, plan, gpu).microseconds();
-    if (!best || plan.microseconds < best->microseconds) best = plan;
+    plan.microseconds = Cost(pass, plan, gpu, chip).microseconds();
+    const double margin = plan.form == Form::kWhole ? kMarginOfWhole : 1;
+    if (!best || margin * plan.microseconds < best->microseconds) best = plan;
   };
 
   if (problem.terms() == 1 && !problem.has_wide_result &&
@@ -193,19 +234,22 @@ std::optional<Plan> plan_for(const Contraction& problem, const GpuProfile& gpu,
 
   // Estimates take time, so narrow accesses get one only where nothing allows wide ones.
   const Pass passes[]{pass_of(problem, Form::kRows, false), pass_of(problem, Form::kRows, true)};
+  const std::optional<Plan> whole = plan_whole(passes[0]);
+  if (whole && form == Form::kWhole) consider(passes[0], *whole, false);
   for (const bool is_wide : {true, false}) {
+    if (best) break;
     for (const bool swaps : {false, true}) {
       const Pass& pass = passes[swaps ? 1 : 0];
       if (pass.n().size == 1 && (swaps || pass.m().size > 1)) continue;
       // A swap scatters the stores, which only a longer n can make up for.
       if (swaps && best && pass.n().size <= pass.m().size) continue;
       for (const Form each : {Form::kRows, Form::kDots}) {
-        if (form && form != Form::kOuter && form != each) continue;
+        if (form && shares_sums(*form) && form != each) continue;
         const Plan plan = begin_plan(pass, each, chosen);
         if ((plan.access * size_of(pass.dtype) == 16) == is_wide) consider(pass, plan, swaps);
       }
     }
-    if (best) break;
+    if (whole && !is_wide && !form) consider(passes[0], *whole, false);
   }
   return best;
 }
@@ -213,7 +257,8 @@ std::optional<Plan> plan_for(const Contraction& problem, const GpuProfile& gpu,
 std::string describe(const Plan& plan) {
   std::string words =
       text("form=", kFormNames[static_cast<int>(plan.form)], " access=", plan.access);
-  if (plan.form != Form::kOuter) {
+  if (plan.form == Form::kWhole) words += text(", ", plan.matrices, " matrices a block");
+  if (shares_sums(plan.form)) {
     words += text(" lanes=", plan.seating.k_lanes * plan.seating.step_lanes, " (",
                   plan.seating.k_lanes, " a step) splits=", plan.splits);
   }

@@ -14,6 +14,7 @@ void launch(const Context& context, const Pass& pass, const Plan& plan) {
       case Form::kOuter: return launch_outer(context, pass, plan);
       case Form::kRows: return launch_rows(context, pass, plan);
       case Form::kDots: return launch_dots(context, pass, plan);
+      case Form::kWhole: return launch_whole(context, pass, plan);
     }
   }
 }

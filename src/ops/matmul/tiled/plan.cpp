@@ -10,10 +10,6 @@ namespace {
 
 // Coordinates and steps are ints, with room to round up.
 constexpr int64_t kLongest = int64_t{1} << 30;
-// The share of the tensor cores' rate that these kernels reach, beside the vendor's.
-constexpr double kEfficiency = 0.9;
-// A multiprocessor alone loads about this much faster than its share of the memory's rate.
-constexpr double kLoneLoadRate = 2.5;
 // Tensor cores cut off, rather than round, the sums that they carry. This bounds that error.
 constexpr int64_t kMostSteps = 2048;
 
@@ -60,12 +56,14 @@ struct Work {
 
   [[nodiscard]] double time(int64_t splits, const Machine& machine) const {
     const int processors = machine.gpu->multiprocessors;
-    const double step =
-        processors * std::max(products_per_step / machine.products_per_time / kEfficiency,
-                              machine.time_to_move(elements_per_step) / kLoneLoadRate);
+    const Chip& chip = *machine.chip;
+    const double step = std::max(products_per_step / chip.half_rate / chip.tiled.efficiency,
+                                 elements_per_step * machine.element_bytes / chip.lone_load_rate);
     // Filling the ring and storing the sums overlap nothing.
-    const double storing = splits == 1 ? results / static_cast<double>(blocks_per_split) / 5000 : 0;
-    const double block = 3 + storing + step * static_cast<double>(ceil_div(steps, splits));
+    const double storing =
+        splits == 1 ? results / static_cast<double>(blocks_per_split) / chip.tiled.store_rate : 0;
+    const double block =
+        chip.tiled.start_time + storing + step * static_cast<double>(ceil_div(steps, splits));
     const auto waves =
         static_cast<double>(ceil_div<int64_t>(blocks_per_split * splits, processors));
     const double partials =
@@ -215,8 +213,8 @@ std::optional<BackwardPlan> plan_backward(const Product& product, const Machine&
     pass.groups = pass.k > kTile ? 2 : 1;
     // A step of few tiles is short beside its waits, which a second block fills.
     const int blocks = pass.n_tiles + pass.groups <= 3 ? 2 : 1;
-    // Some 15 tiles in flight fill a multiprocessor's share of the memory's rate; more are slower.
-    const int enough = std::max(15 / blocks / (pass.n_tiles + pass.groups), 2);
+    const int enough =
+        std::max(machine.chip->tiled.tiles_in_flight / blocks / (pass.n_tiles + pass.groups), 2);
     pass.stages = stages_for(pass.n_tiles + pass.groups, pass.groups * (pass.n_tiles + 1), blocks,
                              enough, machine, chosen);
     pass.inner_steps = static_cast<int>(steps / rows[1].size);
