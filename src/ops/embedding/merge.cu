@@ -16,6 +16,7 @@ namespace {
 // Narrow blocks share a long run among many threads.
 constexpr int kMostLanes = 4;
 constexpr int kHeight = 64;
+constexpr int kMostThreads = kMostLanes * kHeight;
 // Slots that a thread has in flight.
 constexpr int kBatch = 8;
 
@@ -62,7 +63,7 @@ FUSEGRAD_DEVICE Sums<Real, kAccess> sum_along(const Terms& slots, int64_t key, i
 }
 
 template <class Real, int kAccess>
-FUSEGRAD_KERNEL_FOR(kMostLanes* kHeight, 3)
+FUSEGRAD_KERNEL_FOR(kMostThreads, 3)
 merge_kernel(FUSEGRAD_CONSTANT MergeSlots pass, uint32_t strips) {
   using Part = Sums<Real, kAccess>;
   cuda::await_earlier_kernels();
@@ -85,8 +86,7 @@ merge_kernel(FUSEGRAD_CONSTANT MergeSlots pass, uint32_t strips) {
   if (finishes && !starts_long) part = sum_along<Real, kAccess>(slots, key, chunk + 1, 1, column);
 
   // After the reduction's memory: the long run's start, its key and its total.
-  auto* shared =
-      reinterpret_cast<int64_t*>(cuda::shared_memory() + kMostLanes * kHeight * sizeof(Part));
+  auto* shared = reinterpret_cast<int64_t*>(cuda::shared_memory() + kMostThreads * sizeof(Part));
   if (starts_long && cuda::thread_x() == 0) {
     shared[0] = chunk;
     shared[1] = key;

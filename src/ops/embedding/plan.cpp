@@ -69,11 +69,13 @@ int gpu_chunk(const Problem& problem, int access, const GpuProfile& gpu) {
 
 // Where runs are short, a few more terms spare most of them the slots, whose bytes would otherwise
 // be a tenth of a long chunk's.
-int overhang_for(const Problem& problem, int chunk, const Choices& chosen) {
+int overhang_for(const Problem& problem, Level level, const Choices& chosen) {
   constexpr int kOverhang = 8;
-  const bool pays = chunk >= 8 * kOverhang && problem.ids <= 2 * kOverhang * problem.rows;
+  // The lists of one-thread teams have no room for more.
+  if (problem.bag > 0 || problem.width == level.access) return 0;
+  const bool pays = level.chunk >= 4 * kOverhang && problem.ids <= 2 * kOverhang * problem.rows;
   const int wanted = chosen.number("overhang").value_or(pays ? kOverhang : 0);
-  return problem.bag > 0 ? 0 : std::clamp(wanted, 0, std::min(chunk - 1, 2 * kOverhang));
+  return std::clamp(wanted, 0, std::min(level.chunk - 1, kOverhang));
 }
 
 int cpu_chunk(const Problem& problem) {
@@ -103,6 +105,14 @@ Clear clear_for(const Problem& problem, const GpuProfile* gpu) {
   const bool whole =
       problem.ids <= problem.rows / 8 || row_bytes < 64 || problem.rows * row_bytes <= cached_bytes;
   return whole ? Clear::kTable : Clear::kAbsent;
+}
+
+// A dense table that the cache cannot hold, and that no later pass reads, would only push out the
+// rows that several ids share.
+bool bypasses_cache(const Problem& problem, const Plan& plan, const GpuProfile& gpu) {
+  const bool is_final = !problem.marks_rows && plan.ids_per_round == problem.ids;
+  return is_final && !problem.is_sparse && problem.bag == 0 &&
+         problem.rows * problem.width * size_of(problem.dtype) > gpu.l2_bytes;
 }
 
 }  // namespace
@@ -153,8 +163,8 @@ Plan plan_for(const Problem& problem, const GpuProfile* gpu, const Choices& chos
   }
   if (gpu == nullptr) return plan;
   plan.most_merged = chosen.number("merged").value_or(kMostMerged);
-  plan.first.overhang = overhang_for(problem, plan.first.chunk, chosen);
-  plan.bypasses_cache = chosen.number("bypass").value_or(0) != 0;
+  plan.first.overhang = overhang_for(problem, plan.first, chosen);
+  plan.bypasses_cache = bypasses_cache(problem, plan, *gpu);
   return plan;
 }
 

@@ -173,9 +173,10 @@ class Chunk {
     if (terms.kind == Terms::Kind::kSlots) {
       return {position != 0 ? terms.rows.at<void>(index) : nullptr, 1};
     }
+    // Given `group == 1` as the test, a compiler divides in both cases.
     const int64_t row = terms.sources != nullptr ? terms.sources[position]
-                        : terms.group == 1       ? position
-                                                 : position / terms.group;
+                        : terms.group > 1        ? position / terms.group
+                                                 : position;
     return {terms.rows.at<void>(row), terms.factors.at<Real>(position)};
   }
 

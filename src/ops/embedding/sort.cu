@@ -368,10 +368,11 @@ void run(const Context& context, DType /*dtype*/, const Sort& pass) {
     return cuda::launch(context, cuda::handle_of<&one_tile_kernel>(),
                         {1 + clearing, kThreads, 1, shared_bytes}, pass);
   }
+  const bool is_scanned = tiles > choices().number("tiles").value_or(kMostUnscanned);
   // Four counts are one sector of memory.
   const int lanes = lesser(pass.bins(), 4);
   for (int digit = 0; digit < pass.digits; ++digit) {
-    const Step step{digit, tiles, tiles > choices().number("tiles").value_or(kMostUnscanned)};
+    const Step step{digit, tiles, is_scanned};
     cuda::launch(context, cuda::handle_of<&count_kernel>(),
                  {tiles + (digit == 0 ? clearing : 0), kThreads, 1, 4 * pass.bins()}, pass, step);
     if (step.scanned) {

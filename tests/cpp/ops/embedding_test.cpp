@@ -67,7 +67,7 @@ TEST_P(EmbeddingTest, SumsEveryDtypeWidthAndSpread) {
 TEST_P(EmbeddingTest, SkipsPaddingAndDividesByCounts) {
   for (const Spread spread : kSpreads) {
     const OwnedIds ids({769}, 12, spread);
-    const Owned grad = Owned::random({DType::kFloat32, {769, 4}});
+    const Owned grad = Owned::random({DType::kFloat32, {769, 8}});
     for (const bool divides : {false, true}) {
       for (const int64_t padding : {0, 6}) {
         expect_gradient({grad.view(), ids.view(), 12, padding, divides}, ids.values);
