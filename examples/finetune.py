@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fusegrad
 
-BATCH, LENGTH, LEARNING_RATE = 2, 128, 5e-5
+BATCH, LENGTH, LEARNING_RATE = 3, 128, 5e-5
 WAYS: dict[str, Callable[[Any], Any]] = {
     "stock": lambda model: model,
     "patched": fusegrad.patch,
@@ -36,7 +36,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 file to train on")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
-    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
     options = parser.parse_args()
     if options.steps < 1 or not options.text.is_file():

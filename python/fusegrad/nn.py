@@ -7,7 +7,7 @@ from torch.nn import functional
 from ._core.checks import Check
 from ._core.symbolic import shapes_differ
 from ._layers.hstu import HSTULayer
-from ._layers.logits import lazy_linear, suit_lazy_logits
+from ._layers.logits import fusing_pays, lazy_linear, suit_lazy_logits
 from ._layers.suitability import (
     as_bags_are_saved,
     as_rms_norm_saves,
@@ -92,7 +92,7 @@ class Linear(torch.nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
         if HEAD in self.__dict__:
-            if suit_lazy_logits(input, weight, bias):
+            if suit_lazy_logits(input, weight, bias) and fusing_pays(input, weight):
                 return lazy_linear(input, weight, bias)
             if input.is_cuda and is_small_product(self, input):
                 return functional.linear(input, weight, bias)

@@ -93,6 +93,13 @@ def test_nothing_of_the_logits_size_is_made(device):
     assert training_step(model)[2].buffer.values is None
 
 
+@pytest.mark.parametrize(("length", "is_fused"), [(7, False), (8, True)])
+def test_few_rows_of_a_large_head_stay_pytorchs(monkeypatch, length, is_fused):
+    monkeypatch.setattr("fusegrad._layers.logits._LARGE_WEIGHT", 0)
+    model, ids = fusegrad.patch(decoder("Llama")), torch.randint(32, (1, length))
+    assert (LOSS in fused_in(lambda: model(ids, labels=ids))) == is_fused
+
+
 def test_the_logits_outlast_the_optimisers_step(llama):
     expected = training_step(llama)[2]
     logits = training_step(fusegrad.patch(llama))[2]

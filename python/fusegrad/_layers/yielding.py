@@ -36,7 +36,7 @@ def is_small_product(module: torch.nn.Linear, input: Tensor) -> bool:
 
 
 def is_small_unless_head(module: torch.nn.Linear, input: Tensor) -> bool:
-    """A head's logits are lazy at any size."""
+    """A head decides for itself, since its logits may be lazy even in a small call."""
     return HEAD not in module.__dict__ and is_small_product(module, input)
 
 

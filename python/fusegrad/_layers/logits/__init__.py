@@ -10,7 +10,10 @@ from ..._core.torch_private import any_requires_grad, transforms_active
 from ..interception import is_own_function
 from .tensor import LazyLogits, unevaluated
 
-__all__ = ["LazyLogits", "lazy_linear", "suit_lazy_logits"]
+__all__ = ["LazyLogits", "fusing_pays", "lazy_linear", "suit_lazy_logits"]
+
+# The copies of a weight with fewer elements than this cost little at any batch size.
+_LARGE_WEIGHT = 2**22
 
 
 def _product_dtype(tensor: Tensor) -> torch.dtype:
@@ -38,6 +41,11 @@ def suit_lazy_logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool
     is_training = torch.is_grad_enabled() and any_requires_grad(*operands)
     # With few rows, as in generation, the logits are smaller than a copy of the weight.
     return is_training or input.shape[:-1].numel() > input.shape[-1]
+
+
+def fusing_pays(input: Tensor, weight: Tensor) -> bool:
+    """With few rows, the weight's copy and its float32 gradient outweigh the logits' copies."""
+    return weight.numel() < _LARGE_WEIGHT or 2 * input.shape[:-1].numel() >= input.shape[-1]
 
 
 def lazy_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
