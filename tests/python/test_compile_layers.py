@@ -26,10 +26,6 @@ def norm(x, *affine, eps=1e-6):
     return F.layer_norm(x, x.shape[-1:], *affine, eps=eps)
 
 
-def by_head(rows):
-    return rows.view(-1, HEADS, SIZE)
-
-
 def only_u(u, *others):
     return F.silu(u), *others
 

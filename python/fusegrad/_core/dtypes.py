@@ -44,6 +44,11 @@ def autocasts(tensor: Tensor) -> bool:
     return torch.is_autocast_enabled(tensor.device.type)
 
 
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product reads it: autocast's if that applies, or else its own."""
+    return torch.get_autocast_dtype(tensor.device.type) if autocasts(tensor) else tensor.dtype
+
+
 def narrowed(tensor: Tensor) -> Tensor:
     """As autocast hands it to a matrix product."""
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if autocasts(tensor) else tensor

@@ -15,7 +15,7 @@ from .torch_private import is_exporting, tracing_forward_mode, transforms_active
 
 PLAIN_TYPES = frozenset((Tensor, Parameter))
 # PyTorch is retiring TorchScript.
-_is_tracing = getattr(torch.jit, "is_tracing", lambda: False)
+is_jit_tracing = getattr(torch.jit, "is_tracing", lambda: False)
 _portable_depth = 0
 
 
@@ -102,7 +102,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 def are_ordinary(input: Tensor, *parameters: Tensor | None) -> bool:
     """Whether a module may hand them to our operators in place of PyTorch's."""
     # `torch.jit.trace`, and the ONNX export built on it, need PyTorch's own operators.
-    if _is_tracing() or not _is_ordinary(input):
+    if is_jit_tracing() or not _is_ordinary(input):
         return False
     for parameter in parameters:
         if parameter is None:

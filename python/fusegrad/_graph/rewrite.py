@@ -128,6 +128,10 @@ class Rewrite:
         return {node for node in inner if unwidened(node) not in self.inputs}
 
 
+class NearMiss(Exception):
+    """Raised while a pattern is read. Its message names the step that the operator cannot take."""
+
+
 class Stage(IntEnum):
     """Each goes over the whole graph in turn, so an earlier one has the first claim on a node."""
 

@@ -95,6 +95,11 @@ def nested_code(code: CodeType) -> list[CodeType]:
     return [code, *(each for one in inner for each in nested_code(one))]
 
 
+def names_in(codes: list[CodeType]) -> str:
+    """The globals, attributes and variables that the code names, as one text in lower case."""
+    return " ".join(name for code in codes for name in (*code.co_names, *code.co_varnames)).lower()
+
+
 @functools.lru_cache(maxsize=256)
 def objection(code: CodeType) -> str | None:
     """What the code does that the sandbox cannot follow, as the predicate of a sentence."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from .bytecode import nested_code
+from .bytecode import names_in, nested_code
 from .classes import definer, original_class
 from .decoders.gates import read_gate
 from .decoders.substitution import helpers_of, layers_of, with_rope
@@ -30,8 +30,7 @@ def _own_forward(kind: Any) -> FunctionType | None:
 
 
 def _words(forward: FunctionType) -> str:
-    codes = nested_code(forward.__code__)
-    return " ".join(name for code in codes for name in (*code.co_names, *code.co_varnames)).lower()
+    return names_in(nested_code(forward.__code__))
 
 
 def _rotation_verdict(kind: Any, forward: FunctionType) -> Verdict | None:

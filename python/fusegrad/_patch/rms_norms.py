@@ -1,5 +1,6 @@
 """The faster `forward` of an RMS norm that a model defines for itself."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -12,12 +13,10 @@ from .._core.routing import PLAIN_TYPES, are_ordinary, is_dtensor
 from .._layers.interception import is_watched
 from .._layers.scripting import Run
 from .._ops.layer_norm import rms_norm
-from .reading import Norm, Reading, read
+from .norm_reading import Norm, read_norm
+from .readings import Reading, recall_or_read
 from .sandbox import MODULE_GETATTR
 from .terms import Call, promoted
-
-# Instances of one class may differ in `eps`. One that changes every step must not fill memory.
-_READINGS_KEPT = 8
 
 
 def stored_weight(module: Module, name: str) -> tuple[Any, bool]:
@@ -83,16 +82,12 @@ def _normalized_in_order(x: Tensor, weight: Tensor, norm: Norm) -> Tensor:
 
 def fused_run(original: type[Module], weight_name: str) -> Run:
     """Runs the kernel in calls for which the class's own code is an RMS norm, else that code."""
-    readings: dict[tuple[Any, ...], list[Reading]] = {}
+    readings: dict[tuple[Any, ...], list[Reading[Norm]]] = defaultdict(list)
 
     def norm_for(module: Module, call: tuple[Any, ...]) -> Norm | None:
-        known = readings.get(call, [])
-        for reading in known:
-            if reading.assumptions.hold_for(module):
-                return reading.norm
-        reading = read(original, module, weight_name, Call(*call))
-        readings[call] = [reading, *known][:_READINGS_KEPT]
-        return reading.norm
+        return recall_or_read(
+            readings[call], module, lambda: read_norm(original, module, weight_name, Call(*call))
+        )
 
     def fused(module: Module, x: Tensor) -> Tensor | None:
         weight, is_computed = stored_weight(module, weight_name)

@@ -14,7 +14,7 @@ from .. import nn
 from .._layers.interception import ROUTES
 from .._ops.embedding_bag.bags import FREQUENCIES_DIFFER
 from .classes import definer, original_class
-from .reading import NO_MEAN, read
+from .norm_reading import NO_MEAN, read_norm
 from .refusal import Refusal, require
 from .rms_norms import stored_weight
 from .terms import Call
@@ -97,7 +97,7 @@ def _own_norm_verdict(module: Module, kind: type) -> Verdict | None:
     if isinstance(forward, FunctionType) and not takes_one_argument(forward):
         return Verdict("rms_norm", "its forward does not take exactly one argument")
     call = Call(torch.float32, torch.float32, torch.device("cpu"), width, False, True, True, True)
-    reason = read(kind, module, name, call).reason
+    reason = read_norm(kind, module, name, call).reason
     if reason == NO_MEAN and not is_named_as_norm:
         return None
     return Verdict("rms_norm", reason or obstacle(module, kind), name)

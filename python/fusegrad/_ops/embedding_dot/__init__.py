@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..._core.checks import Check
 from ..._core.declare import SymInt, declare
-from ..._core.dtypes import AUTOCAST_DTYPES, HALVES, autocasts, widen
+from ..._core.dtypes import AUTOCAST_DTYPES, HALVES, autocasts, product_dtype, widen
 from ..._core.fields import FLOAT, IDS, like, result, tensor, wide
 from ..._core.operator import Shards
 from ..embedding.ids import check_padding, check_range, gather, is_concrete, padding_row
@@ -128,7 +128,7 @@ def embedding_dot(
     factors = in_one_dtype(check, queries, weight, sparse)
     check.number("eps", eps)
     padding = padding_row(check, padding_idx, weight)
-    dtype = torch.get_autocast_dtype(queries.device.type) if autocasts(queries) else queries.dtype
+    dtype = product_dtype(queries)
     recast = dtype != factors[0].dtype
     dots, _ = EmbeddingDot(*factors, indices, normalize, eps, padding, recast, sparse).run()
     return dots.to(dtype) if recast else dots

@@ -12,6 +12,8 @@ from ..._core.operator import Operator
 
 # In the order of the C++ enumeration.
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+# The activation for each value of `approximate` in `F.gelu`.
+GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 @declare("gated_forward")

@@ -13,6 +13,7 @@ from torch.fx import Node
 from ..._core.dtypes import accumulation_dtype
 from ..._graph.spellings import cast_source, name_of, operands, read, unwidened
 from ..._graph.values import dtype_of, example, has_shape, is_float, is_tensor, number, shape_of
+from . import ACTIVATIONS, GELUS
 
 # By its sorted variables, each term's factor. They are "x", "up" and the activations' names.
 _Terms = dict[tuple[str, ...], float]
@@ -28,7 +29,6 @@ _SHARES: list[tuple[str, _Terms, str, float, float]] = [
     ("tanh", {("x",): _ROOT, ("x",) * 3: 0.044715 * _ROOT}, "gelu_tanh", 2, -1),
     ("erf", {("x",): math.sqrt(0.5)}, "gelu", 2, -1),
 ]
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 class Gate(NamedTuple):
@@ -111,7 +111,7 @@ class _Expansion:
 
     def _curve(self, name: str, argument: _Terms, approximate: Any) -> _Terms:
         if name in ("silu", "gelu") and argument == {("x",): 1}:
-            return {(_GELUS.get(approximate, name), "x"): 1}
+            return {(GELUS.get(approximate, name), "x"): 1}
         for function, expected, share, scale, shift in _SHARES:
             if function == name and self.equal(argument, expected):
                 return _sum({(share,): scale}, {(): shift})
@@ -143,7 +143,7 @@ def gate_at(node: Node) -> Gate | None:
             terms = expansion.of(node)
         except _Unreadable:
             continue
-        for activation in ("silu", *_GELUS.values()):
+        for activation in ACTIVATIONS:
             is_gate = expansion.equal(terms, {(activation, "up", "x"): 1})
             if is_gate and expansion.up and has_shape(expansion.up, shape):
                 return Gate(unwidened(x), unwidened(expansion.up), activation)

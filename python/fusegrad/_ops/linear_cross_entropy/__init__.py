@@ -2,17 +2,10 @@
 
 from torch import Tensor
 
-from .loss import CHECK, MEAN, NONE, REDUCTIONS, SUM, SUMMARIES, LinearCrossEntropy
+from ..._core.reductions import reduction_number
+from .loss import CHECK, SUMMARIES, LinearCrossEntropy
 
-__all__ = [
-    "MEAN",
-    "NONE",
-    "REDUCTIONS",
-    "SUM",
-    "SUMMARIES",
-    "LinearCrossEntropy",
-    "linear_cross_entropy",
-]
+__all__ = ["SUMMARIES", "LinearCrossEntropy", "linear_cross_entropy"]
 
 
 def linear_cross_entropy(
@@ -53,8 +46,6 @@ def linear_cross_entropy(
     CHECK.tensors(input=input, linear_weight=linear_weight, target=target)
     if target.is_floating_point():
         raise CHECK.error("target must hold class indices, as probabilities are not supported")
-    if not isinstance(reduction, str) or reduction not in REDUCTIONS:
-        raise CHECK.error(f"reduction must be 'mean', 'sum' or 'none', but is {reduction!r}")
     CHECK.number("label_smoothing", label_smoothing)
     CHECK.number("logit_scale", logit_scale)
     if softcap is not None:
@@ -65,7 +56,7 @@ def linear_cross_entropy(
         target,
         linear_bias,
         weight,
-        REDUCTIONS[reduction],
+        reduction_number(CHECK, reduction),
         -100 if ignore_index is None else CHECK.integer("ignore_index", ignore_index),
         label_smoothing,
         logit_scale,

@@ -7,10 +7,11 @@ import torch
 from torch.fx import Node
 
 from ..._core.dtypes import accumulation_dtype
+from ..._core.reductions import REDUCTIONS
 from ..._graph.arranging import Call, arranged, calls_of
 from ..._graph.rewrite import Builder
 from ..._graph.values import dtype_of, example, is_tensor, shape_of
-from . import REDUCTIONS, LinearCrossEntropy
+from . import LinearCrossEntropy
 from .recognition.heads import Head, Scale
 from .recognition.losses import Loss
 

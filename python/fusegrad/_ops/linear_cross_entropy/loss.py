@@ -16,13 +16,11 @@ from ..._core.fields import FLOAT, IDS, Sizes, beside, result, tensor, wide
 from ..._core.gradients import Gradients
 from ..._core.node import as_bits
 from ..._core.operator import Operator, Shards, records_gradients
+from ..._core.reductions import MEAN, NONE, SUM
 from ..._core.routing import is_dtensor, needs_formula
 from ..._core.symbolic import is_known
 from ..embedding.ids import check_range, is_concrete
 
-# Numbered as in ATen.
-REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
-NONE, MEAN, SUM = REDUCTIONS.values()
 # In place of its loss, a row gives what a head that is split by class must exchange: the
 # log-sum-exp of the classes other than its target, the target's logit, and with smoothing the sum
 # of `weight * logits`. A target of -1 is none of these classes. Whatever does not apply is 0.

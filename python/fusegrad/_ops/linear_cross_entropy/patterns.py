@@ -12,14 +12,13 @@ from torch.fx import Node
 from ..._graph.axes import Axis
 from ..._graph.memo import once
 from ..._graph.products import layer_at
+from ..._graph.reductions import Reduced, reductions
 from ..._graph.reshapes import shaped_as
-from ..._graph.rewrite import Builder, Pattern, Rewrite, Stage
+from ..._graph.rewrite import Builder, NearMiss, Pattern, Rewrite, Stage
 from ..._graph.spellings import is_in_place, name_of, operands, subject, value_readers
 from ..._graph.torch_private import size_seen
 from ..._graph.values import dtype_of, example, is_tensor, trains
-from ..sampled_softmax.recognition.reductions import Reduced, reductions
 from .arguments import FoundLoss
-from .recognition import NearMiss
 from .recognition.heads import comes_from_product, head_of
 from .recognition.losses import NO_INDEX, loss_at
 
@@ -48,14 +47,14 @@ def _by_product(first: Node) -> dict[Node, list[FoundLoss]]:
     return losses
 
 
-def _sharing(found: FoundLoss) -> list[FoundLoss]:
-    """All the losses of its product, such as both directions of a contrastive one."""
-    return _by_product(next(iter(found.product.graph.nodes)))[found.product]
+def _losses_of(product: Node) -> list[FoundLoss]:
+    """A product may feed several losses, such as both directions of a contrastive one."""
+    return _by_product(next(iter(product.graph.nodes)))[product]
 
 
 @once
 def _steps_of_losses(product: Node) -> set[Node]:
-    losses = _by_product(next(iter(product.graph.nodes)))[product]
+    losses = _losses_of(product)
     alone = (Rewrite(_NAME, [each.loss.node], each.reads, lambda _: []) for each in losses)
     return {step for rewrite in alone for step in rewrite.covered}
 
@@ -71,7 +70,10 @@ def _needed_for(results: Sequence[Node], steps: set[Node]) -> list[Node]:
 
 def _share_steps(rewrite: Rewrite, found: FoundLoss) -> None:
     """A step may stay for another loss, which will not need it either, or to be returned."""
-    steps, losses = _steps_of_losses(found.product), {each.loss.node for each in _sharing(found)}
+    steps, losses = (
+        _steps_of_losses(found.product),
+        {each.loss.node for each in _losses_of(found.product)},
+    )
     others = [
         (step, user) for step in steps - losses for user in value_readers(step) if user not in steps
     ]
@@ -115,7 +117,7 @@ def _no_gain(found: FoundLoss, rewrite: Rewrite) -> str | None:
     whole = size_seen(example(found.product).numel()) or logits
     if width <= _WIDEST_TO_REPEAT:
         return None
-    if sum(map(_logits, _sharing(found))) > whole and logits < _MANY_LOGITS:
+    if sum(map(_logits, _losses_of(found.product))) > whole and logits < _MANY_LOGITS:
         return "several losses share its wide product, which each would repeat"
     if rewrite.late_steps and not _can_wait(rewrite.late_steps):
         return "its wide product would be repeated for the logits that are returned"

@@ -8,15 +8,16 @@ from torch.compiler import is_compiling
 
 from ..._core.dtypes import AUTOCAST_DTYPES, HALVES, ID_DTYPES, accumulation_dtype, autocasts
 from ..._core.operator import records_gradients
+from ..._core.reductions import reduction_number
 from ..._core.routing import needs_formula
 from ..embedding.ids import padding_row
 from ..embedding.sparse import stays_sparse
 from ..embedding_dot import in_float32, in_one_dtype
-from .loss import CHECK, REDUCTIONS
+from .loss import CHECK
 from .own import SampledSoftmax
 from .shared import SharedSoftmax
 
-__all__ = ["REDUCTIONS", "SampledSoftmax", "SharedSoftmax", "sampled_softmax_loss"]
+__all__ = ["SampledSoftmax", "SharedSoftmax", "sampled_softmax_loss"]
 
 
 def _with_rows(
@@ -106,8 +107,6 @@ def sampled_softmax_loss(
     CHECK.number("temperature", temperature)
     CHECK.number("eps", eps)
     CHECK.number("hit_logit", hit_logit)
-    if not isinstance(reduction, str) or reduction not in REDUCTIONS:
-        raise CHECK.error(f"reduction must be 'mean', 'sum' or 'none', but is {reduction!r}")
     if negatives.dim() not in (1, 2):
         shape = list(negatives.shape)
         raise CHECK.error(f"negatives must have 1 or 2 dimensions, but has shape {shape}")
@@ -130,7 +129,7 @@ def sampled_softmax_loss(
         log_q=_as_sums("log_q", log_q, queries.dtype),
         remove_hits=remove_hits,
         hit_logit=None if hit_logit == -math.inf else hit_logit,
-        reduction=REDUCTIONS[reduction],
+        reduction=reduction_number(CHECK, reduction),
         sparse=sparse,
     )
     if isinstance(call, SharedSoftmax):

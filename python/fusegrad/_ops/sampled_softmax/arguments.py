@@ -8,17 +8,17 @@ import torch
 from torch.fx import Node
 
 from ..._core.dtypes import accumulation_dtype
+from ..._core.reductions import REDUCTIONS
+from ..._graph.reductions import Reduced
 from ..._graph.reshapes import as_rows, as_vector, has_width, origin
-from ..._graph.rewrite import Builder
+from ..._graph.rewrite import Builder, NearMiss
 from ..._graph.source import mention
 from ..._graph.values import dtype_of, example, is_tensor, trains
 from ..embedding_dot.patterns import factors_dtype
-from . import REDUCTIONS, SampledSoftmax, SharedSoftmax
-from .recognition import NearMiss
+from . import SampledSoftmax, SharedSoftmax
 from .recognition.candidates import Candidates, Items, candidates_in
 from .recognition.columns import Ids, Side
 from .recognition.corrections import Corrections, corrections_of, may_be_negative
-from .recognition.reductions import Reduced
 from .recognition.softmaxes import Softmax
 
 

@@ -10,6 +10,7 @@ from ..._core.checks import Check
 from ..._core.declaration import Labels
 from ..._core.dtypes import widen
 from ..._core.operator import Shards, records_gradients
+from ..._core.reductions import MEAN, NONE, SUM
 from ..._core.torch_private import transforms_active
 from ..embedding import Embedding
 from ..embedding.ids import check_padding, check_range
@@ -17,9 +18,6 @@ from ..embedding.used_rows import TableReader, UsedRows
 from ..embedding_dot import EmbeddingDot
 from ..embedding_dot.backward import inverse_lengths
 
-# Numbered as in ATen.
-REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
-NONE, MEAN, SUM = REDUCTIONS.values()
 CHECK = Check("sampled_softmax_loss")
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from ..._graph.memo import from_first_node
+from ..._graph.rewrite import NearMiss
 from ..._graph.source import mention
 from ..._graph.spellings import name_of, operands, read, subject, value_readers
 from ..._graph.values import is_float, is_last_dim
 from .arguments import losses_of
-from .recognition import NearMiss
 from .recognition.candidates import candidates_in
 from .recognition.logits import is_looked_up_dots, is_step
 from .recognition.softmaxes import Softmax, softmax_at

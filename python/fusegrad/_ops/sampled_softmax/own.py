@@ -11,9 +11,10 @@ from ..._core.dtypes import widen
 from ..._core.fields import FLOAT, IDS, Sizes, bind, like, one_of, result, tensor, wide
 from ..._core.node import as_bits, only
 from ..._core.operator import Operator, records_gradients
+from ..._core.reductions import MEAN, NONE
 from ..embedding.sparse import TableGradients
 from ..embedding_dot.backward import DotGradients, inverse_lengths
-from .loss import CHECK, MEAN, NONE, Loss, stand_ins, zeroed
+from .loss import CHECK, Loss, stand_ins, zeroed
 
 # What `candidates` holds for a query of weight 0, and for one of the positive rows.
 _IGNORED, _OWN_ROW = -1, -2

@@ -6,15 +6,14 @@ from collections.abc import Iterator, Sequence
 from torch.fx import Node
 
 from ..._graph.effects import is_pure
+from ..._graph.reductions import Reduced, reductions
 from ..._graph.reshapes import shaped_as
-from ..._graph.rewrite import Builder, Pattern, Rewrite, Stage
+from ..._graph.rewrite import Builder, NearMiss, Pattern, Rewrite, Stage
 from ..._graph.source import mention
 from ..._graph.values import dtype_of, example, is_tensor
 from ..embedding_dot.rows import leaving_shared_steps
 from .arguments import FoundLoss, losses_of
 from .near_misses import near_miss
-from .recognition import NearMiss
-from .recognition.reductions import Reduced, reductions
 from .recognition.softmaxes import softmax_at
 
 

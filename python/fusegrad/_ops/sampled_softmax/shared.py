@@ -9,10 +9,11 @@ from torch.nn import functional
 from ..._core.declare import SymInt, declare
 from ..._core.dtypes import HALVES, in_own_dtype, widen
 from ..._core.fields import FLOAT, IDS, Sizes, like, result, tensor, wide
+from ..._core.reductions import MEAN
 from ..embedding import Embedding
 from ..embedding.sparse import TableGradients
 from ..embedding_dot.backward import inverse_lengths
-from .loss import MEAN, Loss, zeroed
+from .loss import Loss, zeroed
 
 
 @declare("shared_softmax_forward")

@@ -1,21 +1,16 @@
 """A sandbox that also follows a call of a module or of a `functools.partial`."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from torch.nn import Module
 
 from ..._layers.torch_private import CALL_STEPS, COMPILED_CALL, GLOBAL_HOOKS, HOOKS
-from ..assumptions import Assumptions, is_constant
-from ..refusal import Refusal, require
+from ..assumptions import is_constant
+from ..refusal import require
 from ..sandbox import Sandbox
 from ..stand_ins import Real
 
-_Found = TypeVar("_Found")
-# A setting that changes at every step must not fill memory.
-_READINGS_KEPT = 8
 _OWN_STEPS = [(name, getattr(Module, written_as)) for name, written_as in CALL_STEPS.items()]
 
 
@@ -46,33 +41,3 @@ class CallingSandbox(Sandbox):
 
     def _follows(self, home: str) -> bool:
         return home == "torch.nn.modules.activation" or super()._follows(home)
-
-
-@dataclass(frozen=True)
-class Reading(Generic[_Found]):
-    """What the code computes, or why it is left alone, for as long as the assumptions hold."""
-
-    found: _Found | None
-    reason: str | None
-    assumptions: Assumptions
-
-
-def reading_by(read: Callable[[Assumptions], _Found]) -> Reading[_Found]:
-    assumptions = Assumptions()
-    try:
-        return Reading(read(assumptions), None, assumptions)
-    except Refusal as refusal:
-        return Reading(None, str(refusal), assumptions)
-    except Exception as error:  # Foreign code may fail on a symbol in any way.
-        return Reading(None, f"it takes a step that patch does not know ({error})", assumptions)
-
-
-def current(
-    known: list[Reading[_Found]], module: Any, read: Callable[[], Reading[_Found]]
-) -> _Found | None:
-    """What a reading that still holds has found. If none does, it adds one to those `known`."""
-    for reading in known:
-        if reading.assumptions.hold_for(module):
-            return reading.found
-    known[:] = [reading := read(), *known][:_READINGS_KEPT]
-    return reading.found

@@ -17,9 +17,9 @@ from ..._layers.scripting import Run
 from ..._layers.suitability import is_in_order
 from ..._ops.gated import activate, gated
 from ..assumptions import Assumptions
+from ..readings import Reading, reading_by, recall_or_read
 from ..refusal import require
 from ..symbols import assume_own_method
-from .calling import Reading, current, reading_by
 from .steps import Program, Recorder, Step, Value, call_child
 
 NO_GATE = "it multiplies no SiLU or GELU by another tensor"
@@ -88,7 +88,7 @@ def gated_run(original: type[Module]) -> Run:
 
     @outside_compile
     def program_for(module: Module) -> Program | None:
-        return current(readings, module, functools.partial(read_gate, original, module))
+        return recall_or_read(readings, module, functools.partial(read_gate, original, module))
 
     def run(module: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_plain = not is_compiling() and len(args) == 1 and not kwargs and not is_watched(module)

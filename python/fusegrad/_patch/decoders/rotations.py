@@ -12,8 +12,9 @@ from ..._core.routing import PLAIN_TYPES, are_ordinary
 from ..._layers.interception import builtin_functions
 from ..._ops.rope import Rope
 from ..assumptions import Assumptions, is_constant
+from ..readings import Reading, reading_by, recall_or_read
 from ..refusal import Refusal, require
-from .calling import CallingSandbox, Reading, current, reading_by
+from .calling import CallingSandbox
 from .channels import Atom, Axes, Channels, Polynomial, Session, cat, product_of
 from .hub import calls_its_function, wrapped_function
 
@@ -152,7 +153,7 @@ def standing_in(function: Any, name: str) -> Callable[..., Any]:
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
         if (call := _describe(args, kwargs)) and (not is_wrapped or calls_its_function(function)):
-            rotation = current(
+            rotation = recall_or_read(
                 readings(call), None, lambda: read_rotation(function, name, Call(*call))
             )
             if rotation and (results := _rotated(rotation, *args[:4])) is not None:

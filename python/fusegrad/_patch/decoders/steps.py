@@ -12,7 +12,7 @@ import torch
 from torch.nn import Module
 
 from ..._layers.interception import builtin_functions, is_own_function
-from ..._ops.gated import activate
+from ..._ops.gated import GELUS, activate
 from ..assumptions import Assumptions, is_constant
 from ..bytecode import objection
 from ..refusal import Refusal, require
@@ -23,7 +23,6 @@ from .calling import CallingSandbox
 # None of these changes a tensor.
 _METHODS = ("chunk", "clamp", "contiguous", "float", "sigmoid", "split", "to", "type_as")
 _FUNCTIONS = ("chunk", "clamp", "sigmoid", "split")
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _GELU = torch.nn.functional.gelu
 
 
@@ -163,7 +162,7 @@ class Recorder(CallingSandbox):
         if is_own_function(function, "dropout"):
             return functools.partial(self._dropout, function)
         if function is _GELU and type(function) is type(builtin_functions.mul):
-            return lambda input, approximate="none": self.add(activate, input, _GELUS[approximate])
+            return lambda input, approximate="none": self.add(activate, input, GELUS[approximate])
         if function is builtin_functions.mul:
             return self.multiply
         for name in _FUNCTIONS:

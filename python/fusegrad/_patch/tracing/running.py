@@ -8,7 +8,7 @@ import torch
 from torch.compiler import is_compiling
 from torch.nn import Module
 
-from ..._core.routing import portable_requested
+from ..._core.routing import is_jit_tracing, portable_requested
 from ..._core.torch_private import outside_compile, transforms_active
 from ..._layers.interception import in_backward, is_watched, unpack_hook
 from ..._layers.scripting import Run
@@ -25,7 +25,6 @@ PLANS = "_fusegrad_plans"
 # A setting that changes at every step must not cost a trace each time. Past this many, each trace
 # waits for twice as many calls as the one before it did.
 _FREE_TRACES = 16
-_is_tracing = getattr(torch.jit, "is_tracing", lambda: False)
 
 
 class Plans:
@@ -89,7 +88,7 @@ def plans_of(module: Module) -> Plans | None:
 
 
 def _must_yield(module: Module) -> bool:
-    if is_watched(module) or transforms_active() or _is_tracing() or portable_requested():
+    if is_watched(module) or transforms_active() or is_jit_tracing() or portable_requested():
         return True
     # A plan waits for the device, which a capture cannot. `DataParallel` makes replicas each call.
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -11,6 +11,7 @@ from types import CodeType
 import torch
 from torch.nn import Module
 
+from ..bytecode import names_in
 from .reach import Reach
 
 LAYER, ATTENTION, LOSS = "hstu_layer", "hstu_attention", "sampled_softmax_loss"
@@ -23,11 +24,6 @@ _SOFTMAX_LOSS = re.compile("log_?softmax|logsumexp|cross_?entropy")
 _SAMPLING = re.compile(
     r"sampler|sampled|negative|\bnegs?\b|\bneg_|_negs?\b|randint|multinomial|temperature|jagged"
 )
-
-
-def _words(codes: list[CodeType]) -> str:
-    names = (name for code in codes for name in (*code.co_names, *code.co_varnames))
-    return " ".join(names).lower()
 
 
 def _uses_matmul_operator(codes: list[CodeType]) -> bool:
@@ -83,13 +79,13 @@ class Suspects:
 
     def _glance(self, module: Module) -> tuple[str | None, str | None]:
         own, children = self._code_of(module), list(module.children())
-        words = " ".join([_words(own), *(type(each).__name__.lower() for each in children)])
+        words = " ".join([names_in(own), *(type(each).__name__.lower() for each in children)])
         if _SOFTMAX_LOSS.search(words) and _SAMPLING.search(words):
             return LOSS, LOSS
         inner = [code for each in children for code in self._code_of(each)]
         return (
             LAYER if _suspected(own, words, False) else None,
-            LAYER if _suspected(own + inner, f"{words} {_words(inner)}", True) else None,
+            LAYER if _suspected(own + inner, f"{words} {names_in(inner)}", True) else None,
         )
 
     def _code_of(self, module: Module) -> list[CodeType]:

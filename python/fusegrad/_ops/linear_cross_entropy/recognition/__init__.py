@@ -2,7 +2,3 @@
 
 `losses` finds the rows' losses and their logits, and `heads` follows those back to the product.
 """
-
-from ...sampled_softmax.recognition import NearMiss
-
-__all__ = ["NearMiss"]

@@ -11,10 +11,10 @@ from ...._graph.axes import MOVES, Axis, Placed, along, axes_in, new_dim, unmove
 from ...._graph.memo import from_first_node
 from ...._graph.products import equation_of, operands_of
 from ...._graph.reshapes import long_sizes
+from ...._graph.rewrite import NearMiss
 from ...._graph.source import mention
 from ...._graph.spellings import either_way, is_pointwise, name_of, operands, read, subject
 from ...._graph.values import example, has_shape, is_float, is_tensor, number, shape_of
-from . import NearMiss
 from .losses import Loss, same_values
 
 _STEPS = (*MOVES, "cast", "log_softmax", "masked_fill", "where", "dropout")

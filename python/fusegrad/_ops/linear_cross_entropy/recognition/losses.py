@@ -8,11 +8,11 @@ import torch
 from torch.fx import Node
 
 from ...._graph.axes import Axis, Placed, axes_in, moved_from, runs_over
+from ...._graph.rewrite import NearMiss
 from ...._graph.source import mention
 from ...._graph.spellings import cast_source, name_of, read, subject
 from ...._graph.values import equal_sizes, example, is_float, number, shape_of
 from ...sampled_softmax.recognition.softmaxes import softmax_at
-from . import NearMiss
 
 # For the forms in which every target must name a class.
 NO_INDEX = torch.iinfo(torch.int64).min

@@ -9,13 +9,13 @@ from torch.fx import Node
 
 from ...._graph.effects import is_pure
 from ...._graph.reshapes import has_width, origin
+from ...._graph.rewrite import NearMiss
 from ...._graph.source import mention
 from ...._graph.spellings import is_in_place, name_of, operands
 from ...._graph.values import dtype_of, equal_sizes, holds_tensors, shape_of
 from ...embedding.patterns import Lookup
 from ...embedding_dot.contractions import Dots, dots_at
 from ...embedding_dot.rows import Gathered, Rows, gathered_at, in_rows_of, plain_rows
-from . import NearMiss
 from .columns import Ids, Side, ids_at, joined
 from .logits import Logits, peeled
 from .softmaxes import Softmax

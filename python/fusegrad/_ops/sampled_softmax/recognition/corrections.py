@@ -10,16 +10,15 @@ import torch
 from torch.fx import Node
 from torch.nn import functional
 
+from ...._graph.known import is_never_negative
 from ...._graph.reshapes import as_rows, as_vector, has_width, long_sizes
-from ...._graph.rewrite import Builder
+from ...._graph.rewrite import Builder, NearMiss
 from ...._graph.source import mention
 from ...._graph.values import equal_sizes, is_tensor, shape_of, trains
-from . import NearMiss
 from .by_id import Entry, Formula, for_each_row, formula_of, leaves
 from .candidates import Candidates, Items
 from .columns import Ids, Side, own_or_shared
 from .hits import as_penalty, compared_with, masks_of
-from .known import is_never_negative
 from .logits import Mask, Spread, Term
 
 # A hit that is lowered by this much has no weight beside its positive, even in float64.

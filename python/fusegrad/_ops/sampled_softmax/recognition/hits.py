@@ -8,16 +8,16 @@ import torch
 from torch.fx import Node
 
 from ...._core.dtypes import ID_DTYPES
+from ...._graph.known import constant, filling, is_assignment, written
 from ...._graph.moves import broadcast_source
 from ...._graph.reshapes import has_width, unshaped
+from ...._graph.rewrite import NearMiss
 from ...._graph.source import mention
 from ...._graph.spellings import either_way, name_of, read, subject, value_readers
 from ...._graph.values import dtype_of, equal_sizes, example, is_tensor, shape_of
-from . import NearMiss
 from .candidates import Candidates
 from .columns import Ids, Side, ids_at, joined, own_or_shared, side_of_index
-from .known import constant, is_assignment, written
-from .logits import Mask, Spread, Term, filling, spread_of
+from .logits import Mask, Spread, Term, spread_of
 
 # Beside a fill this low, a log-Q term is less than the logits' own rounding.
 _DROWNS = -1e9

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
+from ...._graph.known import filling
 from ...._graph.memo import from_first_node
 from ...._graph.moves import permutation
 from ...._graph.reshapes import has_width, long_sizes, unshaped
+from ...._graph.rewrite import NearMiss
 from ...._graph.source import mention
 from ...._graph.spellings import (
     VIEWS,
@@ -20,7 +22,6 @@ from ...._graph.spellings import (
     name_of,
     operands,
     read,
-    selection_at,
     subject,
 )
 from ...._graph.values import (
@@ -30,14 +31,11 @@ from ...._graph.values import (
     is_float,
     is_literal,
     is_tensor,
-    number,
     shape_of,
 )
 from ...embedding_dot.contractions import dots_at
 from ...embedding_dot.rows import Rows, gathered_at, plain_rows
-from . import NearMiss
 from .columns import Side, joined
-from .known import constant
 
 _STEPS = (*VIEWS, "cast", "cat", "hstack", "masked_fill", "where", "contiguous", "dropout")
 
@@ -145,21 +143,6 @@ def _unscaled(logits: Logits, node: Node) -> Logits | None:
         if isinstance(factor, (int, float)) and 0 < factor < math.inf:
             scale = logits.scale * factor if name == "mul" else logits.scale / factor
             return replace(logits, dots=values, scale=scale)
-    return None
-
-
-def filling(node: Any) -> tuple[Any, Node, bool, float] | None:
-    """Values, a mask, the truth value that marks, and the constant that `node` puts there."""
-    if not (selection := selection_at(node)):
-        return None
-    condition, taken, other = selection
-    options = [(other, condition, True, taken), (taken, condition, False, other)]
-    # Where both are constant, the tensor is what is filled.
-    options.sort(key=lambda option: not is_tensor(option[0]))
-    for values, mask, marks, value in options:
-        fill = constant(value) if is_tensor(value) else number(value)
-        if fill is not None and is_tensor(mask) and example(mask).dtype == torch.bool:
-            return values, mask, marks, fill
     return None
 
 

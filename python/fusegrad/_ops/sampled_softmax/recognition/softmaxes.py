@@ -6,9 +6,11 @@ from typing import Any
 
 from torch.fx import Node
 
+from ...._graph.known import possible_values
 from ...._graph.memo import once
 from ...._graph.moves import permutation
 from ...._graph.reshapes import has_width, same_rows, unshaped
+from ...._graph.rewrite import NearMiss
 from ...._graph.source import mention
 from ...._graph.spellings import ZEROS, cast_source, either_way, name_of, read, subject
 from ...._graph.values import (
@@ -20,9 +22,7 @@ from ...._graph.values import (
     number,
     shape_of,
 )
-from . import NearMiss
 from .columns import Side, cut
-from .known import possible_values
 
 _MOST_STEPS = 6
 

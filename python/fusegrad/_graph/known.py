@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...._graph.effects import Effects, is_pure
-from ...._graph.memo import from_last_node
-from ...._graph.moves import broadcast_source
-from ...._graph.reshapes import reshape_source
-from ...._graph.spellings import ZEROS, name_of, read, spelled_name, subject, value_readers
-from ...._graph.torch_private import writes_arguments
-from ...._graph.values import dtype_of, is_tensor, trains
+from .effects import Effects, is_pure
+from .memo import from_last_node
+from .moves import broadcast_source
+from .reshapes import reshape_source
+from .spellings import ZEROS, name_of, read, selection_at, spelled_name, subject, value_readers
+from .torch_private import writes_arguments
+from .values import dtype_of, example, is_tensor, number, trains
 
 Values = frozenset[float] | None
 
@@ -102,6 +102,21 @@ def constant(node: Any) -> float | None:
     """The one value that it holds."""
     values = possible_values(node)
     return next(iter(values)) if values and len(values) == 1 else None
+
+
+def filling(node: Any) -> tuple[Any, Node, bool, float] | None:
+    """Values, a mask, the truth value that marks, and the constant that `node` puts there."""
+    if not (selection := selection_at(node)):
+        return None
+    condition, taken, other = selection
+    options = [(other, condition, True, taken), (taken, condition, False, other)]
+    # Where both are constant, the tensor is what is filled.
+    options.sort(key=lambda option: not is_tensor(option[0]))
+    for values, mask, marks, value in options:
+        fill = constant(value) if is_tensor(value) else number(value)
+        if fill is not None and is_tensor(mask) and example(mask).dtype == torch.bool:
+            return values, mask, marks, fill
+    return None
 
 
 def is_never_negative(ids: Node, steps: int = _MOST_STEPS) -> bool:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ...._graph.reshapes import reshape_source, unshaped
-from ...._graph.spellings import cast_source, either_way, name_of, read, sole_reader, subject
-from ...._graph.values import dtype_of, equal_sizes, example, is_float, is_tensor, shape_of, trains
-from .logits import filling
+from .known import filling
+from .reshapes import reshape_source, unshaped
+from .spellings import cast_source, either_way, name_of, read, sole_reader, subject
+from .values import dtype_of, equal_sizes, example, is_float, is_tensor, shape_of, trains
 
 
 class Weight(NamedTuple):

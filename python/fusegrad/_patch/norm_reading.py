@@ -6,6 +6,7 @@ import torch
 from torch.nn import Module
 
 from .assumptions import Assumptions
+from .readings import Reading, reading_by
 from .refusal import Refusal, require
 from .sandbox import Sandbox
 from .symbols import Symbol, SymbolicTorch, term_of
@@ -23,14 +24,6 @@ class Norm(NamedTuple):
     copies_input: bool
     copies_weight: bool
     weight_reads: int
-
-
-class Reading(NamedTuple):
-    """What the code computes, or why that is no RMS norm, for as long as the assumptions hold."""
-
-    norm: Norm | None
-    reason: str | None
-    assumptions: Assumptions
 
 
 def _as_norm(result: Term | None, progress: Progress, weight_reads: int) -> Norm:
@@ -55,9 +48,10 @@ def _as_norm(result: Term | None, progress: Progress, weight_reads: int) -> Norm
     )
 
 
-def read(kind: type, module: Module, weight_name: str, call: Call) -> Reading:
-    """Reads `kind.forward`, with `module` as its `self`. None of the code's effects take place."""
-    assumptions, progress = Assumptions(), Progress(call, call.autocasts)
+def _read(
+    kind: type, module: Module, weight_name: str, call: Call, assumptions: Assumptions
+) -> Norm:
+    progress = Progress(call, call.autocasts)
     symbolic_torch = SymbolicTorch(progress, assumptions)
     weight_reads = 0
 
@@ -76,10 +70,10 @@ def read(kind: type, module: Module, weight_name: str, call: Call) -> Reading:
         return given(WEIGHT, call.weight_dtype, call.weight_requires_grad)
 
     sandbox = Sandbox(module, assumptions, symbolic_torch.substitute, own_attribute)
-    try:
-        result = sandbox.run_forward(kind, given(INPUT, call.input_dtype, call.input_requires_grad))
-        return Reading(_as_norm(term_of(result), progress, weight_reads), None, assumptions)
-    except Refusal as refusal:
-        return Reading(None, str(refusal), assumptions)
-    except Exception as error:  # Foreign code may fail on a symbol in any way.
-        return Reading(None, f"it takes a step that patch does not know ({error})", assumptions)
+    result = sandbox.run_forward(kind, given(INPUT, call.input_dtype, call.input_requires_grad))
+    return _as_norm(term_of(result), progress, weight_reads)
+
+
+def read_norm(kind: type, module: Module, weight_name: str, call: Call) -> Reading[Norm]:
+    """Reads `kind.forward`, with `module` as its `self`. None of the code's effects take place."""
+    return reading_by(lambda assumptions: _read(kind, module, weight_name, call, assumptions))
