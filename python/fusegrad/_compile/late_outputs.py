@@ -92,7 +92,7 @@ def with_late_outputs(module: GraphModule, compile_it: Callable[[], Compiled]) -
 
 
 def _with_floats(steps: list[Node]) -> list[Node]:
-    """And those that make their symbolic floats. To return one would compile its value in."""
+    """Adds the steps that make their symbolic floats, as returning one would fix its value."""
     found = list(steps)
     for step in found:
         read = [each for each in step.all_input_nodes if each.op != "placeholder"]

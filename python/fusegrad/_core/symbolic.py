@@ -26,7 +26,7 @@ def is_certain(condition: Any) -> bool:
 
 
 def shapes_differ(first: Sequence[int], second: Sequence[int]) -> bool:
-    """Whether they are known to."""
+    """Whether the shapes are known to differ."""
     pairs = zip(first, second, strict=False)
     return len(first) != len(second) or any(is_known(a != b) for a, b in pairs)
 

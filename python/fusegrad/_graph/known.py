@@ -1,4 +1,4 @@
-"""What the graph alone tells of the values in a tensor of labels, ids or fills."""
+"""Works out, from the graph alone, which values a tensor of labels, ids or fills can hold."""
 
 import array
 import operator
@@ -57,7 +57,10 @@ def written(node: Node) -> Values:
 
 
 def _stored(values: Values, dtype: torch.dtype) -> Values:
-    """As a tensor holds them. 16 bits round no more than the model's logits."""
+    """The values as a tensor of `dtype` holds them, or None if some do not fit.
+
+    16-bit floats are taken as float32, since they round no more than the model's logits do.
+    """
     if values is None or dtype == torch.float64:
         return values
     if dtype.is_floating_point:
@@ -89,7 +92,7 @@ def _made(node: Node, steps: int) -> Values:
 
 
 def possible_values(node: Any, steps: int = _MOST_STEPS) -> Values:
-    """All that it may ever hold, or None."""
+    """The set of values that `node` may ever hold, or None if that is not known."""
     if not isinstance(node, Node):
         return _literal(node)
     if not is_tensor(node) or dtype_of(node).is_complex or not steps:
@@ -99,13 +102,16 @@ def possible_values(node: Any, steps: int = _MOST_STEPS) -> Values:
 
 
 def constant(node: Any) -> float | None:
-    """The one value that it holds."""
+    """The value of all its elements, or None unless that is known to be a single one."""
     values = possible_values(node)
     return next(iter(values)) if values and len(values) == 1 else None
 
 
 def filling(node: Any) -> tuple[Any, Node, bool, float] | None:
-    """Values, a mask, the truth value that marks, and the constant that `node` puts there."""
+    """Reads `node` as putting a constant in place of some values.
+
+    Returns the values, the mask, the mask's value where the constant goes, and the constant.
+    """
     if not (selection := selection_at(node)):
         return None
     condition, taken, other = selection

@@ -90,7 +90,7 @@ def _is_harmless(before: dis.Instruction, step: dis.Instruction, after: str) -> 
 
 
 def nested_code(code: CodeType) -> list[CodeType]:
-    """It, and that of the functions and comprehensions inside it."""
+    """`code`, and the code of the functions and comprehensions inside it."""
     inner = (each for each in code.co_consts if type(each) is CodeType)
     return [code, *(each for one in inner for each in nested_code(one))]
 

@@ -84,7 +84,7 @@ def _head_verdict(owner: Module, head: Module) -> Verdict:
 def language_model_verdicts(
     model: Module, traced: Collection[Module]
 ) -> Iterator[tuple[str, Module, Verdict]]:
-    """Each with its module and that module's path. Those that are `traced` have their own way."""
+    """Yields a path, its module and a verdict. It skips the modules that are `traced` whole."""
     rotation_verdict = functools.cache(_rotation_verdict)
     paths = {module: path for path, module in model.named_modules()}
     owners: dict[Module, Module] = {}

@@ -122,7 +122,7 @@ def _never_called(model: Module) -> set[Module]:
 
 
 def verdicts(model: Module) -> Iterator[tuple[str, Module, Verdict]]:
-    """Each with its module and that module's path. Patched modules are judged as they were."""
+    """Yields a path, its module and a verdict. A patched module is judged by its former class."""
     never_called = _never_called(model)
     for path, module in model.named_modules():
         kind = original_class(module)

@@ -1,7 +1,7 @@
 """Reads a product as `activation(gate) * up`, by expanding its steps into a polynomial.
 
-Each activation is x times a share of x. With the shares as variables, every way to write one out
-expands to the same terms.
+Each activation is x times a share between 0 and 1, such as sigmoid(x) for SiLU. With the shares as
+variables, every way to write an activation out expands to the same terms.
 """
 
 import math
@@ -15,14 +15,16 @@ from ..._graph.spellings import cast_source, name_of, operands, read, unwidened
 from ..._graph.values import dtype_of, example, has_shape, is_float, is_tensor, number, shape_of
 from . import ACTIVATIONS, GELUS
 
-# By its sorted variables, each term's factor. They are "x", "up" and the activations' names.
+# A polynomial: maps each term's sorted variables to its coefficient. The variables are "x", "up",
+# and each activation's name, which stands for its share.
 _Terms = dict[tuple[str, ...], float]
 
 _CURVES = ("silu", "gelu", "sigmoid", "tanh", "erf")
 _STEPS = (*_CURVES, "add", "sub", "mul", "div", "pow", "square", "cast")
 _MOST_STEPS = 32
 _ROOT = math.sqrt(2 / math.pi)
-# A function of these terms is `scale * share + shift`, for that activation's share.
+# In each entry (function, argument, activation, scale, shift), `function(argument)` equals `scale *
+# share + shift` for that activation's share.
 _SHARES: list[tuple[str, _Terms, str, float, float]] = [
     ("sigmoid", {("x",): 1}, "silu", 1, 0),
     ("sigmoid", {("x",): 2 * _ROOT, ("x",) * 3: 2 * 0.044715 * _ROOT}, "gelu_tanh", 1, 0),
@@ -56,7 +58,7 @@ def _product(first: _Terms, second: _Terms) -> _Terms:
 
 
 class _Expansion:
-    """Of the steps that depend on `x`. One other tensor may enter them, which is `up`."""
+    """Expands the steps that depend on `x`. One other tensor may enter them, and becomes `up`."""
 
     def __init__(self, x: Node, steps: list[Node]) -> None:
         self.up: Node | None = None
@@ -67,7 +69,7 @@ class _Expansion:
                 self._terms[step] = None
 
     def equal(self, first: _Terms, second: _Terms) -> bool:
-        """A model may write a constant with no more digits than its dtype has."""
+        """Compares with a tolerance, as a model may round a constant to its dtype's digits."""
         slack = 2 * torch.finfo(accumulation_dtype(self._dtype)).eps
         return first.keys() == second.keys() and all(
             math.isclose(first[key], second[key], rel_tol=slack) for key in first
@@ -119,7 +121,7 @@ class _Expansion:
 
 
 def _steps_to(result: Node) -> list[Node]:
-    """The nearest elementwise steps that it follows from, and itself, nearest first."""
+    """`result` and the elementwise steps that lead to it, nearest first, up to a limit."""
     steps = [result]
     for step in steps:
         if len(steps) < _MOST_STEPS:
@@ -128,7 +130,7 @@ def _steps_to(result: Node) -> list[Node]:
 
 
 def _candidates(steps: list[Node]) -> dict[Node, None]:
-    """What the curves among them follow from."""
+    """The tensors that could be the gate: those that feed a nonlinear function among `steps`."""
     curves = (each for each in steps if name_of(each) in _CURVES)
     return {each: None for curve in curves for step in _steps_to(curve) for each in operands(step)}
 

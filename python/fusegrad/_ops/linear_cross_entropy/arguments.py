@@ -27,7 +27,7 @@ class FoundLoss:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Under autocast, the model's operands are rounded to it."""
+        """The product's dtype, to which autocast rounds the model's operands."""
         return dtype_of(self.product)
 
     @property
@@ -72,7 +72,7 @@ class FoundLoss:
         return target if dtype_of(target) == torch.int64 else call("long", target)
 
     def _bias(self, builder: Builder, call: Call) -> Node | None:
-        """The operator scales its bias with the product."""
+        """The sum of the biases, divided by the scale that the operator will apply to it."""
         steps, total = self.head.steps, None
         for placed, scale in steps.biases:
             bias = arranged(call, placed, [self.loss.classes])

@@ -33,7 +33,10 @@ _capability = functools.cache(torch.cuda.get_device_capability)
 
 
 def _can_be_swept(input: Tensor) -> bool:
-    """As the C++ planner has it. Either answer gives the right gradients, but at another cost."""
+    """Guesses whether the C++ planner will choose the Hopper sweeps, which store no logits.
+
+    A wrong guess costs time, but the gradients are still right.
+    """
     if not (input.is_cuda and input.dtype in HALVES and input.dim() > 0):
         return False
     is_hopper = torch.cuda.is_available() and _capability(input.get_device()) == (9, 0)
@@ -115,7 +118,11 @@ class LinearCrossEntropy(Operator):
         return super().route()
 
     def _worth_taking_ahead(self, trained: int) -> int:
-        """Those that spare backward a product. A sweep for the head makes its own logits anyway."""
+        """The bits of the gradients that forward should compute, to spare backward a product.
+
+        With the sweeps that is only the input's, since the sweep for the weight's gradient computes
+        the logits again anyway.
+        """
         is_plain = self.softcap is None and self.label_smoothing == 0 and self.logit_scale > 0
         if is_plain and _can_be_swept(self.input):
             trained &= INPUT
@@ -123,7 +130,7 @@ class LinearCrossEntropy(Operator):
         return allowed if allowed == trained else 0
 
     def _allowed_ahead(self) -> int:
-        """A gradient can be taken ahead if `d_loss` only scales it."""
+        """The bits of the gradients that forward can compute, because `d_loss` only scales them."""
         if self.reduction in (MEAN, SUM):
             return INPUT | WEIGHT | (0 if self.linear_bias is None else BIAS)
         return INPUT if self.reduction == NONE else 0
@@ -230,5 +237,5 @@ def _picked(values: Tensor, target: Tensor) -> Tensor:
 
 
 def mean_of(total: Tensor, count: Tensor) -> Tensor:
-    """Of nothing it is NaN, with zero gradients."""
+    """`total / count`. For a count of 0 it is NaN with zero gradients, as in `cross_entropy`."""
     return (total / count.masked_fill(count == 0, 1)).masked_fill(count == 0, torch.nan)

@@ -60,7 +60,7 @@ def _steps_of_losses(product: Node) -> set[Node]:
 
 
 def _needed_for(results: Sequence[Node], steps: set[Node]) -> list[Node]:
-    """Those of the `steps`, in order."""
+    """The `steps` that the `results` depend on, in the graph's order."""
     needed = set(results)
     for step in sorted(steps, reverse=True):
         if step in needed:
@@ -69,7 +69,11 @@ def _needed_for(results: Sequence[Node], steps: set[Node]) -> list[Node]:
 
 
 def _share_steps(rewrite: Rewrite, found: FoundLoss) -> None:
-    """A step may stay for another loss, which will not need it either, or to be returned."""
+    """Lets the rewrite go ahead although some of the steps that it covers have other readers.
+
+    That is allowed for two kinds of reader. Another loss of the same product will be rewritten too.
+    Logits that the graph returns become `late_steps`, to be computed when they are read.
+    """
     steps, losses = (
         _steps_of_losses(found.product),
         {each.loss.node for each in _losses_of(found.product)},
@@ -89,7 +93,7 @@ def _share_steps(rewrite: Rewrite, found: FoundLoss) -> None:
 
 
 def _count(axes: list[Axis]) -> float:
-    """A size that depends on data counts as large."""
+    """The number of elements along the axes. A size that depends on data counts as large."""
     sizes = [size_seen(axis.size) for axis in axes]
     return math.prod(2**16 if size is None else size for size in sizes)
 
@@ -142,7 +146,7 @@ def _rewrite(found: FoundLoss, reduced: Reduced) -> Rewrite:
 
 
 def _rewrites(node: Node) -> Iterator[Rewrite]:
-    """They take in a later sum or mean, since then backward needs no logits."""
+    """Prefers a rewrite that includes a later sum or mean, since backward then needs no logits."""
     if found := _found_at(node):
         first = Reduced(node, found.loss.sign, found.loss.reduction)
         for reduced in reductions(first, found.loss.ignore_index != NO_INDEX):

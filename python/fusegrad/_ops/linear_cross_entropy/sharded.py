@@ -66,7 +66,10 @@ class ShardedHead:
         return losses.masked_fill(self.ignored, 0), counts
 
     def _from_all_holders(self, mine: Tensor) -> Tensor:
-        """Stacked. Nothing moves along the other axes, so the ranks there may pass for replicas."""
+        """Stacks `mine` from all the ranks that hold a share of the classes.
+
+        Nothing moves along the mesh's other axes, so the ranks there are declared to be replicas.
+        """
         mesh, axes = self.shards.mesh, self.class_axes
         shape = torch.Size([math.prod(mesh.size(axis) for axis in axes), *mine.shape])
         apart = tuple(Shard(0) if axis in axes else Replicate() for axis in range(mesh.ndim))

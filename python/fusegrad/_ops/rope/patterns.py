@@ -27,7 +27,7 @@ _LEAST_BYTES_SAVED = 2**26
 
 @once
 def _next_sums(table: Node) -> dict[Node, Node]:
-    """For the sum of each rotation by that table, the next one's."""
+    """Maps the sum of each rotation that uses `table` to the sum of the next such rotation."""
     views = [table]
     for view in views:
         views += [user for user in readers(view) if squeezed(user) is table]

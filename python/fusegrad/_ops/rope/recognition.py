@@ -43,12 +43,12 @@ class Rotation(NamedTuple):
     # The sum of the two products.
     total: Node
     result: Node
-    # 1 or 2.
+    # The dimension of `heads` that counts the heads: 1 or 2.
     head_dim: int
 
 
 def _wholes(node: Any) -> Iterator[Node]:
-    """Itself, and what it is cut from."""
+    """Yields `node`, then the tensor that it is cut from, and so on."""
     while isinstance(node, Node):
         if is_float(node):
             yield node
@@ -56,7 +56,7 @@ def _wholes(node: Any) -> Iterator[Node]:
 
 
 def _starts_at(part: Node, whole: Node, channel: Any) -> bool:
-    """Whether `part` is adjacent channels of `whole`, which it is cut from, from that one on."""
+    """Whether `part` is a view of consecutive channels of `whole`, starting at `channel`."""
     inner, outer = example(part), example(whole)
     start = outer.storage_offset() + channel * outer.stride(-1)
     moving = [dim for dim, size in enumerate(inner.shape) if not is_literal(size, 1)]
@@ -139,7 +139,7 @@ def _with_other_channels(rotation: Rotation) -> Rotation | None:
 
 @once
 def rotations_at(node: Node) -> list[Rotation]:
-    """Those whose sum is `node`, the one with the most steps first."""
+    """The rotations whose sum is `node`. The one that covers the most steps comes first."""
     if not (bare := _bare_rotation(node)):
         return []
     inner = _cast_back(bare)

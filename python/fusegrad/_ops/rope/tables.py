@@ -28,13 +28,13 @@ def check_tables(check: Check, q: Tensor, cos: Tensor) -> None:
 
 
 def labels_of(cos: Tensor) -> tuple[Labels, Labels]:
-    """Those of `q` or `k`, and those of a table."""
+    """The dimensions' labels for `q` or `k`, and for `cos` or `sin`."""
     return ["b", "heads", "n", None], [None if is_known(cos.shape[0] == 1) else "b", "n", None]
 
 
 @declare("rope_tables_backward")
 class TableGradients(Operator):
-    """It reads only the shape and dtype of `cos`."""
+    """The gradients of `cos` and `sin`. Of `cos` it reads only the shape and the dtype."""
 
     d_q_out: Tensor = tensor("b q_heads n d", FLOAT)
     q: Tensor = tensor("b q_heads n d", FLOAT)

@@ -80,7 +80,11 @@ def _operator(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Channels:
-    """`_is_joined` is whether it has the contiguous layout of a `cat`. None is for a table."""
+    """Stands for a tensor, with a polynomial for each of its channels.
+
+    `_is_joined` says whether it has the contiguous layout that `cat` gives. It is None for `cos`
+    and `sin`, which are broadcast and so do not decide a result's layout.
+    """
 
     _session: Session
     _values: list[Polynomial]

@@ -25,7 +25,7 @@ from .steps import Program, Recorder, Step, Value, call_child
 NO_GATE = "it multiplies no SiLU or GELU by another tensor"
 
 
-def _suit(gate: Any, up: Any) -> bool:
+def _suit_the_kernel(gate: Any, up: Any) -> bool:
     if type(gate) is not Tensor or type(up) not in PLAIN_TYPES or not are_ordinary(gate, up):
         return False
     if gate.shape != up.shape or gate.dtype != up.dtype or gate.dtype not in FLOATS:
@@ -37,20 +37,23 @@ def _suit(gate: Any, up: Any) -> bool:
 
 
 def _product(gate: Any, up: Any, activation: str, is_first: bool) -> Any:
-    if _suit(gate, up):
+    if _suit_the_kernel(gate, up):
         return gated(gate, up, activation)
     return activate(gate, activation) * up if is_first else up * activate(gate, activation)
 
 
-def _kept(gate: Any, *later: Any) -> Any:
-    """The activation now comes after the children that get `later`, and they may change those."""
+def _copied_if_shared(gate: Any, *later: Any) -> Any:
+    """Copies `gate` if it shares memory with any of `later`.
+
+    Those are the arguments of children that now run before the activation, and may change them.
+    """
     base = base_of(gate)
     is_shared = any(isinstance(each, Tensor) and base_of(each) is base for each in later)
     return gate.clone() if is_shared else gate
 
 
 def _fuse(steps: list[Step], results: list[Value], returned: Value) -> int:
-    """Changes the steps of each gate, and counts them."""
+    """Rewrites each activation and its product in `steps` as one call. Returns their count."""
     count = 0
     for index, (step, active) in enumerate(zip(steps, results, strict=True)):
         if step.function is not activate or active is returned:
@@ -63,7 +66,7 @@ def _fuse(steps: list[Step], results: list[Value], returned: Value) -> int:
         (gate, activation), is_first = step.args, product.args[0] is active
         between = [each for each in steps[index + 1 : uses[0]] if each.function is call_child]
         later = [value for each in between for value in each.inputs()]
-        steps[index] = Step(_kept, (gate, *later), {})
+        steps[index] = Step(_copied_if_shared, (gate, *later), {})
         steps[uses[0]] = Step(_product, (active, product.args[is_first], activation, is_first), {})
         count += 1
     return count

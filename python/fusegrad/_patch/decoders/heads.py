@@ -60,7 +60,7 @@ def _holds(kind: type, arguments: object) -> bool:
 
 
 class _Trial(ModelSandbox):
-    """It follows only the calls that lead to the head, or that are given its logits."""
+    """A run of the owner's `forward` that follows only the calls to the head and on its logits."""
 
     def __init__(self, owner: Module, head: torch.nn.Linear) -> None:
         library: Any = self

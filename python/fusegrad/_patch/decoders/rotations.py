@@ -43,7 +43,7 @@ class Call(NamedTuple):
 
 
 class Rotation(NamedTuple):
-    """`axes` is how the tables meet the heads."""
+    """What a function that computes `rope` does. `axes` says how it broadcasts the tables."""
 
     sin_first: bool
     axes: Axes
@@ -118,7 +118,7 @@ def _describe(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...] 
 
 
 def _rotated(rotation: Rotation, q: Tensor, k: Tensor, *tables: Tensor) -> Any:
-    """None if the tables differ between heads, or would be broadcast otherwise than `rope` does."""
+    """Runs `rope`. Returns None if the tables differ between heads, or broadcast differently."""
     is_transposed = False
     if rotation.axes != _USUAL:
         index = tuple(None if axis is None else slice(None) for axis in rotation.axes)

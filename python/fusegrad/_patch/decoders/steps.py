@@ -27,7 +27,7 @@ _GELU = torch.nn.functional.gelu
 
 
 class Step(NamedTuple):
-    """Its arguments are constants and `Value`s."""
+    """One recorded call, whose arguments are constants and `Value`s."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -94,7 +94,7 @@ def _is_fixed(value: object) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _objection(code: CodeType) -> str | None:
-    """A child may return None, which a `Value` never is."""
+    """Also objects to `is None` on a result: a child may return None, but a `Value` is not."""
     for before, step in itertools.pairwise(
         each for each in dis.get_instructions(code) if each.opname != "LOAD_CONST"
     ):

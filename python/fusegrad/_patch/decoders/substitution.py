@@ -22,7 +22,7 @@ from ..refusal import Refusal, require
 from ..sandbox import home_of, is_library
 from .rotations import Call, read_rotation, standing_in
 
-# What a function is first tried on. A real call has its own reading.
+# The made-up calls on which `patch` tries a function. Each real call is read again.
 _TRIALS = [Call((torch.float32,) * 4, 8, rank, 8) for rank in (3, 2, 4)]
 _LOOPS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 
@@ -50,7 +50,7 @@ def _holds(cell: CellType, value: object) -> bool:
 
 
 def layers_of(forward: Any) -> list[Any]:
-    """It, and the functions inside its decorators."""
+    """`forward` and the functions that its decorators wrap, from the outermost inwards."""
     inner = vars(forward).get("__wrapped__") if type(forward) is FunctionType else None
     return [forward] if inner is None else [forward, *layers_of(inner)]
 
@@ -105,7 +105,7 @@ def with_rope(forward: Any) -> FunctionType | None:
 
 
 def _identity(forward: Any) -> list[Any]:
-    """What a copy was made from."""
+    """The objects that a copy of `forward` depends on. If one changes, the copy is stale."""
     names = ("__code__", "__defaults__", "__kwdefaults__")
     return [
         part

@@ -69,7 +69,7 @@ def comes_from_product(node: Any) -> bool:
 
 
 def _is_variable(factor: Any) -> bool:
-    """It stays unread: a guard would compile anew at each step of a schedule."""
+    """Whether it is a scalar that may change, whose value a guard would compile in each time."""
     if is_tensor(factor):
         return not long_sizes(shape_of(factor)) and not example(factor).is_complex()
     return isinstance(example(factor), (torch.SymInt, torch.SymFloat))
@@ -124,7 +124,7 @@ def _unbiased(steps: Steps, loss: Loss) -> Steps | None:
 
 
 def _uncapped(steps: Steps) -> Steps | None:
-    """`c * tanh(z)` is the cap `|c|` on `c * z`."""
+    """Reads `c * tanh(z)` as the logits `c * z` under the soft cap `|c|`."""
     node, scale = steps.values.node, Scale(steps.scale.number)
     if name_of(node) != "tanh" or steps.softcap:
         return None
@@ -142,7 +142,7 @@ def _leaves(axes: list[Axis]) -> list[Axis]:
 
 
 def _factors(product: Placed) -> tuple[Placed, Placed, list[Axis], Node | None] | None:
-    """Its two operands, the axes that it sums over, and its own bias."""
+    """The product's two operands, the axes that it sums over, and the bias that it adds."""
     node, dims = product
     if (call := read(node, "linear")) and example(call.weight).dim() == 2:
         inner = new_dim(shape_of(call.weight)[1])

@@ -36,7 +36,7 @@ class Loss:
 
 
 def same_values(placed: Placed) -> Placed | None:
-    """One step earlier, if that step only moves the values or rounds them."""
+    """The input of the last step, if that step only moves the values or rounds them."""
     source = cast_source(placed.node)
     return placed.operand(source) if source else moved_from(placed)
 
@@ -108,7 +108,7 @@ def _of_gathered(node: Node) -> Loss | None:
 
 
 def loss_at(node: Node) -> Loss | None:
-    """If `node` is the first step that holds the rows' losses, or their mean or sum."""
+    """The loss at `node`, if it is the first step to hold the rows' losses, or their total."""
     if not is_float(node):
         return None
     return _of_function(node) or _of_diagonal(node) or _of_gathered(node)
