@@ -1,6 +1,7 @@
 #include "ops/optimizers/turns.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace fusegrad::optimizers {
 namespace {
@@ -28,7 +29,8 @@ Reach reach_of(const TensorView& view, size_t place) {
 std::vector<Turn> in_turns(std::span<const TrainedParameter> parameters) {
   std::vector<Reach> reaches(parameters.size());
   for (size_t i = 0; i < parameters.size(); ++i) reaches[i] = reach_of(parameters[i].weight, i);
-  std::ranges::stable_sort(reaches, {}, &Reach::begin);
+  std::ranges::sort(reaches, {},
+                    [](const Reach& each) { return std::pair(each.begin, each.place); });
   std::vector<Turn> turns;
   std::vector<int64_t> ends;
   for (const auto& [begin, end, place] : reaches) {
