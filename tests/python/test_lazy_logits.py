@@ -5,9 +5,11 @@ import gc
 import io
 import weakref
 
+import hypothesis
 import numpy as np
 import pytest
 import torch
+from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -71,6 +73,9 @@ FUSED = {
     "scale": lambda z, t: flat_loss(0.3 * z / 2, t),
     "cap": lambda z, t: flat_loss(torch.tanh(z / 1.5) * 1.5, t),
     "uneven cap": lambda z, t: flat_loss((z * 0.7).tanh() * -3, t),
+    "later samples, scaled": lambda z, t: flat_loss(z[1:] * 2, t[1:]),
+    "later rows, twice": lambda z, t: flat_loss(z.flatten(0, 1)[2:].clone()[3:], t.flatten()[5:]),
+    "later rows, then fewer": lambda z, t: flat_loss((z[1:] / 2)[:, :-1], t[1:, 1:]),
     "changed loss": lambda z, t: flat_loss(z, t).mul_(3),
 }
 
@@ -112,6 +117,10 @@ def changed_after_the_loss(z, t):
     return loss + z.square().mean()
 
 
+def read_between_a_checkpoints_runs(z, t):
+    return checkpoint(flat_loss, z, t, use_reentrant=False) * z.argmax()
+
+
 READ = {
     "softmax": lambda z, t: z.log_softmax(-1),
     "z-loss": lambda z, t: flat_loss(z, t) + z.logsumexp(-1).square().mean(),
@@ -132,6 +141,7 @@ READ = {
     "data": with_other_data,
     "after the loss": changed_after_the_loss,
     "shape in place": lambda z, t: z.transpose_(0, 1).unsqueeze_(0) + 1,
+    "checkpoint": read_between_a_checkpoints_runs,
     "our operator": lambda z, t: fusegrad.rms_norm(z, (CLASSES,)),
 }
 
@@ -199,6 +209,7 @@ def under_inference_mode(z):
     [
         *(saved, copy.deepcopy, np.asarray, torch.from_dlpack, torch.Tensor.clone, repr),
         *(lambda z: z.tolist(), lambda z: f"{z[0, 0, 0]:.3f}", under_inference_mode),
+        lambda z: z.apply_(abs),
         lambda z: z.data_ptr() == z[0].data_ptr() != 0,
         lambda z: (isinstance(z, torch.Tensor), z.shape, z[:, 1:].mT.stride(), z.dtype),
     ],
@@ -246,13 +257,40 @@ def test_a_loss_that_is_kept_holds_no_copy_of_the_weight():
     gc.disable()
     try:
         logits = lazy_linear(*operands())
-        loss, weight = flat_loss(logits.tanh(), targets()), logits.tracked[1]
+        loss, weight = flat_loss(logits.tanh(), targets()), logits.tracked.operands[1]
         memory = weakref.ref(weight.untyped_storage())
         loss.backward()
         del logits, weight
         assert memory() is None
     finally:
         gc.enable()
+
+
+def test_once_read_they_hold_no_copy_of_the_weight():
+    with torch.no_grad():
+        logits = lazy_linear(*operands())
+        memory, part = weakref.ref(logits.tracked.operands[1].untyped_storage()), logits[1:]
+        part.argmax()
+    assert memory() is None
+
+
+@hypothesis.given(data=st.data())
+def test_any_chain_of_lazy_steps(data):
+    """Each is applied to the targets too, if it moves rows."""
+    moves = [
+        *(lambda x: x[1:], lambda x: x[:-1], lambda x: x[:, 1:], lambda x: x[:, :-1]),
+        *(lambda x: x[:, ::2], lambda x: x.transpose(0, 1), lambda x: x.flatten(0, 1)[None]),
+        *(lambda x: x.flatten(0, 1)[:, None], lambda x: x.contiguous(), lambda x: x.clone()),
+    ]
+    changes = [lambda z: z * 1.5, lambda z: z / -2, torch.tanh]
+    chain = data.draw(st.lists(st.sampled_from(moves + changes), max_size=6))
+
+    def loss(z, t):
+        for step in chain:
+            z, t = step(z), step(t) if step in moves else t
+        return flat_loss(z, t, reduction="none")
+
+    assert_same(loss)
 
 
 def test_a_bad_target_is_an_error():

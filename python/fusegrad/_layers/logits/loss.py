@@ -55,12 +55,14 @@ def fused_cross_entropy(
     rows, form = _classes_last(logits), scale_and_cap(buffer.steps, product.dtype)
     if form is None or not rows.has_whole_rows(product.classes):
         return None
+    if product.is_outside_checkpoint():
+        return None
     is_tracked = torch.is_grad_enabled() and logits.requires_grad
     head = head_node(logits) if is_tracked else None
     if is_tracked and (head is None or head.is_observed or logits.tracked is None):
         return None
 
-    operands = logits.tracked if logits.tracked and is_tracked else product.operands()
+    operands = (is_tracked and logits.tracked and logits.tracked.operands) or product.operands()
     dtype = torch.float32 if autocasts(logits) else logits.dtype
     input, linear_weight, bias = operands
     for view in (*(step.view for step in buffer.steps), rows):

@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core.dtypes import FLOATS, in_own_dtype
+from ..interception import unpack_hook
 
 aten = torch.ops.aten
 # A linear layer's input, weight and bias: contiguous, and of one dtype.
@@ -47,7 +49,8 @@ class View(NamedTuple):
         width = inputs.shape[-1]
         strides = [step // classes * width for step in self.strides[:-1]]
         shape, offset = (*self.shape[:-1], width), self.offset // classes * width
-        rows = inputs.as_strided(shape, (*strides, 1), offset)
+        # Those that an earlier step took may start anywhere in their memory.
+        rows = inputs.as_strided(shape, (*strides, 1), inputs.storage_offset() + offset)
         is_all = rows.is_contiguous() and rows.numel() == inputs.numel()
         # The gradient of a plain view takes no pass.
         return inputs.view(shape) if is_all else rows.contiguous()
@@ -105,10 +108,17 @@ def _loses_nothing(dtype: torch.dtype, cast: torch.dtype) -> bool:
     return cast == dtype or (cast == torch.float32 and dtype in FLOATS and dtype.itemsize == 2)
 
 
+@dataclass
+class Tracked:
+    """The operands with their history, until the logits are computed."""
+
+    operands: Operands | None
+
+
 class Product:
     """One call of a head. Its buffers are all computed at once, so none sees another's changes."""
 
-    def __init__(self, operands: Operands) -> None:
+    def __init__(self, operands: Operands, tracked: Tracked) -> None:
         input, weight, bias = operands
         self.rows, (self.classes, self.width) = input.shape[:-1].numel(), weight.shape
         self.dtype = input.dtype
@@ -117,6 +127,7 @@ class Product:
             weight.detach(),
             None if bias is None else bias.detach(),
         )
+        self._tracked, self._hook = weakref.ref(tracked), id(unpack_hook())
         self.buffers = weakref.WeakSet[Buffer]()
         # What became of it, for `explain_patch`.
         self.reader: str | None = None
@@ -126,6 +137,11 @@ class Product:
         assert self._operands is not None
         return self._operands
 
+    def is_outside_checkpoint(self) -> bool:
+        """Whether the running code may be run again without it, when it has been computed."""
+        hook = unpack_hook()
+        return hook is not None and id(hook) != self._hook
+
     def evaluate(self, reader: str) -> None:
         with torch.inference_mode(False), torch.no_grad():
             logits = evaluated(self.operands())
@@ -134,6 +150,8 @@ class Product:
         for buffer, values in results:
             buffer.values = values
         self._operands, self.reader = None, reader
+        if tracked := self._tracked():
+            tracked.operands = None
 
 
 class Buffer:

@@ -18,7 +18,19 @@ from ..torch_private import (
 )
 from .gradients import Head, observe
 from .loss import fused_cross_entropy
-from .recipes import CAST, CLONE, PRODUCTS, QUOTIENTS, TANH, Buffer, Operands, Product, Step, View
+from .recipes import (
+    CAST,
+    CLONE,
+    PRODUCTS,
+    QUOTIENTS,
+    TANH,
+    Buffer,
+    Operands,
+    Product,
+    Step,
+    Tracked,
+    View,
+)
 
 aten = torch.ops.aten
 _DETACH = aten.detach.default
@@ -45,11 +57,11 @@ def _on_values(name: str) -> Callable[..., Any]:
 class LazyLogits(Tensor):
     """Views, casts, scales and `tanh` of it are lazy too. Any other operator computes it.
 
-    `tracked` has the operands with their history. A detached tensor lets go of that.
+    A detached tensor lets go of `tracked`, and so of the model's graph.
     """
 
     buffer: Buffer
-    tracked: Operands | None
+    tracked: Tracked | None
 
     @staticmethod
     def __new__(
@@ -79,7 +91,7 @@ class LazyLogits(Tensor):
     untyped_storage, storage = map(_on_values, ("untyped_storage", "storage"))
     __reduce_ex__, __dlpack__ = map(_on_values, ("__reduce_ex__", "__dlpack__"))
     __format__, is_shared = map(_on_values, ("__format__", "is_shared"))
-    share_memory_ = _on_values("share_memory_")
+    share_memory_, apply_ = map(_on_values, ("share_memory_", "apply_"))
 
     @classmethod
     @outside_compile
@@ -195,10 +207,11 @@ def _outline(view: View) -> Tensor:
 
 def unevaluated(operands: Operands) -> LazyLogits:
     """Nothing else may change the operands."""
-    input, product = operands[0], Product(operands)
+    input, tracked = operands[0], Tracked(operands)
+    product = Product(operands, tracked)
     view = View.of(torch.empty((*input.shape[:-1], product.classes), device="meta"))
     logits = Head.apply(
         lambda: LazyLogits(Buffer(product), view, input.dtype, input.device), *operands
     )
-    logits.tracked = operands
+    logits.tracked = tracked
     return logits
