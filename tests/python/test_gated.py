@@ -59,14 +59,14 @@ def test_every_16_bit_gate_is_rounded_once_and_stays_finite(device, activation, 
 
 
 @each_activation
-def test_float32_is_as_accurate_as_eager(device, activation):
-    gate = torch.linspace(-12, 12, 100_001, device=device)
+@pytest.mark.parametrize("reach", [0.2, 2, 12])
+def test_float32_is_as_accurate_as_eager(device, activation, reach):
+    gate = torch.linspace(-reach, reach, 100_001, device=device)
     up = torch.ones_like(gate)
     truths = step(oracle.gated, gate.double(), up.double(), activation)
     ours, theirs = (step(each, gate, up, activation) for each in (fusegrad.gated, eager))
     for actual, peer, truth in zip(ours, theirs, truths, strict=True):
-        # Both are within a unit or so of the last place, where they round differently.
-        assert (actual - truth).norm() <= 1.25 * (peer - truth).norm()
+        assert (actual - truth).norm() <= (peer - truth).norm()
 
 
 @each_activation
@@ -77,6 +77,7 @@ def test_extreme_gates(device, activation, dtype):
     assert all(
         map(torch.equal, step(fusegrad.gated, large, ones, activation), (large, ones, large))
     )
+    assert fusegrad.gated(ones * math.inf, ones, activation).isposinf().all()
     assert not any(each.any() for each in step(fusegrad.gated, -large, ones, activation))
     assert all(
         each.isnan().all() for each in step(fusegrad.gated, ones * math.nan, ones, activation)

@@ -1,7 +1,7 @@
 // The activations and their slopes, for a GPU's numbers and a CPU's vectors alike.
 //
 // `Math` has the type `Real`, and exp, reciprocal, magnitude, at_most and by_sign.
-// If `Math::kHasErf`, it has erf too.
+// If `Math::kHasErf`, it has erf too. `Math::kIsNarrowed` is whether results end in 16 bits.
 #pragma once
 
 #include <cmath>
@@ -22,15 +22,26 @@ template <class Value>
 struct Share {
   Value value;
   Value slope;
+  // What rounding took from `value`, where that is known and would show in a result.
+  Value rest = 0;
 };
 
 // From exp(-|z|), so that nothing overflows, and the slope does not cancel in either tail.
 template <class Math, class Value>
 FUSEGRAD_INLINE Share<Value> sigmoid(Value z) {
   const Value decay = Math::exp(Value(-1) * Math::magnitude(z));
-  const Value larger = Math::reciprocal(decay + Value(1));
+  const Value sum = decay + Value(1);
+  const Value larger = Math::reciprocal(sum);
   const Value smaller = decay * larger;
-  return {Math::by_sign(z, smaller, larger), smaller * larger};
+  Share<Value> share{Math::by_sign(z, smaller, larger), smaller * larger};
+  if constexpr (!Math::kIsNarrowed) {
+    // 1 - larger * (1 + decay), without the rounding of either step.
+    const Value shortfall = multiply_add<Value>(sum - Value(1) - decay, larger,
+                                                multiply_add<Value>(Value(0) - sum, larger, 1));
+    const Value dropped = multiply_add<Value>(decay, larger, Value(0) - smaller);
+    share.rest = multiply_add<Value>(share.value, shortfall, Math::by_sign(z, dropped, 0));
+  }
+  return share;
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2 u).
@@ -42,10 +53,10 @@ FUSEGRAD_INLINE Share<Value> sigmoid_of_cubic(Value x) {
   // Beyond this the share is exactly 0 or 1, and its slope of 0 must not meet an infinity.
   const Value square = Math::at_most(x * x, 1e4F);
   const Value linear = static_cast<Real>(kLinear);
-  const Share<Value> of_cubic =
+  Share<Value> share =
       sigmoid<Math>(x * multiply_add<Value>(square, static_cast<Real>(kCubic), linear));
-  return {of_cubic.value,
-          of_cubic.slope * multiply_add<Value>(square, static_cast<Real>(3 * kCubic), linear)};
+  share.slope = share.slope * multiply_add<Value>(square, static_cast<Real>(3 * kCubic), linear);
+  return share;
 }
 
 // The normal distribution's mass beyond |x|, over exp(-x² / 2). The coefficients minimise the
@@ -63,6 +74,20 @@ FUSEGRAD_INLINE Value scaled_tail(Value x) {
   return multiply_add<Value>(sum, t, 0.1066062F) * t;
 }
 
+// The mass below x, by its Taylor series, for |x| < 1. There the tail's roundings would show.
+template <class Value>
+FUSEGRAD_INLINE Value central_mass(Value x) {
+  const Value square = x * x;
+  Value sum = multiply_add<Value>(square, -4.12266741e-8F, 6.65969352e-7F);
+  sum = multiply_add<Value>(sum, square, -9.44465626e-6F);
+  sum = multiply_add<Value>(sum, square, 1.15434688e-4F);
+  sum = multiply_add<Value>(sum, square, -1.18732822e-3F);
+  sum = multiply_add<Value>(sum, square, 9.97355701e-3F);
+  sum = multiply_add<Value>(sum, square, -6.64903801e-2F);
+  sum = multiply_add<Value>(sum, square, 0.398942280F);
+  return multiply_add<Value>(sum, x, 0.5F);
+}
+
 // Without erf, the share and its slope take one exponential between them.
 template <class Math, class Value>
 FUSEGRAD_INLINE Share<Value> normal_distribution(Value x) {
@@ -74,7 +99,11 @@ FUSEGRAD_INLINE Share<Value> normal_distribution(Value x) {
     return {multiply_add<Value>(Math::erf(x * kHalfRoot), Real{0.5}, Real{0.5}), bell * kPeak};
   } else {
     const Value tail = scaled_tail<Math>(x) * bell;
-    return {Math::by_sign(x, tail, Value(1) - tail), bell * kPeak};
+    Value mass = Math::by_sign(x, tail, Value(1) - tail);
+    if constexpr (!Math::kIsNarrowed) {
+      mass = Math::by_sign(Math::magnitude(x) - Value(1), central_mass(x), mass);
+    }
+    return {mass, bell * kPeak};
   }
 }
 
@@ -86,11 +115,17 @@ struct Activated {
 
 template <Activation kActivation, class Math, class Value>
 FUSEGRAD_INLINE Activated<Value> activate(Value x) {
-  Share<Value> share;
+  Share<Value> share{0, 0};
   if constexpr (kActivation == Activation::kSilu) share = sigmoid<Math>(x);
   if constexpr (kActivation == Activation::kGelu) share = normal_distribution<Math>(x);
   if constexpr (kActivation == Activation::kGeluTanh) share = sigmoid_of_cubic<Math>(x);
-  return {x * share.value, multiply_add<Value>(x, share.slope, share.value)};
+  if constexpr (Math::kIsNarrowed || kActivation == Activation::kGelu) {
+    return {x * share.value, multiply_add<Value>(x, share.slope, share.value)};
+  } else {
+    // A rest of 0 must not meet an infinity.
+    return {multiply_add<Value>(x, share.value, Math::at_most(x, 1e4F) * share.rest),
+            multiply_add<Value>(x, share.slope, share.rest) + share.value};
+  }
 }
 
 }  // namespace fusegrad::gated

@@ -6,15 +6,16 @@ namespace FUSEGRAD_ISA_NAMESPACE {
 
 template <class T>
 struct VectorMath {
-  using Real = T;
-  using Value = Pack<T>;
+  using Real = Wide<T>;
+  using Value = Pack<Real>;
+  static constexpr bool kIsNarrowed = sizeof(T) == 2;
   static constexpr bool kHasErf = sizeof(T) == 8;
 
   static FUSEGRAD_INLINE Value exp(Value x) { return fusegrad::exp(x); }
   static FUSEGRAD_INLINE Value reciprocal(Value x) { return Value(1) / x; }
   static FUSEGRAD_INLINE Value magnitude(Value x) { return by_sign(x, -x.lanes, x); }
 
-  static FUSEGRAD_INLINE Value at_most(Value x, T most) {
+  static FUSEGRAD_INLINE Value at_most(Value x, Real most) {
     return x.lanes > most ? Value(most).lanes : x.lanes;
   }
 
@@ -40,7 +41,7 @@ void run_columns(const Pass pass, int64_t row, int64_t begin, int64_t end) {
         const auto store = [&](const Matrix& to, Value value) __attribute__((always_inline)) {
           Stored<T>::narrow(value).store(to.at<T>(row, column), count);
         };
-        const auto [value, slope] = activate<kActivation, VectorMath<Wide<T>>>(load(pass.gate));
+        const auto [value, slope] = activate<kActivation, VectorMath<T>>(load(pass.gate));
         if constexpr (kIsBackward) {
           const Value d_out = load(pass.d_out);
           if (pass.d_gate.data != nullptr) store(pass.d_gate, d_out * load(pass.up) * slope);

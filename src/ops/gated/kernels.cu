@@ -16,7 +16,8 @@ constexpr int kUsualThreads = 128;
 template <class T>
 struct ThreadMath {
   using Real = Wide<T>;
-  static constexpr bool kHasErf = sizeof(T) > 2;
+  static constexpr bool kIsNarrowed = sizeof(T) == 2;
+  static constexpr bool kHasErf = !kIsNarrowed;
 
   static FUSEGRAD_DEVICE Real exp(Real x) {
     if constexpr (sizeof(T) == 2) return cuda::quick_exp(x);
