@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._core.dtypes import FLOATS, autocasts
+from ..._core.dtypes import FLOATS, product_dtype
 from ..._core.routing import PLAIN_TYPES, are_ordinary, is_captured
 from ..._core.torch_private import any_requires_grad, transforms_active
 from ..interception import is_own_function
@@ -14,10 +14,6 @@ __all__ = ["LazyLogits", "fusing_pays", "lazy_linear", "suit_lazy_logits"]
 
 # The copies of a weight with fewer elements than this cost little at any batch size.
 _LARGE_WEIGHT = 2**22
-
-
-def _product_dtype(tensor: Tensor) -> torch.dtype:
-    return torch.get_autocast_dtype(tensor.device.type) if autocasts(tensor) else tensor.dtype
 
 
 def suit_lazy_logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -30,7 +26,7 @@ def suit_lazy_logits(input: Tensor, weight: Tensor, bias: Tensor | None) -> bool
         return False
     if bias is not None and bias.shape != weight.shape[:1]:
         return False
-    if len({*map(_product_dtype, operands)}) > 1 or not input.numel() or weight.shape[0] < 2:
+    if len({*map(product_dtype, operands)}) > 1 or not input.numel() or weight.shape[0] < 2:
         return False
     # Logits that were computed once would not follow a CUDA graph's replays.
     if transforms_active() or is_captured(input) or torch.is_inference_mode_enabled():
@@ -56,7 +52,7 @@ def lazy_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Te
     """
     if not suit_lazy_logits(input, weight, bias):
         return functional.linear(input, weight, bias)
-    dtype = _product_dtype(input)
+    dtype = product_dtype(input)
 
     def copied(tensor: Tensor) -> Tensor:
         return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
