@@ -20,7 +20,7 @@ _NUMBERS = (*FLOATS, *ID_DTYPES, torch.uint8, torch.int8, torch.int16)
 
 
 def _holds_bits(tensor: Tensor) -> bool:
-    """It waits for a GPU, which a stream that is being captured must not."""
+    """Whether all its elements are 0 or 1. False during a capture, which must not wait for it."""
     return not is_captured(tensor) and torch.equal(tensor, tensor.bool())
 
 

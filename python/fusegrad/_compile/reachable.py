@@ -78,7 +78,7 @@ class Variable:
 
 
 def _globals(scope: dict[str, Any], names: set[str], seen: set[int]) -> Iterator[Variable]:
-    """Those that code with these names may use, also through `module.name`."""
+    """The globals that code with these names may use, also through `module.name`."""
     seen.add(id(scope))
     for name in names:
         yield Variable(scope, name)

@@ -35,7 +35,7 @@ def _spelling(node: Node) -> Any:
 
 
 def merge_equal_steps(module: GraphModule, results: Collection[Node]) -> None:
-    """Of those that lead to `results`."""
+    """Keeps one of each set of equal steps, among those that lead to `results`."""
     steps, effects = _steps_to(results), effects_of(module)
     firsts: dict[Any, Node] = {}
     for node in effects.nodes:

@@ -10,7 +10,7 @@ from .insertion import redirect
 
 
 def _is_statement(node: Node) -> bool:
-    """As `x.mul_(2)` on a line of its own, if it is the first step to read x."""
+    """Whether it is like `x.mul_(2)` on a line of its own, and is the first step to read x."""
     target = subject(node) if is_in_place(node) and not node.users else None
     if not (isinstance(target, Node) and is_tensor(target) and example(target) is example(node)):
         return False

@@ -24,7 +24,7 @@ def _is_same(first: list[Any], second: list[Any]) -> bool:
 
 
 def _place(read: Callable[[], Any], write: Callable[[Any], object], delete: _Undo) -> _Undo:
-    """For a variable, a cell or a slot, which may be empty."""
+    """Returns a function that restores a variable, a cell or a slot, even to being empty."""
     before = contents(read)
 
     def undo() -> None:

@@ -103,7 +103,7 @@ class Problem:
 
     @property
     def work(self) -> dict[str, Work]:
-        """By direction, for those that are timed."""
+        """The work of each direction that is timed."""
         directions = {"forward": self.forward, "backward": self.backward}
         return {name: work for name, work in directions.items() if work is not None}
 

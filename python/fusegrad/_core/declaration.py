@@ -71,7 +71,7 @@ class Declaration:
         return type(self)(**{**self.arguments(), **changes})
 
     def first_tensor(self) -> Tensor:
-        """It sets the device, and decides who serves the call."""
+        """The first argument, which sets the device and decides who serves the call."""
         return getattr(self, self.names[0])
 
     def check_tensors(self) -> None:
@@ -139,5 +139,5 @@ def as_list(results: Any) -> list[Any]:
 
 
 def as_returned(results: Sequence[Tensor]) -> Any:
-    """As the dispatcher has it: None, one tensor, or a tuple."""
+    """The results in the form that the dispatcher returns: None, one tensor, or a tuple."""
     return tuple(results) if len(results) > 1 else results[0] if results else None

@@ -107,7 +107,7 @@ def _register(kind: type[Operator], name: str, signature: str) -> None:
 
 
 def _tagging(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For one that a compiler runs when it meets the operator."""
+    """Wraps a function that a compiler runs for the operator, so that it tags the caches."""
 
     def call(*arguments: Any) -> Any:
         first = arguments[0]

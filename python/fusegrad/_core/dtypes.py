@@ -50,7 +50,7 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def narrowed(tensor: Tensor) -> Tensor:
-    """As autocast hands it to a matrix product."""
+    """`tensor`, cast as autocast would cast it for a matrix product."""
     return tensor.to(torch.get_autocast_dtype(tensor.device.type)) if autocasts(tensor) else tensor
 
 
@@ -69,5 +69,5 @@ def in_own_dtype(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def shaped_as(values: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """As a kernel would return them."""
+    """`values` in the form that a kernel returns: contiguous, in this shape and dtype."""
     return values.reshape(shape).to(dtype).contiguous()

@@ -36,7 +36,7 @@ def all_to_all(
 
 
 def counts_received(sent: Tensor, group: ProcessGroup) -> Tensor:
-    """From how much this rank sends to each, how much each sends to it."""
+    """Given how much this rank sends to each other, returns how much each sends to it."""
     ones = [1] * group.size()
     return all_to_all(sent, ones, ones, group)
 

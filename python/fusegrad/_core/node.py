@@ -21,7 +21,7 @@ def as_bits(flags: Sequence[bool]) -> int:
 
 
 def only(needs: Sequence[bool], gradients: Sequence[Tensor]) -> list[Tensor | None]:
-    """As autograd takes them, with None for those that a kernel returned empty."""
+    """The gradients, with None for each that is not needed, which a kernel returns empty."""
     return [each if need else None for each, need in zip(gradients, needs, strict=False)]
 
 

@@ -203,7 +203,7 @@ class Shards:
             self.splits[axis] = _TERMS
 
     def leave_replicated(self, axes: Sequence[int]) -> None:
-        """For axes along which the ranks have joined their results themselves."""
+        """Marks the axes along which the ranks have already joined their results."""
         for axis in axes:
             self.splits[axis] = None
 
@@ -247,7 +247,7 @@ class Shards:
         return from_local(term, layout, self._whole(term.shape).values, self._watched)
 
     def greatest(self, local: Tensor) -> Tensor:
-        """Of the shards' integers, on every rank."""
+        """The elementwise maximum of the shards' integers, on every rank."""
         whole = self._whole(local.shape)
         return to_local(
             from_local(local, whole._replace(values=self._placements((), Partial("max")))), whole

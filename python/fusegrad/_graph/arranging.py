@@ -76,7 +76,7 @@ def arranged(
 
 
 def arranged_values(values: Any, like: Placed, groups: Sequence[Sequence[Axis]]) -> torch.Tensor:
-    """For the real tensor that stands in the place of `like`."""
+    """Does what `arranged` does to the node `like`, but to the real tensor `values`."""
 
     def call(method: str, tensor: torch.Tensor, *arguments: Any) -> torch.Tensor:
         return getattr(tensor, method)(*arguments)

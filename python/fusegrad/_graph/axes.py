@@ -58,7 +58,7 @@ def new_dim(size: Any) -> Dim:
 
 
 def refined(dim: Iterable[Part]) -> Dim:
-    """With each axis split as far as is known by now."""
+    """`dim`, with each of its axes split as far as is known by now."""
     split = (along(*part.axis.leaves()) if part.axis and part.is_whole else [part] for part in dim)
     return tuple(part for parts in split for part in parts)
 
@@ -87,7 +87,7 @@ class Placed(NamedTuple):
         return axes_in(*self.dims)
 
     def operand(self, node: Node) -> "Placed":
-        """Of an elementwise step, which broadcasts it."""
+        """Places `node`, an operand of this elementwise step, as broadcasting aligns it."""
         sizes = shape_of(node) if is_tensor(node) else []
         dims = zip(self.dims[len(self.dims) - len(sizes) :], sizes, strict=True)
         return Placed(node, tuple(() if is_literal(size, 1) else dim for dim, size in dims))
@@ -215,7 +215,7 @@ def moved_from(placed: Placed, *, slices: bool = True) -> Placed | None:
 
 
 def unmoved(placed: Placed) -> Placed:
-    """Before all the steps that only move it."""
+    """Follows `placed` back through all the steps that only move its values."""
     while earlier := moved_from(placed):
         placed = earlier
     return placed

@@ -30,7 +30,7 @@ def module_of(graph: Graph) -> GraphModule:
 
 
 def subgraphs(module: GraphModule, node: Node) -> list[GraphModule]:
-    """Those that a node such as a checkpoint runs."""
+    """The graphs that `node` runs, as a checkpoint does."""
     named = [each.target for each in node.all_input_nodes if each.op == "get_attr"]
     found = [getattr(module, str(name), None) for name in named]
     return [each for each in found if isinstance(each, GraphModule)]
@@ -102,7 +102,7 @@ class Effects:
 
     @staticmethod
     def storages(arguments: Iterable[Any]) -> set[object]:
-        """Those behind the arguments, which their views share."""
+        """The storages behind the arguments. A view has the same one as its base."""
         return {
             each.untyped_storage() if is_plain_fake(each) and is_tensor(each) else _EVERYTHING
             for each in tensors_in(map_arg(list(arguments), example))
@@ -122,7 +122,7 @@ class Effects:
         return min(filter(None, firsts), key=self.place.__getitem__, default=None)
 
     def is_written_after(self, node: Node, place: int) -> bool:
-        """As autograd would notice in the traced call, had `node` been saved there."""
+        """Whether its memory is written after the step at `place`, as autograd would notice."""
         return any(self._writes[each][-1:] > [place] for each in self.storages([node]))
 
     def in_forward_mode(self, place: int) -> bool:
@@ -148,6 +148,6 @@ def changes_later(node: Node) -> bool:
 
 
 def effects_of(module: GraphModule) -> Effects:
-    """For use while the graph is not being remembered."""
+    """The module's `Effects`, for a caller that is not inside `remembering`."""
     with remembering(module.graph):
         return Effects(module)

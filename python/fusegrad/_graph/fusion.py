@@ -49,7 +49,7 @@ def fused_reader(node: Node) -> Node | None:
 
 @from_last_node
 def _count_readers(node: Node) -> int:
-    """Of it and of its views."""
+    """Counts the steps that read `node` or one of its views."""
     return sum(_count_readers(user) if name_of(user) in VIEWS else 1 for user in readers(node))
 
 

@@ -161,7 +161,7 @@ class Pattern(NamedTuple):
 
 
 def same_call(node: Node, kind: type[Operator]) -> Iterator[Rewrite]:
-    """For an operator that has the name and the arguments of one of ATen's."""
+    """Replaces a call of an ATen operator by ours, which has the same name and arguments."""
     target = kind.kernel.overload
     name = target.overloadpacket.__name__
     if (call := read(node, name)) and is_float(node):

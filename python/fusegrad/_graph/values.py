@@ -114,7 +114,7 @@ def is_last_dim(dim: Any, of: Node) -> bool:
 
 
 def _is_less(first: Any, second: Any) -> bool:
-    """In the traced call, or for any data. It adds no guard."""
+    """Compares sizes as in the traced call, or for any data if they depend on it. Adds no guard."""
     seen = size_seen(first), size_seen(second)
     return statically_known_true(first < second) if None in seen else seen[0] < seen[1]
 

@@ -85,7 +85,7 @@ def _has_function_mode() -> bool:
 
 
 def default_device() -> torch.device | None:
-    """For a call that is not watched, whose only mode can be this one."""
+    """The default device, if one is set. In a call that is not watched, no other mode is on."""
     return torch._C._get_function_stack_at(0).device if function_modes() else None
 
 

@@ -74,7 +74,7 @@ def blank_traced_module(original: type) -> Any:
 
 
 def blank_fused_module(original: type, operator: str) -> Any:
-    """And this one."""
+    """An empty fused module. Pickles call this function by name, so it must keep its name."""
     return object.__new__(_fused_class(original, operator))
 
 
@@ -127,7 +127,7 @@ def _patched_class(original: Any, weight_name: str | None) -> type:
 
 
 def _members(kind: type) -> dict[str, object]:
-    """Without the notes that `abc`, `copyreg` and we leave on a class."""
+    """The class's own attributes, without the notes that `abc`, `copyreg` and we leave there."""
     notes = ("_abc_impl", "__slotnames__", _REBUILT_FROM)
     return {name: value for name, value in vars(kind).items() if name not in notes}
 

@@ -100,7 +100,7 @@ class _Trial(ModelSandbox):
         return _Unknown()
 
     def run_method(self, module: Module, /, *args: Any, **kwargs: Any) -> Any:
-        """Its `forward`, without decorators and hooks."""
+        """Runs the module's `forward`, without its decorators and hooks."""
         forward = self.admit(layers_of(type(module).forward)[-1], "forward")
         return super().call(behind(forward), self.admit(module, "self"), *args, **kwargs)
 

@@ -87,7 +87,7 @@ def _jittered(rounding: float, tensor: Tensor, is_argument: bool) -> Tensor:
 
 
 def _leaf(tensor: Tensor, values: Tensor) -> Tensor:
-    """Of the same kind, for a plan's checks."""
+    """A leaf that holds `values`, with the class and strides that a plan saw in `tensor`."""
     leaf = tensor.detach()
     if values is not tensor:
         leaf = leaf.new_empty_strided(tensor.shape, tensor.stride()).copy_(values.detach())

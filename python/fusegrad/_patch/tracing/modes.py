@@ -44,7 +44,7 @@ def leave_no_grad() -> None:
 
 @contextlib.contextmanager
 def leaving_all() -> Iterator[None]:
-    """For a graph that raises between a start and its end."""
+    """Leaves the modes that a graph entered, should it raise before it leaves them itself."""
     depth = len(_entered.contexts)
     try:
         yield

@@ -116,7 +116,7 @@ def runnable(module: GraphModule, given: list[Node]) -> tuple[Callable[..., Any]
 
 
 def _needed(graph: Graph, given: set[Node]) -> list[Node]:
-    """In order. A step that nothing uses is there for its effect."""
+    """The steps that must run, in order. A step that nothing uses is there for its effect."""
     found = {node for node in graph.nodes if not node.users and node.op != "placeholder"} - given
     for node in reversed(graph.nodes):
         if node in found and node not in given and KNOWN_VALUE not in node.meta:
