@@ -36,9 +36,9 @@ FUSEGRAD_INLINE Share<Value> sigmoid(Value z) {
   Share<Value> share{Math::by_sign(z, smaller, larger), smaller * larger};
   if constexpr (!Math::kIsNarrowed) {
     // 1 - larger * (1 + decay), without the rounding of either step.
-    const Value shortfall = multiply_add<Value>(sum - Value(1) - decay, larger,
-                                                multiply_add<Value>(Value(0) - sum, larger, 1));
-    const Value dropped = multiply_add<Value>(decay, larger, Value(0) - smaller);
+    const auto shortfall = multiply_add<Value>(sum - Value(1) - decay, larger,
+                                               multiply_add<Value>(Value(0) - sum, larger, 1));
+    const auto dropped = multiply_add<Value>(decay, larger, Value(0) - smaller);
     share.rest = multiply_add<Value>(share.value, shortfall, Math::by_sign(z, dropped, 0));
   }
   return share;
@@ -64,7 +64,7 @@ FUSEGRAD_INLINE Share<Value> sigmoid_of_cubic(Value x) {
 template <class Math, class Value>
 FUSEGRAD_INLINE Value scaled_tail(Value x) {
   const Value t = Math::reciprocal(multiply_add<Value>(Math::magnitude(x), 0.2671875F, 1.0F));
-  Value sum = multiply_add<Value>(t, 0.0300635528F, -0.136544228F);
+  auto sum = multiply_add<Value>(t, 0.0300635528F, -0.136544228F);
   sum = multiply_add<Value>(sum, t, 0.196390659F);
   sum = multiply_add<Value>(sum, t, -0.0947810486F);
   sum = multiply_add<Value>(sum, t, 0.123915575F);
@@ -78,7 +78,7 @@ FUSEGRAD_INLINE Value scaled_tail(Value x) {
 template <class Value>
 FUSEGRAD_INLINE Value central_mass(Value x) {
   const Value square = x * x;
-  Value sum = multiply_add<Value>(square, -4.12266741e-8F, 6.65969352e-7F);
+  auto sum = multiply_add<Value>(square, -4.12266741e-8F, 6.65969352e-7F);
   sum = multiply_add<Value>(sum, square, -9.44465626e-6F);
   sum = multiply_add<Value>(sum, square, 1.15434688e-4F);
   sum = multiply_add<Value>(sum, square, -1.18732822e-3F);
