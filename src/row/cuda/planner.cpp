@@ -95,6 +95,30 @@ class Planner {
     return rows / std::gcd(rows, plan.launch.threads_y);
   }
 
+  struct Waves {
+    int64_t count = 1;
+    // Of the rate that the resident blocks would reach without a period.
+    double share = 1;
+  };
+
+  // Whole sets may leave much of one wave of blocks idle. More waves leave less, but each block
+  // writes partial sums, which then cost as much as about four of its rows.
+  [[nodiscard]] Waves waves_of_sets(const GpuPlan& plan) const {
+    constexpr double kRowsOfOverhead = 4;
+    const int64_t resident = resident_blocks(plan) / plan.grid.tiles;
+    if (resident == 0 || period(plan) == 1) return {};
+    Waves best{1, 0};
+    for (int64_t count = 1; count <= period(plan); ++count) {
+      const int64_t blocks = count * resident / period(plan) * period(plan);
+      const auto rows = static_cast<double>(std::max<int64_t>(problem_.rows, 1));
+      const double share =
+          static_cast<double>(blocks) / static_cast<double>(count * resident) /
+          (1 + kRowsOfOverhead * static_cast<double>((count - 1) * resident) / rows);
+      if (share > best.share) best = {count, share};
+    }
+    return best;
+  }
+
   // A rotated tile's last few columns are in its edge.
   [[nodiscard]] static int packs_of_tile(const GpuPlan& plan) {
     const auto width = static_cast<int>(plan.grid.tile_width);
@@ -275,12 +299,7 @@ class Planner {
       const int size = plan.launch.cluster_size;
       rate *= std::sqrt(static_cast<double>(gpu_.clusters[size] * size) / gpu_.multiprocessors);
     }
-    if (problem_.backward) {
-      const int64_t row_blocks = resident_blocks(plan) / plan.grid.tiles;
-      if (row_blocks <= period(plan)) return rate;
-      return rate *
-             (1 - static_cast<double>(row_blocks % period(plan)) / static_cast<double>(row_blocks));
-    }
+    if (problem_.backward) return rate * waves_of_sets(plan).share;
     // A block's loads pause while it sums, and only other blocks can fill the gap.
     const int blocks = blocks_per_multiprocessor(plan);
     return rate * blocks / (blocks + 0.5);
@@ -300,7 +319,8 @@ class Planner {
     if (problem_.backward && problem_.rows > 0) {
       // A block stays for many rows, so that it writes its parameter gradients only once.
       const int64_t steps = grid.row_blocks;
-      const int64_t waves = ceil_div(steps, resident_row_blocks * kMaxRowsPerTeam);
+      const int64_t waves = std::max(ceil_div(steps, resident_row_blocks * kMaxRowsPerTeam),
+                                     waves_of_sets(plan).count);
       const int64_t wanted = preferences_.row_blocks > 0 ? preferences_.row_blocks
                              : steps <= kStepsOfOneBlock ? 1
                                                          : resident_row_blocks * waves;
@@ -313,7 +333,10 @@ class Planner {
     const int ahead = preferences_.prefetch.value_or(
         prefetches(plan, plan.launch.threads_x) ? chip_.rows.prefetch_kibibytes : 0);
     if (ahead > 0 && problem_.backward) {
-      grid.prefetch_rows = teams * std::min(grid.row_blocks, resident_row_blocks);
+      const bool in_waves_of_sets = waves_of_sets(plan).count > 1;
+      grid.prefetch_rows =
+          teams *
+          (in_waves_of_sets ? grid.row_blocks : std::min(grid.row_blocks, resident_row_blocks));
     } else if (ahead > 0 && problem_.width > 0) {
       const int64_t row_bytes =
           problem_.groups * ceil_div<int64_t>(problem_.width, kPackSize) * plan.kernel.loaded_bytes;
