@@ -42,9 +42,12 @@ Tallies walk_chunks(LossCall& call, const SlopeSums& sums) {
   }
 
   const Products products(context, call.gemm, problem, plan, call.head());
+  const int64_t bytes = products.bytes_for_dots(sums.any());
+  auto* dots = static_cast<char*>(call.staging.allocate(bytes));
   Chunk chunk{.count = &call.packing.totals->count,
               .x = buffer(plan.dtype, plan.chunk_rows, plan.padded_width),
-              .dots = buffer(plan.dtype, plan.chunk_rows, plan.padded_classes)};
+              .dots = {dots, plan.dtype, plan.padded_classes},
+              .end = dots + bytes};
   for (; chunk.first < problem.rows; chunk.first += plan.chunk_rows) {
     chunk.rows = lesser(plan.chunk_rows, problem.rows - chunk.first);
     call.pack_input(chunk.x, chunk.first, chunk.rows);
@@ -52,11 +55,11 @@ Tallies walk_chunks(LossCall& call, const SlopeSums& sums) {
     run(context, Softmax{call.rule, call.packing, tallies, chunk.dots, chunk.first, chunk.rows,
                          sums.any(), !plan.has_own_products || sums.bias != nullptr, plan.threads,
                          sums.any() ? plan.held_packs : 0});
+    if (sums.bias != nullptr) add_to_bias(call, chunk, d_bias);
     if (sums.input != nullptr) products.differentiate_input(chunk, d_x.from_row(chunk.first));
     if (sums.weight != nullptr) {
       products.differentiate_head(chunk, {sums.weight, call.wide, problem.width});
     }
-    if (sums.bias != nullptr) add_to_bias(call, chunk, d_bias);
   }
 
   if (sums.weight != nullptr && problem.rows == 0) {

@@ -91,7 +91,7 @@ Plan plan(const Problem& problem, const GpuProfile* gpu, const Choices& chosen) 
   const int64_t row_bytes = bytes * std::max({plan.padded_classes, plan.padded_width, int64_t{1}});
   const int64_t rows = gpu == nullptr
                            ? even_chunk(problem.rows, most_rows_on_cpu(row_bytes), 16)
-                           : even_chunk(problem.rows, most_rows_on_gpu(problem, row_bytes), 128);
+                           : even_chunk(problem.rows, most_rows_on_gpu(problem, row_bytes), 256);
   const std::optional<int64_t> forced = chosen.number("chunk");
   plan.chunk_rows = std::max<int64_t>(std::min(forced.value_or(rows), problem.rows), 1);
   if (gpu != nullptr) {

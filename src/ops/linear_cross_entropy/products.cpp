@@ -35,6 +35,18 @@ void Products::for_each_part(Multiply multiply_part) const {
   if (plan_.odd_classes > 0) multiply_part(most, plan_.odd_classes);
 }
 
+int64_t Products::bytes_for_dots(bool differentiates) const {
+  const int64_t bytes = plan_.chunk_rows * plan_.padded_classes * size_of(plan_.dtype);
+  if constexpr (kCudaBuilt) {
+    if (plan_.has_own_products && differentiates) {
+      return bytes + hopper::spare_bytes(context_, static_cast<int>(plan_.chunk_rows),
+                                         static_cast<int>(problem_.classes),
+                                         static_cast<int>(problem_.width));
+    }
+  }
+  return bytes;
+}
+
 void Products::make_dots(const Chunk& chunk) const {
   if (problem_.classes == 0 || problem_.width == 0) {
     fill_zero(context_, chunk.dots.data, chunk.rows * chunk.dots.stride * size_of(plan_.dtype));
@@ -93,7 +105,8 @@ hopper::Chunk Products::for_tiles(const Chunk& chunk) const {
           static_cast<int>(problem_.width),
           {chunk.x.data, chunk.x.stride},
           {head_.data, head_.stride},
-          {chunk.dots.data, chunk.dots.stride}};
+          {chunk.dots.data, chunk.dots.stride},
+          chunk.end};
 }
 
 void Products::multiply(const GemmCall& whole, int64_t splits) const {

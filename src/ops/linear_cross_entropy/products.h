@@ -20,6 +20,8 @@ struct Chunk {
   // 16 bytes, here and in the head.
   Matrix x;
   Matrix dots;
+  // Of the memory that `dots` begins. The gradients may overwrite the rows that do not count.
+  void* end;
 };
 
 // Both gradients are contiguous, and have the accumulation type.
@@ -28,6 +30,9 @@ class Products {
   // `head` is [classes, padded_width]. The other arguments must outlive this object.
   Products(const Context& context, const Gemm& gemm, const Problem& problem, const Plan& plan,
            const Matrix& head);
+
+  // The memory that the largest chunk's `dots` should begin.
+  [[nodiscard]] int64_t bytes_for_dots(bool differentiates) const;
 
   // dots = x @ head^T
   void make_dots(const Chunk& chunk) const;

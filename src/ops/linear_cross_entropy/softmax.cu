@@ -46,6 +46,7 @@ class Row {
         const int pack = first + i * step;
         loaded[i] = pack < packs() ? Pack::load(dots_ + pack * kSize) : Pack{};
       }
+      prefetch_round(first - cuda::thread_x() + kInFlight * step);
       FUSEGRAD_UNROLL
       for (int i = 0; i < kInFlight; ++i) {
         const int pack = first + i * step;
@@ -112,6 +113,14 @@ class Row {
   }
 
   [[nodiscard]] FUSEGRAD_DEVICE int packs() const { return ceil_div(classes_, kSize); }
+
+  // Memory would otherwise be idle while the block computes. Two packs make a sector.
+  FUSEGRAD_DEVICE void prefetch_round(int first) const {
+    const int end = lesser(first + kInFlight * cuda::threads_x(), packs());
+    for (int pack = first + 2 * cuda::thread_x(); pack < end; pack += 2 * cuda::threads_x()) {
+      cuda::prefetch_to_l2(dots_ + pack * kSize);
+    }
+  }
 
   [[nodiscard]] FUSEGRAD_DEVICE Pack again(int pack) const {
     if (pack < pass_.held_packs) return held()[pack];

@@ -160,7 +160,9 @@ TEST_P(Products, MatchTheFormula) {
   const int stride = round_up(classes, 8);
   const Owned x = random_rows(each.rows, each.count, width);
   const Owned weight = random_rows(classes, classes, width);
-  const Owned slopes = random_rows(each.rows, each.count, stride);
+  const auto spare_rows = static_cast<int>(
+      ceil_div<int64_t>(spare_bytes(context_, each.rows, classes, width), int64_t{2} * stride));
+  const Owned slopes = random_rows(each.rows + spare_rows, each.count, stride);
   const int32_t count = 1000 + each.count;
   const Chunk chunk{each.dtype,
                     {each.rows, &count, 1000},
@@ -168,7 +170,8 @@ TEST_P(Products, MatchTheFormula) {
                     width,
                     {x.view().data, width},
                     {weight.view().data, width},
-                    {slopes.view().data, stride}};
+                    {slopes.view().data, stride},
+                    static_cast<uint16_t*>(slopes.view().mutable_data()) + slopes.view().numel()};
   const Owned d_x({DType::kFloat32, {each.count, width}});
   const Owned d_weight({DType::kFloat32, {classes, width}});
   find_logits(context_, chunk);
@@ -196,10 +199,12 @@ TEST_P(Products, MatchTheFormula) {
   }
 }
 
-// Several tiles and rounds of the ring; classes cut into pieces; rows cut; no row that counts.
+// Several tiles and rounds of the ring; classes cut into pieces; pieces in the rows that do not
+// count; rows cut; no row that counts.
 INSTANTIATE_TEST_SUITE_P(Cases, Products,
                          ::testing::Values(Case{DType::kBFloat16, 9, 5, 261, 328, 1, false},
                                            Case{DType::kFloat16, 3, 3, 650, 8, 3, true},
+                                           Case{DType::kFloat16, 768, 70, 650, 8, 3, false},
                                            Case{DType::kBFloat16, 700, 650, 3, 8, 2, true},
                                            Case{DType::kFloat16, 4, 0, 3, 8, 2, false}));
 

@@ -319,7 +319,7 @@ TEST(CrossEntropyPlanTest, ChunksAreEvenAndDoNotGrowWithTheRows) {
       const int64_t chunks = ceil_div(rows, plan.chunk_rows);
       EXPECT_LE(2 * plan.chunk_rows * plan.padded_classes, room);
       EXPECT_GT(2 * plan.chunk_rows * plan.padded_classes, chunks == 1 ? 0 : room / 2);
-      EXPECT_LT(chunks * plan.chunk_rows - rows, 128 * chunks);
+      EXPECT_LT(chunks * plan.chunk_rows - rows, 256 * chunks);
       EXPECT_LE(16 * plan.held_packs + 256, kHopper.shared_bytes_per_block);
     }
   }

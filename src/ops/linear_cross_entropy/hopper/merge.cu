@@ -9,6 +9,8 @@ namespace {
 
 constexpr int kWarps = 8;
 
+using Four = cuda::Run<float, 4>;
+
 // One row of a cut tile, in each of its pieces.
 class CutRow {
  public:
@@ -29,7 +31,7 @@ class CutRow {
     const auto* from = static_cast<const float*>(pieces_.sums) + column;
     FUSEGRAD_UNROLL_BY(4)
     for (int cut = 0; cut < cuts_; ++cut) {
-      const auto terms = cuda::Run<float, 4>::load(from + (first_ + cut * apart_) * pieces_.stride);
+      const auto terms = Four::load(from + (first_ + cut * apart_) * pieces_.stride);
       const float share = is_softmax_ && total_ != 0 ? weight_of(cut) / total_ : 1;
       for (int i = 0; i < 4; ++i) sums[i] = std::fma(share, terms[i], sums[i]);
     }
@@ -69,15 +71,23 @@ merge_kernel(FUSEGRAD_CONSTANT Tiling tiling, FUSEGRAD_CONSTANT Results pieces,
   if (results.of_rows != nullptr && cuda::thread_x() == 0) results.of_rows[row] = cut.value();
   if (results.sums == nullptr) return;
   const int columns = lesser(tiling.tile_columns, tiling.columns - task.first_column);
+  const bool is_in_fours = results.dtype == DType::kFloat32 &&
+                           (columns | results.stride) % 4 == 0 &&
+                           reinterpret_cast<uintptr_t>(results.sums) % sizeof(Four) == 0;
   for (int column = 4 * cuda::thread_x(); column < columns; column += 4 * kWarpSize) {
     float sums[4]{};
     cut.sum_from(column, sums);
     const int64_t place = row * results.stride + task.first_column + column;
+    if (is_in_fours) {
+      auto* to = static_cast<float*>(results.sums) + place;
+      const auto before = merging == Merging::kAddedSum ? Four::load(to) : Four{};
+      for (int i = 0; i < 4; ++i) sums[i] += before[i];
+      Four::rounded(sums).store(to);
+      continue;
+    }
     FUSEGRAD_UNROLL
     for (int i = 0; i < 4; ++i) {
-      if (column + i >= columns) continue;
-      if (merging == Merging::kAddedSum) sums[i] += static_cast<float*>(results.sums)[place + i];
-      store_as(results.dtype, results.sums, place + i, sums[i]);
+      if (column + i < columns) store_as(results.dtype, results.sums, place + i, sums[i]);
     }
   }
 }

@@ -26,7 +26,13 @@ struct Chunk {
   Matrix weight;
   // [rows, classes]: first the logits, and then their slopes.
   Matrix slopes;
+  // Of the memory that `slopes` begins, aligned likewise. The gradients use as workspace all of it
+  // that follows those zeros.
+  void* end;
 };
+
+// What a chunk needs after its last row to be quickest when all its rows count.
+int64_t spare_bytes(const Context& context, int rows, int classes, int width);
 
 // slopes = x @ weight^T. It also writes a row's padding, up to 16 bytes.
 void find_logits(const Context& context, const Chunk& chunk);

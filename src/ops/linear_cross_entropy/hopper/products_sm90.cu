@@ -13,6 +13,8 @@ constexpr int kStages = 4;
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarpSize + cuda::kWarpgroupThreads;
 
+constexpr int64_t kPieceBytes = int64_t{sizeof(float)} * kSide * kSide;
+
 using Sums = float[kSide / 2];
 
 enum class Kind : uint8_t { kLogits, kDX, kDWeight };
@@ -84,6 +86,11 @@ struct Strip {
   int64_t stride = 0;
   int rows = 0;
   int bytes = 0;
+
+  FUSEGRAD_DEVICE void prefetch(int row) const {
+    const int byte = 32 * cuda::lane();
+    if (row < lesser(rows, 16) && byte < bytes) cuda::prefetch_to_l2(data + row * stride + byte);
+  }
 
   // Stores its `line`th 128 bytes, which `fill` puts into `lines`.
   template <bool kAdds = false, class Fill>
@@ -176,6 +183,9 @@ FUSEGRAD_DEVICE void multiply(const Product& product, Memory& memory, int warp) 
     const Task task = shares.task(index);
     const int steps = task.end_step - task.first_step;
     if (steps == 0 && product.adds) continue;
+    using Out = std::conditional_t<kKind == Kind::kLogits, T, float>;
+    const Strip strip = strip_of<Out>(product, task, shares.rows(), warp);
+    const bool adds = kKind == Kind::kDWeight && product.adds && task.piece == Task::kWhole;
     Sums sums{};
     cuda::pin(sums);
     for (int step = 0; step < steps; ++step, turn.advance(kStages)) {
@@ -189,20 +199,17 @@ FUSEGRAD_DEVICE void multiply(const Product& product, Memory& memory, int warp) 
       if constexpr (kKind == Kind::kLogits) {
         if (step < waiting.kParts) waiting.store(step, lines);
       }
+      // All blocks add at about the same time, and would then wait for memory together.
+      if (adds) strip.prefetch(steps - 1 - step);
     }
     cuda::wgmma_wait<0>();
     cuda::pin(sums);
     if (steps > 0) release_last();
     if constexpr (kKind == Kind::kLogits) {
       waiting.store_from(steps, lines);
-      waiting.take(sums, strip_of<T>(product, task, shares.rows(), warp));
+      waiting.take(sums, strip);
     } else {
-      const Strip strip = strip_of<float>(product, task, shares.rows(), warp);
-      if (kKind == Kind::kDWeight && product.adds && task.piece == Task::kWhole) {
-        store_floats<true>(sums, strip, lines);
-      } else {
-        store_floats<false>(sums, strip, lines);
-      }
+      adds ? store_floats<true>(sums, strip, lines) : store_floats<false>(sums, strip, lines);
     }
   }
   if constexpr (kKind == Kind::kLogits) waiting.store_from(0, lines);
@@ -235,22 +242,37 @@ cuda::TileMap map_of(const Matrix& matrix, int rows, int columns) {
   return cuda::map_tiles({matrix.data, {columns, rows, 1, 1, 1}, {1, matrix.stride, 8, 8, 8}});
 }
 
+Tiling tiling_of(const Context& context, Kind kind, const Extent& rows, int classes, int width) {
+  const Extent all_classes{classes};
+  return {.rows = kind == Kind::kDWeight ? all_classes : rows,
+          .columns = kind == Kind::kLogits ? classes : width,
+          .terms = kind == Kind::kDWeight
+                       ? rows
+                       : Extent{kind == Kind::kLogits ? width : classes, nullptr, 0},
+          .tile_rows = kSide,
+          .tile_columns = kSide,
+          .step_terms = kTileSize,
+          .workers = cuda::profile(context).clusters[2],
+          .task_cost = kind == Kind::kLogits ? 0 : 4};
+}
+
+Room room_of(const Chunk& chunk) {
+  const int64_t row_bytes = 2 * chunk.slopes.stride;
+  const int64_t bytes = static_cast<char*>(chunk.end) - static_cast<const char*>(chunk.slopes.data);
+  return {static_cast<int>((bytes - chunk.rows.most * row_bytes) / kPieceBytes), chunk.rows,
+          static_cast<int>(ceil_div(kPieceBytes, row_bytes))};
+}
+
 template <Kind kKind>
-void run(const Context& context, const Chunk& chunk, const Extent& rows, int columns,
-         const Extent& terms, const Results& results, bool adds = false) {
-  const Tiling tiling{.rows = rows,
-                      .columns = columns,
-                      .terms = terms,
-                      .tile_rows = kSide,
-                      .tile_columns = kSide,
-                      .step_terms = kTileSize,
-                      .workers = cuda::profile(context).clusters[2],
-                      .task_cost = kKind == Kind::kLogits ? 0 : 4};
+void run(const Context& context, const Chunk& chunk, const Results& results, bool adds = false) {
+  Tiling tiling = tiling_of(context, kKind, chunk.rows, chunk.classes, chunk.width);
+  tiling.room = room_of(chunk);
+  // They lie backwards from the end, since only the device knows where the slopes stop.
+  const Results pieces{cuda::advance(chunk.end, -kSide * int64_t{sizeof(float)}), DType::kFloat32,
+                       -kSide};
   const auto x = [&] { return map_of(chunk.x, chunk.rows.most, chunk.width); };
   const auto weight = [&] { return map_of(chunk.weight, chunk.classes, chunk.width); };
   const auto slopes = [&] { return map_of(chunk.slopes, chunk.rows.most, chunk.classes); };
-  Workspace workspace(context);
-  const Results pieces = pieces_for(workspace, tiling, results);
   const cuda::Kernel kernel = chunk.dtype == DType::kFloat16
                                   ? cuda::handle_of<&product_kernel<Float16, kKind>>()
                                   : cuda::handle_of<&product_kernel<BFloat16, kKind>>();
@@ -262,20 +284,28 @@ void run(const Context& context, const Chunk& chunk, const Extent& rows, int col
 
 }  // namespace
 
+int64_t spare_bytes(const Context& context, int rows, int classes, int width) {
+  int pieces = 0;
+  for (const Kind kind : {Kind::kDX, Kind::kDWeight}) {
+    const Tiling tiling = tiling_of(context, kind, {rows}, classes, width);
+    const Shares shares(tiling);
+    pieces = greater(pieces, shares.cut_tiles() * shares.cuts());
+  }
+  return pieces * kPieceBytes;
+}
+
 void find_logits(const Context& context, const Chunk& chunk) {
-  run<Kind::kLogits>(context, chunk, chunk.rows, chunk.classes, {chunk.width},
+  run<Kind::kLogits>(context, chunk,
                      {const_cast<void*>(chunk.slopes.data), chunk.dtype, chunk.slopes.stride});
 }
 
 void find_d_x(const Context& context, const Chunk& chunk, float* d_x, int64_t stride) {
-  run<Kind::kDX>(context, chunk, chunk.rows, chunk.width, {chunk.classes},
-                 {d_x, DType::kFloat32, stride});
+  run<Kind::kDX>(context, chunk, {d_x, DType::kFloat32, stride});
 }
 
 void find_d_weight(const Context& context, const Chunk& chunk, float* d_weight, int64_t stride,
                    bool adds) {
-  run<Kind::kDWeight>(context, chunk, {chunk.classes}, chunk.width, chunk.rows,
-                      {d_weight, DType::kFloat32, stride}, adds);
+  run<Kind::kDWeight>(context, chunk, {d_weight, DType::kFloat32, stride}, adds);
 }
 
 }  // namespace fusegrad::cross_entropy::hopper

@@ -24,6 +24,18 @@ struct Extent {
   }
 };
 
+// How many pieces there is memory for. Rows of a chunk's logits that do not count may lend theirs.
+struct Room {
+  int pieces = INT32_MAX;
+  Extent lenders{};
+  int rows_per_piece = 1;
+
+  [[nodiscard]] FUSEGRAD_INLINE int size() const {
+    // A product reads whole steps of rows.
+    return pieces + greater(lenders.most - round_up(lenders.size(), 64), 0) / rows_per_piece;
+  }
+};
+
 struct Tiling {
   // Each more round of pieces takes workspace.
   static constexpr int kMostCutRounds = 4;
@@ -38,6 +50,7 @@ struct Tiling {
   int workers;
   // What starting and storing a task costs, in steps. 0 if no tile may be cut.
   int task_cost;
+  Room room{};
 
   [[nodiscard]] int64_t most_pieces() const {
     const int64_t tiles = int64_t{ceil_div(rows.most, tile_rows)} * ceil_div(columns, tile_columns);
@@ -66,7 +79,8 @@ class Shares {
         steps_(ceil_div(tiling.terms.size(), tiling.step_terms)) {
     const int tiles = row_tiles() * column_tiles();
     cut_tiles_ = tiles % tiling.workers;
-    if (cut_tiles_ > 0 && tiling.task_cost > 0) choose_cuts();
+    if (cut_tiles_ > 0 && tiling.task_cost > 0 && tiles < kManyRounds * tiling.workers)
+      choose_cuts();
     if (cuts_ == 1) cut_tiles_ = 0;
     whole_tiles_ = tiles - cut_tiles_;
   }
@@ -89,6 +103,8 @@ class Shares {
  private:
   // Tiles that run together form a patch up to this wide, and so share both of their operands.
   static constexpr int kBand = 16;
+  // Beside so many, a partial round is not worth the memory for its pieces.
+  static constexpr int kManyRounds = 32;
 
   [[nodiscard]] FUSEGRAD_INLINE int row_tiles() const { return ceil_div(rows_, tiling_.tile_rows); }
   [[nodiscard]] FUSEGRAD_INLINE int column_tiles() const {
@@ -100,9 +116,11 @@ class Shares {
   }
 
   FUSEGRAD_INLINE void choose_cuts() {
+    const int room = tiling_.room.size();
     int least = steps_ + tiling_.task_cost;
     for (int rounds = 1; rounds <= Tiling::kMostCutRounds && steps_ > 1; ++rounds) {
-      const int cuts = lesser(rounds * tiling_.workers / cut_tiles_, steps_);
+      const int cuts = lesser(lesser(rounds * tiling_.workers, room) / cut_tiles_, steps_);
+      if (cuts < 2) continue;
       // A piece is also read again, to be merged.
       const int cost = rounds * (ceil_div(steps_, cuts) + 2 * tiling_.task_cost);
       if (cost >= least) continue;
@@ -146,7 +164,7 @@ Results pieces_for(Workspace& workspace, const Tiling& tiling, const Results& re
 
 enum class Merging : uint8_t {
   kSum,
-  // The sum is added to a float32 matrix.
+  // The sum is added to a float32 matrix whose rows are multiples of 16 bytes.
   kAddedSum,
   // A row's float is a log-sum-exp, and its sums are means by that softmax.
   kSoftmax,
