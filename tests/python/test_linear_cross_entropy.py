@@ -340,3 +340,22 @@ def test_a_target_that_is_no_class(route, bad):
     message = rf"^linear_cross_entropy: target must be in \[0, 37\), but holds {bad}"
     with taking(route), pytest.raises(IndexError, match=message):
         loss_of(x, head, target)
+
+
+@pytest.mark.parametrize("width", [64, 200, 328])
+def test_all_plans_agree_in_own_kernels(gpu, width):
+    """Sweeps, and products with cut tiles. No cuBLAS in 16 bits, for `tools/sanitize-gpu`."""
+    x, head, target = problem(gpu, 700, 1500, width, torch.bfloat16)
+    target[::3] = -100
+    assert_definition(x, head, target)
+
+
+@pytest.mark.parametrize("width", [128, 256, 520])
+@pytest.mark.parametrize("kept", [0.02, 0.6, 1])
+@pytest.mark.parametrize(("rows", "classes"), [(18_000, 3001), (3000, 18_001)])
+def test_more_tiles_than_a_gpu_holds_at_once(gpu, width, kept, rows, classes):
+    x, head, target = problem(gpu, rows, classes, width, torch.bfloat16)
+    target[torch.rand(len(target), device=gpu) >= kept] = -100
+    bias = torch.randn(len(head), device=gpu, requires_grad=True)
+    # In a peaked softmax, the other classes weigh about as much as the target.
+    assert_definition(x, head, target, linear_bias=bias, logit_scale=2.5)
