@@ -43,6 +43,8 @@ class Policy:
     is_captured: bool = False
     # Whether the graph is part of another, which needs all its results at once.
     is_region: bool = False
+    # Whether the graph, or one around it, says which of PyTorch's attention kernels may run.
+    picks_kernels: bool = False
 
 
 class _Note(NamedTuple):
@@ -149,6 +151,8 @@ class _Selection:
             return "`fusegrad.portable()` is active"
         if rewrite.is_sparse and self.policy.is_captured:
             return "its sparse gradient would wait for the GPU, which a CUDA graph cannot"
+        if rewrite.needs_flash and self.policy.picks_kernels:
+            return "`sdpa_kernel` may rule out the kernels that take grouped heads"
         if reason := hazard(rewrite, self.effects):
             return reason
         if reason := hazard_of_delay(rewrite, self.effects, self.policy.is_region):
@@ -181,6 +185,8 @@ def _rewrite_once(
     if module in done:
         return done[module]
     graph = module.graph
+    if any("sdpa_kernel" in called(node) for node in graph.nodes):
+        policy = replace(policy, picks_kernels=True)
     places = {node: place for place, node in enumerate(graph.nodes)}
     # Each with the call that it reports, which a later round may swallow.
     findings: list[tuple[int, Finding, Node | None]] = []

@@ -104,6 +104,8 @@ class Rewrite:
     keeps_layout: bool = False
     # Whether it gives a table a sparse gradient, for whose size backward waits.
     is_sparse: bool = False
+    # Whether it counts on PyTorch's flash attention, which the model might switch off.
+    needs_flash: bool = False
 
     @functools.cached_property
     def inputs(self) -> list[Node]:

@@ -94,6 +94,9 @@ _SIGNATURES = {
     ),
     "slice_backward": _signature("grad_output input_sizes dim start end step"),
     "matmul_backward": _signature("grad input other mask"),
+    "repeat_interleave": _signature("input repeats", dim=None, output_size=None),
+    "scaled_dot_product_attention": _signature("query key value", attn_mask=None, dropout_p=0.0)
+    | {"is_causal": False, "scale": None, "enable_gqa": False},
 }
 _SYNONYMS = {
     "multiply": "mul",
