@@ -97,6 +97,23 @@ def test_the_graphs_own_modes_hold_for_the_logits(device, graphs):
     torch.testing.assert_close(logits, expected)
 
 
+def test_they_may_be_widened_on_their_way_out(device, graphs):
+    """As by Accelerate, and so by the Trainer, under mixed precision."""
+
+    def model(*given):
+        with torch.autocast(device, torch.bfloat16):
+            logits, loss, _ = beside_loss(F.linear)(*given)
+        return logits.float(), loss
+
+    given = inputs(device, torch.float32)
+    logits, expected = compiled(model)(*given)[0], model(*given)[0]
+    assert not has_logits(graphs, 10)
+    assert is_unread(logits)
+    torch.testing.assert_close(
+        *((each, torch.autograd.grad(each.sum(), given[:3])) for each in (logits, expected))
+    )
+
+
 def test_a_later_graph_reads_them(graphs):
     def step(*given):
         logits, loss, _ = beside_loss(F.linear)(*given)

@@ -15,7 +15,7 @@ from ..._graph.products import layer_at
 from ..._graph.reductions import Reduced, reductions
 from ..._graph.reshapes import shaped_as
 from ..._graph.rewrite import Builder, NearMiss, Pattern, Rewrite, Stage
-from ..._graph.spellings import is_in_place, name_of, operands, subject, value_readers
+from ..._graph.spellings import cast_source, is_in_place, name_of, operands, subject, value_readers
 from ..._graph.torch_private import size_seen
 from ..._graph.values import dtype_of, example, is_tensor, trains
 from .arguments import FoundLoss
@@ -68,6 +68,12 @@ def _needed_for(results: Sequence[Node], steps: set[Node]) -> list[Node]:
     return sorted(needed & steps)
 
 
+def _returned_casts(steps: set[Node]) -> set[Node]:
+    """Such as the one with which Accelerate widens a model's results under mixed precision."""
+    casts = (user for step in steps for user in value_readers(step) if cast_source(user) is step)
+    return {cast for cast in casts if [each.op for each in cast.users] == ["output"]}
+
+
 def _share_steps(rewrite: Rewrite, found: FoundLoss) -> None:
     """Lets the rewrite go ahead although some of the steps that it covers have other readers.
 
@@ -78,6 +84,7 @@ def _share_steps(rewrite: Rewrite, found: FoundLoss) -> None:
         _steps_of_losses(found.product),
         {each.loss.node for each in _losses_of(found.product)},
     )
+    steps = steps | _returned_casts(steps - losses)
     others = [
         (step, user) for step in steps - losses for user in value_readers(step) if user not in steps
     ]
