@@ -43,15 +43,18 @@ def exactly(x, head, target, d_loss=None, function=None, **options):
 
 
 def assert_near(actual, expected, x, scale=0.0):
-    """A GPU's logits and slopes have the input's precision, and the CPU's at least float32's."""
-    assert len(actual) == len(expected)
+    """A GPU's logits and slopes have the input's precision, and the CPU's at least float32's.
+
+    `scale` is the size of the terms that cancel, for all the results or for each.
+    """
+    scales = scale if isinstance(scale, list) else [scale] * len(expected)
     rounding = torch.finfo(x.dtype).eps if x.is_cuda else 0
     # The definition's own sums round too.
     error = 4 * rounding + 32 * (torch.finfo(oracle.wide(x.dtype)).eps + 2**-52)
-    for index, (ours, truth) in enumerate(zip(actual, expected, strict=True)):
+    for index, (ours, truth, terms) in enumerate(zip(actual, expected, scales, strict=True)):
         info, truth = torch.finfo(ours.dtype), truth.detach()
         finite = truth[truth.isfinite()].abs()
-        largest = max(finite.max().item() if len(finite) else 0, scale)
+        largest = max(finite.max().item() if len(finite) else 0, terms)
         torch.testing.assert_close(
             ours.detach().double(),
             truth,
@@ -106,14 +109,19 @@ def test_any_shape_layout_dtype_option_and_plan(device, data):
     target = torch.randint(classes, rows, dtype=one_of(torch.int32, torch.int64))
     target.view(-1)[1 :: one_of(1, 3, 1000)] = options["ignore_index"]
     d_loss = torch.randn(rows if options["reduction"] == "none" else ()).clamp(-2, 2)
-    # With one class, or one row for all, a gradient's terms cancel and leave their own rounding.
-    terms = 4 if classes <= 2 or head.stride(0) == 0 else 0
-    if options["softcap"] == 0.8:
-        # So does 1 - tanh^2, where the cap binds.
+    scale = 0.0
+    # With few classes, or one row for all, a gradient's terms cancel and leave their own rounding.
+    # So does 1 - tanh^2, where the cap binds.
+    if classes <= 2 or head.stride(0) == 0 or options["softcap"] == 0.8:
         counted = int((target != options["ignore_index"]).sum())
-        terms += d_loss.abs().max().item() / (counted if options["reduction"] == "mean" else 1)
+        # The target's term and the others', each with a class weight of up to 1.5.
+        slope = 3 * abs(options["logit_scale"]) * d_loss.abs().max().item()
+        slope /= counted if options["reduction"] == "mean" else 1
+        factors = head.abs().max().item(), counted**0.5 * x.abs().max().item(), counted**0.5
+        pairs = zip((x, head, bias), factors, strict=True)
+        scale = [0, *(slope * f for each, f in pairs if each is not None and each.requires_grad)]
     with taking(one_of("", "", "portable", *PLANS[device])):
-        assert_definition(x, head, target.to(device), d_loss, terms, **options)
+        assert_definition(x, head, target.to(device), d_loss, scale, **options)
 
 
 @routes
