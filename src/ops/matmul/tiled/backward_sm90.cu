@@ -84,9 +84,10 @@ class Block {
       d_x_[group_].words[cuda::Tile::word_of(cuda::product_row(i), cuda::product_column(i))] =
           cuda::pack_halves<T>(d_x[i], d_x[i + 1]);
     }
-    cuda::fence_async_proxy();
     cuda::wgmma_wait<0>();
     pin_sums();
+    // Before the wait, this fence crashes ptxas 12.8.
+    cuda::publish_shared_memory();
   }
 
   template <bool kSumsBias>
