@@ -58,7 +58,8 @@ _FACTS = [
     ),
     ("cuda/checks", "Meta's HSTU", "patched HSTU's relative gradient error", "{gradients:.0e}"),
     ("cpu/checks", "example", "the example's, against Meta's model", "{float32:.0e}"),
-    ("cpu/checks", "distilgpt2", "distilgpt2's losses agree to", "{decimals} decimals"),
+    ("cpu/checks", "SmolLM2", "patched SmolLM2-135M's losses differ by", "{difference:.0e}"),
+    ("cpu/checks", "distilgpt2", "patched distilgpt2's", "{difference:.0e}"),
     ("cpu/checks", "reading", "reading 20 million ratings", "{seconds} s, {gb} GB"),
 ]
 
@@ -172,7 +173,7 @@ TABLES = {
         _PEERS,
         [
             Row("cuda/embedding_bag", f"1000000x128x65536x20 float32 {skew}", skew)
-            for skew in ("uniform", "zipf")
+            for skew in ("uniform", "zipf", "max")
         ],
         _TIMES,
     ),
@@ -208,10 +209,13 @@ TABLES = {
             "25600x131072x256 bfloat16",
             "16384x50257x768 bfloat16",
             "8192x128256x2048 bfloat16",
+            "8192x128256x2048 bfloat16 ignored",
+            "25600x26744x64 float32",
         ),
         _SMALL_STEP,
         "For `linear_cross_entropy`, the memory is what it holds beyond its inputs, gradients "
-        "included. Cut Cross-Entropy runs without its filter on gradients.",
+        "included. Cut Cross-Entropy runs without its filter on gradients. In the row marked "
+        "ignored, four targets in five are; float32 uses TF32.",
     ),
     "products": Table(
         "shapes",

@@ -36,6 +36,9 @@ def linear_cross_entropy(
     is as large as the head's gradient, but between 512 MiB and 2 GiB. The CPU also makes a float32
     copy of a 16-bit head. All the logits are held if the class `weight` needs a gradient.
 
+    Ignored rows cost no time on the CPU, and in 16 bits on sm_90. Elsewhere they are multiplied as
+    zeros.
+
     Shapes: `input` is `[..., D]`, `target` is `[...]`, `linear_weight` is `[C, D]`, and
     `linear_bias` and `weight` are `[C]`. The last three may be float32 beside 16-bit input. The
     result is float32, or float64 for float64 input.
