@@ -52,6 +52,7 @@ FUSEGRAD_INLINE Share<Value> sigmoid_of_cubic(Value x) {
   constexpr double kCubic = 0.044715 * kLinear;
   // Beyond this the share is exactly 0 or 1, and its slope of 0 must not meet an infinity.
   const Value square = Math::at_most(x * x, 1e4F);
+  // NOLINTNEXTLINE(modernize-use-auto): on the CPU, Value is a vector.
   const Value linear = static_cast<Real>(kLinear);
   Share<Value> share =
       sigmoid<Math>(x * multiply_add<Value>(square, static_cast<Real>(kCubic), linear));

@@ -105,7 +105,7 @@ Results pieces_for(Workspace& workspace, const Tiling& tiling, const Results& re
 
 void merge(const Context& context, const Tiling& tiling, const Results& pieces,
            const Results& results, Merging merging) {
-  const int64_t tiles = lesser<int64_t>(tiling.workers - 1, tiling.most_pieces() / 2);
+  const auto tiles = lesser<int64_t>(tiling.workers - 1, tiling.most_pieces() / 2);
   cuda::launch(context, cuda::handle_of<&merge_kernel>(),
                {tiles * tiling.tile_rows / kWarps, kWarpSize, kWarps}, tiling, pieces, results,
                merging);
