@@ -79,6 +79,7 @@ TABLES = {
             META_HSTU._replace(label="without graph breaks", variants=["+sizes"]),
             _SLOWER_HOST,
             Row("cuda/meta_step", "sasrec", "Meta's SASRec"),
+            Row("cuda/meta_step", "sasrec, slower host", "SASRec, slower CPU"),
             PADDED_HSTU,
             PADDED_HSTU._replace(label="with CUDA graphs", variants=["+graphs"]),
             DLRM._replace(variants=[""]),
