@@ -65,6 +65,16 @@ def test_long_sums_far_from_zero(device, shape, dim, mean):
     assert_var_mean(x, dim=dim, scale=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dim"), [((2**20, 3), 0), ((2**17, 64), 0), ((8, 2**20), 1)], ids=str
+)
+def test_a_long_sum_near_zero_keeps_its_small_mean(device, shape, dim):
+    x = torch.randn(shape, device=device)
+    error = fusegrad.var_mean(x, dim)[1] - x.double().mean(dim)
+    # The values' own roundings average out, as the values do.
+    assert error.square().mean().sqrt() < 3 * torch.finfo(x.dtype).eps / shape[dim] ** 0.5
+
+
 def test_variance_of_a_row_far_from_zero(device):
     x = torch.tensor([1e5 + 1, 1e5 - 1], device=device).repeat(4, 512)
     for values, dim in [(x, 1), (x.T.contiguous(), 0)]:

@@ -19,10 +19,17 @@ struct alignas(kAccess * sizeof(T) < 16 ? kAccess * sizeof(T) : 16) Run {
   T values[kAccess];
 };
 
+// The pivot follows the mean, or a mean near 0 would keep the rounding of its first few values'.
+template <class Real>
+FUSEGRAD_DEVICE void merge_into(Moments<Real>& mine, const Moments<Real>& other) {
+  mine.merge(other);
+  mine = mine.template as<Real>();
+}
+
 // Leaves the threads with y = 0 holding the merge over y.
 template <class Real>
 FUSEGRAD_DEVICE void merge_down_block(Moments<Real>& moments) {
-  cuda::reduce_down(moments, [](auto& mine, const auto& other) { mine.merge(other); });
+  cuda::reduce_down(moments, [](auto& mine, const auto& other) { merge_into(mine, other); });
   cuda::sync_block();
 }
 
@@ -66,7 +73,7 @@ columns_kernel(FUSEGRAD_CONSTANT DownColumns pass, uint32_t bands) {
         }
         return sums;
       };
-      moments[j].merge(Moments<Real>::around(pivot, count, inverse_count, true, sums_in));
+      merge_into(moments[j], Moments<Real>::around(pivot, count, inverse_count, true, sums_in));
     }
   }
   FUSEGRAD_UNROLL
