@@ -294,6 +294,17 @@ TEST(MatmulDirectPlanTest, KeepsWholeMatricesFromCrowdingOneBank) {
   EXPECT_EQ(plan_of(2, 64, DType::kFloat32).form, Form::kDots);
 }
 
+// It may be the last row of its storage, so a whole matrix from there would reach past the end.
+TEST(MatmulDirectPlanTest, DoesNotReadARepeatedRowAsAWholeMatrix) {
+  alignas(16) static const char other = 0;
+  Contraction problem = contraction_of({"pmk", "pkn", "pmn", 16, 16, 16, 4096}, DType::kBFloat16);
+  problem.b = &other;
+  EXPECT_EQ(plan_on_h100(problem).value().form, Form::kWhole);
+  problem.k.b = 0;
+  const std::optional<Plan> plan = plan_on_h100(problem);
+  EXPECT_TRUE(!plan || plan->form != Form::kWhole);
+}
+
 TEST(MatmulDirectPlanTest, RefusesWhatNoKernelTakes) {
   EXPECT_FALSE(plan_on_h100({"mk", "kn", "mn", 33, 33, 33}));
   EXPECT_FALSE(plan_on_h100({"mk", "kn", "mn", 2, 2, 2}, DType::kComplex64));

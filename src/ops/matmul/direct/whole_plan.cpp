@@ -23,7 +23,7 @@ bool lies_back_to_back(const Pass& pass) {
   const auto is_run = [&](const void* data, int64_t Axis::*tensor, const Axis& x, const Axis& y) {
     const int64_t last = (x.size - 1) * x.*tensor + (y.size - 1) * y.*tensor;
     return fusegrad::is_aligned(data) && x.*tensor >= 0 && y.*tensor >= 0 &&
-           last < x.size * y.size && batch.*tensor == x.size * y.size;
+           last + 1 == x.size * y.size && batch.*tensor == x.size * y.size;
   };
   return batch.size > 1 && batch.size <= INT32_MAX && pass.kept[3].size == 1 &&
          pass.reduced.size == 1 && pass.c_dtype == pass.dtype && pass.m().b == 0 &&
