@@ -400,6 +400,19 @@ def test_narrow_float32_is_as_precise_as_pytorch(gpu, sizes, sharpness):
     assert max(ratios) <= 1.1, ratios
 
 
+@pytest.mark.parametrize("route", ["", "strategy=sweeps route=blas", "strategy=chunks"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("scale", [1e3, 1e5, 1e7, 1e9, 1e12])
+def test_huge_logits_keep_their_slopes_in_16_bits(device, route, dtype, scale):
+    _, head, target = problem(device, 200, 300, 64, dtype)
+    # Each row's top class is far ahead of the rest.
+    x = head.detach()[:200].clone().requires_grad_()
+    with taking(route):
+        assert_definition(
+            x, head, target, torch.randn(200) / scale, reduction="none", logit_scale=scale
+        )
+
+
 @pytest.mark.parametrize("size", [1e4, 1e15])
 def test_huge_float32_logits_give_finite_gradients(device, size):
     x, head, target = problem(device, 70, 300, 64)

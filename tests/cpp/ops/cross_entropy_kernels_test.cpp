@@ -163,6 +163,32 @@ TEST_P(Sweeps, MatchTheFormula) {
   }
 }
 
+TEST_P(Sweeps, GiveTheTopClassItsWholeSlopeAtAnySize) {
+  const Case& each = GetParam();
+  const Owned x = random_rows(each.rows, each.count, each.width);
+  const Owned weight = random_rows(each.classes, each.classes, each.width);
+  const std::vector<int32_t> targets(each.rows, -1);
+  const Owned floats({DType::kFloat32, {5, each.rows}});
+  const auto list = [&](int64_t index) { return floats_of(floats) + index * each.rows; };
+  const Owned d_bias({DType::kFloat32, {each.classes}});
+  for (const float scale : {3e3F, 1e7F, 1e12F}) {
+    const sweeps::Logits logits{each.dtype,     each.rows,     each.classes,   each.width,
+                                &each.count,    x.view().data, each.width,     weight.view().data,
+                                each.width,     nullptr,       targets.data(), scale,
+                                each.arithmetic};
+    summarise(context_, logits, {list(0), list(1), list(2), nullptr});
+    // Each row's slopes then add up to -0.3.
+    for (int i = 0; i < each.count; ++i) list(3)[i] = -0.3F / scale / list(1)[i];
+    std::fill_n(list(4), each.count, 0.0F);
+    differentiate_head(context_, logits, {list(0), list(3), list(4)},
+                       {nullptr, DType::kFloat32, floats_of(d_bias)});
+    const Values sums = d_bias.values();
+    EXPECT_NEAR(std::accumulate(sums.begin(), sums.end(), 0.0), -0.3 * each.count,
+                (0.3 * each.rounding() + 1e-4) * each.count)
+        << scale;
+  }
+}
+
 // Whole tiles at each width; classes cut into pieces; rows cut; one class; no row that counts.
 INSTANTIATE_TEST_SUITE_P(Cases, Sweeps,
                          ::testing::Values(Case{DType::kBFloat16, 300, 131, 129, 8, 1, false},

@@ -30,8 +30,9 @@ struct HeadGradient {
     return {slopes.tops[row], slopes.of_tops[row], targets[row], slopes.of_targets[row]};
   }
 
-  // But for the target's, a slope is the factor times the base to (logit - floor). In 16 bits the
-  // factor's size is part of the floor, and only its sign is left to apply.
+  // But for the target's, a slope is the factor times exp(logit - floor). In 16 bits the floor
+  // takes in the factor's size, which leaves only a sign to apply unless the floor is too large to
+  // hold it.
   template <class T, int kStep>
   struct Columns {
     alignas(16) float floors[kStep];
@@ -42,11 +43,17 @@ struct HeadGradient {
     FUSEGRAD_DEVICE void set(int index, const Column& column, const HeadGradient& /*pass*/,
                              float unit) {
       const float units = Base<T>::kIsTwo ? cuda::reciprocal(unit) : 1;
-      const float factor = column.of_top * units;
-      const float floor =
-          Base<T>::kIsTwo ? std::fma(column.top, kLog2OfE, -log2f(fabsf(factor))) : column.top;
-      // Without other classes, their logits may be -inf too.
-      floors[index] = factor == 0 ? INFINITY : floor;
+      float factor = column.of_top * units;
+      float floor = column.top;
+      if (factor == 0) {
+        // Without other classes, their logits may be -inf too.
+        floor = INFINITY;
+      } else if constexpr (Base<T>::kIsTwo) {
+        const float size = log2f(fabsf(factor)) * kLogOf2;
+        floor -= size;
+        factor = copysignf(cuda::quick_exp(floor - column.top + size), factor);
+      }
+      floors[index] = floor;
       factors[index] = factor;
       targets[index] = column.target;
       of_targets[index] = column.of_target * units;
@@ -87,9 +94,20 @@ struct HeadGradient {
     template <class Weights, int kCount>
     FUSEGRAD_DEVICE void weigh(Dots& dots, const Table& columns, int /*first*/, Weights& weights,
                                float (&/*sums*/)[kCount]) {
-      for_each_dot(columns.floors, [&](int i, float floor) {
-        dots[i] = Base<T>::power(std::fma(dots[i], scale(), biases_[half_of(i)]) - floor);
-      });
+      const auto logit = [&](int i) { return std::fma(dots[i], scale(), biases_[half_of(i)]); };
+      if (Base<T>::kIsTwo && !any_of(columns.floors, is_coarse)) [[likely]] {
+        for_each_dot(columns.floors, [&](int i, float floor) {
+          dots[i] = Base<T>::power(std::fma(floor, -kLog2OfE, logit(i)));
+        });
+      } else {
+        // The top class's logit rounds as its top did, however large they are.
+        for_each_dot(columns.floors, [&](int i, float floor) {
+          dots[i] = cuda::quick_exp2((logit(i) * Base<T>::kToNatural - floor) * kLog2OfE);
+        });
+        for_each_dot(columns.factors, [&](int i, float factor) {
+          dots[i] *= Base<T>::kIsTwo ? fabsf(factor) : factor;
+        });
+      }
       if constexpr (sizeof(T) == 2) {
         // The rare cases are mended after rounding, when there are registers to spare.
         weights.round(dots);
@@ -98,7 +116,6 @@ struct HeadGradient {
         if (has_targets(columns)) put_in_targets(columns, weights);
         add_up([&](int i) { return cuda::unpack_half<T>(weights.pair(i / 4, half_of(i)), i % 2); });
       } else {
-        for_each_dot(columns.factors, [&](int i, float factor) { dots[i] *= factor; });
         if (has_targets(columns)) {
           for_each_dot(columns.of_targets, [&](int i, float slope) {
             if (columns.targets[cuda::product_column(i)] == row_ + 8 * half_of(i)) dots[i] = slope;
@@ -121,6 +138,11 @@ struct HeadGradient {
    private:
     [[nodiscard]] FUSEGRAD_DEVICE float scale() const {
       return pass_.scale * Base<T>::kFromNatural;
+    }
+
+    // Whether its rounding would show in 16 bits.
+    static FUSEGRAD_DEVICE bool is_coarse(float floor) {
+      return fabsf(floor) > 512 && floor != INFINITY;
     }
 
     // Among the warp's 16 classes.

@@ -66,11 +66,12 @@ struct Summary {
         for (float& dot : dots) dot *= scale;
       }
       take_out_targets(dots, first);
-      raise_floors(dots, sums);
+      raise_tops(dots, sums);
+      const float floors[2]{floor_of(tops_[0]), floor_of(tops_[1])};
       float added[4]{};
       FUSEGRAD_UNROLL
       for (int i = 0; i < kStep / 2; ++i) {
-        dots[i] = Base<T>::power(dots[i] - floors_[half_of(i)]);
+        dots[i] = Base<T>::power(dots[i] - floors[half_of(i)]);
         added[i % 4] = i < 4 ? dots[i] : added[i % 4] + dots[i];
       }
       totals_[0] += added[0] + added[1];
@@ -83,16 +84,17 @@ struct Summary {
       float factors[2];
       for (int half = 0; half < 2; ++half) {
         const float total = sum_across_row(static_cast<float>(totals_[half]));
-        floats[half] = {total / (1 << kHeadroom),
-                        (floors_[half] + kHeadroom) * Base<T>::kToNatural};
+        const float top = tops_[half];
+        floats[half] = {total * Base<T>::power(floor_of(top) - top), top * Base<T>::kToNatural};
         factors[half] = total == 0 ? 0 : cuda::reciprocal(total);
       }
       scale_rows(sums, factors);
     }
 
    private:
-    // The largest weight is 2 to this, so that small ones survive in float16.
-    static constexpr int kHeadroom = Base<T>::kIsTwo ? 7 : 0;
+    // A logit's weight is the base to its excess over this. The largest is then about 2^7 in 16
+    // bits, so that small ones survive in float16.
+    static FUSEGRAD_DEVICE float floor_of(float top) { return Base<T>::kIsTwo ? top - 7 : top; }
 
     template <int kCount>
     static FUSEGRAD_DEVICE void scale_rows(float (&sums)[kCount], const float (&factors)[2]) {
@@ -118,18 +120,18 @@ struct Summary {
     }
 
     template <int kCount>
-    FUSEGRAD_DEVICE void raise_floors(const Dots& logits, float (&sums)[kCount]) {
+    FUSEGRAD_DEVICE void raise_tops(const Dots& logits, float (&sums)[kCount]) {
       float peaks[4]{logits[0], logits[1], logits[2], logits[3]};
       FUSEGRAD_UNROLL
       for (int i = 4; i < kStep / 2; ++i) peaks[i % 4] = fmaxf(peaks[i % 4], logits[i]);
-      float wanted[2]{fmaxf(peaks[0], peaks[1]) - kHeadroom, fmaxf(peaks[2], peaks[3]) - kHeadroom};
-      if (cuda::ballot(wanted[0] > floors_[0] || wanted[1] > floors_[1]) == 0) return;
+      const float own[2]{fmaxf(peaks[0], peaks[1]), fmaxf(peaks[2], peaks[3])};
+      if (cuda::ballot(own[0] > tops_[0] || own[1] > tops_[1]) == 0) return;
       float factors[2];
       for (int half = 0; half < 2; ++half) {
-        const float floor = across_row(fmaxf(floors_[half], wanted[half]),
-                                       [](float a, float b) { return fmaxf(a, b); });
-        factors[half] = Base<T>::power(floors_[half] - floor);
-        floors_[half] = floor;
+        const float top =
+            across_row(fmaxf(tops_[half], own[half]), [](float a, float b) { return fmaxf(a, b); });
+        factors[half] = Base<T>::power(floor_of(tops_[half]) - floor_of(top));
+        tops_[half] = top;
         totals_[half] *= factors[half];
       }
       scale_rows(sums, factors);
@@ -138,8 +140,7 @@ struct Summary {
     const Summary& pass_;
     int row_;
     int targets_[2];
-    // A logit's weight is the base to its excess over its row's floor.
-    float floors_[2]{-FLT_MAX, -FLT_MAX};
+    float tops_[2]{-FLT_MAX, -FLT_MAX};
     typename Base<T>::Total totals_[2]{};
   };
 };

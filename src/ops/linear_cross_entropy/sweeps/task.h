@@ -2,6 +2,7 @@
 // pass turns each step's dots into weights, by which the walked rows are then summed.
 #pragma once
 
+#include "core/alignment.h"
 #include "core/cuda/tile_stores.h"
 #include "ops/linear_cross_entropy/sweeps/head_gradient.h"
 #include "ops/linear_cross_entropy/sweeps/summary.h"
@@ -45,8 +46,7 @@ struct Job {
     }
     if (to.sums == nullptr) return;
     const auto store_as = [&](auto* data) {
-      const bool has_aligned_pairs =
-          columns % 2 == 0 && reinterpret_cast<uintptr_t>(data) % (2 * sizeof(*data)) == 0;
+      const bool has_aligned_pairs = columns % 2 == 0 && is_aligned(data, 2 * sizeof(*data));
       cuda::store_window(data + place * to.stride, {rows, columns, to.stride, 1, has_aligned_pairs},
                          sums);
     };
