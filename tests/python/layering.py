@@ -34,7 +34,7 @@ def definition(layer, x, offsets, times=None, query_times=None, targets=None, ke
     """Each style as it is published. `layer` lends its options and its parameters."""
     heads, size, values = layer.heads, layer.head_size, layer.heads * layer.value_size
     silu, is_research = torch.nn.functional.silu, layer.style == "research"
-    normed = oracle.normalize(x, 1e-6)
+    normed = oracle.normalize(x, layer.eps)
     if is_research:
         projected = silu(normed @ layer.in_weight)
     else:
@@ -50,7 +50,7 @@ def definition(layer, x, offsets, times=None, query_times=None, targets=None, ke
     a = oracle.hstu_attention(
         q, k, v, offsets, layer.max_length, targets=targets, times=times, **options
     )
-    normed = oracle.normalize(a if layer.per_head_norm else a.flatten(1), 1e-6)
+    normed = oracle.normalize(a if layer.per_head_norm else a.flatten(1), layer.eps)
     if not is_research:
         shape = (heads, 1) if layer.per_head_norm else (values,)
         normed = normed * layer.out_norm_weight.view(shape) + layer.out_norm_bias.view(shape)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from attending import logarithmic
 from layering import STYLES, WIDTH, assert_near, batch_for, definition, layer_of, results
+from tables import taking
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.nn.utils import parametrize
@@ -67,13 +68,15 @@ def test_without_times_only_the_position_table_counts(device):
 
 @each_style
 @either_way
-def test_spare_rows_are_not_read(device, style, recompute):
-    layer = layer_of(style, device, recompute=recompute)
+@pytest.mark.parametrize(("eps", "route"), [(1e-6, ""), (0.0, ""), (0.0, "portable")])
+def test_spare_rows_are_not_read(device, style, recompute, eps, route):
+    layer = layer_of(style, device, recompute=recompute, eps=eps)
     batch = batch_for(layer, spare=3)
     used = {name: each[:-3] if len(each) == 19 else each for name, each in batch.items()}
     expected = exact_results(layer, used)
     batch["x"].detach()[-3:] = math.nan
-    found = results(layer, batch)
+    with taking(route):
+        found = results(layer, batch)
     for name in ("out", "x"):
         assert not found[name][-3:].any()
         found[name] = found[name][:-3]

@@ -1,5 +1,7 @@
 #include "ops/hstu_layer/call.h"
 
+#include <algorithm>
+#include <cfloat>
 #include <utility>
 
 #include "core/choices.h"
@@ -60,6 +62,7 @@ LayerCall::LayerCall(const Context& context, const Gemm& gemm, const HstuLayer& 
       op_(op),
       seed_(seed),
       shape_(op),
+      eps_(op.clears_spare_rows ? std::max<double>(op.eps, FLT_MIN) : op.eps),
       is_research_(op.style == HstuLayer::Style::kResearch),
       staging_(kCheck, context),
       sequences_(read_sequences(kCheck, context, staging_, op.attention.offsets.value(),
@@ -151,7 +154,7 @@ LayerCall::Normed LayerCall::normalize(const TensorView& x) const {
   const auto bias = beside_x(op_.in_norm_bias);
   const TensorSpec statistic{accumulation_dtype(x.dtype), {shape_.rows}};
   Normed normed{temporary(x), temporary(statistic), temporary(statistic)};
-  fusegrad::forward(context_, LayerNorm{x, {shape_.width}, weight, bias, op_.eps},
+  fusegrad::forward(context_, LayerNorm{x, {shape_.width}, weight, bias, eps_},
                     {normed.values, {normed.mean, normed.var}});
   if (x.dtype != shape_.inner) normed.values = cleared(normed.values, shape_.inner);
   return normed;
@@ -178,7 +181,7 @@ NormMultiplyDropout LayerCall::gate_of(const TensorView& attended,
           .u = shape_.u_of(projected),
           .weight = op_.out_norm_weight,
           .bias = op_.out_norm_bias,
-          .eps = op_.eps,
+          .eps = eps_,
           .dropout_ratio = op_.dropout_ratio,
           .u_activation = Activation::kSilu,
           .groups = op_.per_head_norm ? shape_.heads : 1,
@@ -338,8 +341,8 @@ void LayerCall::through_projection(const Held& x, const Held& d_out, Normed norm
   static constexpr uint8_t kPlaceholder = 0;
   const TensorView mask{&kPlaceholder, dropout_mask_spec(0, 0, 0)};
   const AddNormBackward norm{
-      d_normed,         d_out,  x, {normed.mean, normed.var}, mask, op_.in_norm_weight,
-      op_.in_norm_bias, op_.eps};
+      d_normed,         d_out, x, {normed.mean, normed.var}, mask, op_.in_norm_weight,
+      op_.in_norm_bias, eps_};
   fusegrad::backward(context_, norm,
                      {.d_residual = gradients.d_x,
                       .parameters = {gradients.d_in_norm_weight, gradients.d_in_norm_bias}});

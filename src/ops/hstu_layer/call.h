@@ -92,6 +92,8 @@ class LayerCall {
   const HstuLayer& op_;
   Seed seed_;
   Shape shape_;
+  // Never 0 if spare rows are cleared, whose zeros would then normalise to NaN.
+  double eps_;
   bool is_research_;
   Staging staging_;
   Sequences sequences_;
