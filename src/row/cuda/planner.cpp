@@ -6,6 +6,7 @@
 
 #include "core/chips.h"
 #include "fusegrad/norm.h"
+#include "row/cuda/slab_planner.h"
 #include "row/plan.h"
 
 namespace fusegrad::row {
@@ -29,11 +30,6 @@ constexpr int64_t kFillingBlocks = 8;
 constexpr int64_t kWidestUnrotated = 64;
 constexpr int64_t kFewestRowsRotated = 32;
 constexpr int64_t kFewestRowsSplitRotated = 256;
-// No GPU has room for a block's slabs of wider rows.
-constexpr int64_t kWidestInSlabs = 4096;
-
-// Rotated rows and slabs both take longer to start, which only a large problem repays.
-bool is_large(const Problem& problem) { return problem.rows * problem.width >= int64_t{1} << 22; }
 
 class Planner {
  public:
@@ -51,7 +47,8 @@ class Planner {
       if (auto plan = with_storage(*preferences_.storage)) return finish(*plan, "it was asked for");
     }
     if (auto plan = with_storage(Storage::kRegisters)) {
-      if (auto slabs = with_slabs(); slabs && !preferences_.storage && beats(*slabs, *plan)) {
+      if (auto slabs = with_storage(Storage::kSlab);
+          slabs && !preferences_.storage && slabs_are_quicker(problem_, gpu_, *slabs, *plan)) {
         return finish(*slabs, "the rows are narrow, and fit registers badly");
       }
       return finish(*plan, "the row fits a block's registers");
@@ -88,7 +85,7 @@ class Planner {
 
  private:
   [[nodiscard]] std::optional<GpuPlan> with_storage(Storage storage) const {
-    if (storage == Storage::kSlab) return with_slabs();
+    if (storage == Storage::kSlab) return plan_slabs(problem_, kernels_, gpu_, preferences_);
     const bool clustered = storage == Storage::kCluster || storage == Storage::kSharedCluster;
     const bool loops = storage != Storage::kRegisters && storage != Storage::kCluster &&
                        !(storage == Storage::kSplit && problem_.backward);
@@ -102,63 +99,6 @@ class Planner {
       }
     }
     return best;
-  }
-
-  // Fewer lanes to a row waste fewer columns, but a warp then has more rows and a larger slab.
-  [[nodiscard]] std::optional<GpuPlan> with_slabs() const {
-    const auto kernel = std::ranges::find_if(kernels_, &GpuKernel::uses_slabs);
-    if (kernel == kernels_.end() || !problem_.is_dense || problem_.width == 0 ||
-        problem_.width > kWidestInSlabs) {
-      return {};
-    }
-    const auto layout_with = [&](int lanes) {
-      return SlabLayout::of(static_cast<int>(problem_.width), lanes, problem_.slab_element_bytes,
-                            problem_.backward);
-    };
-    const auto is_settled = [&](int lanes) {
-      return preferences_.lanes > 0 ? lanes >= preferences_.lanes
-                                    : layout_with(lanes).warp_bytes <= room_for_slabs();
-    };
-    int lanes = 1;
-    while (lanes < kMostSlabLanes && !is_settled(lanes)) lanes *= 2;
-    const int threads = std::min(
-        preferences_.threads > 0 ? round_up(preferences_.threads, kWarpSize) : kBlockThreads / 2,
-        kernel->resident_threads);
-    GpuPlan plan{.storage = Storage::kSlab, .kernel = *kernel, .launch = {}, .grid = {}};
-    plan.grid.tile_width = problem_.width;
-    plan.grid.slab = layout_with(lanes);
-    plan.launch = {.threads_x = lanes,
-                   .threads_y = threads / lanes,
-                   .shared_bytes = plan.grid.slab.offset_of_warp(threads / kWarpSize)};
-    if (plan.launch.shared_bytes > gpu_.shared_bytes_per_block) return {};
-    return plan;
-  }
-
-  // A warp waits for its slabs, so a multiprocessor needs this many to stay busy.
-  [[nodiscard]] int room_for_slabs() const {
-    return gpu_.shared_bytes_per_multiprocessor / (problem_.backward ? 16 : 24);
-  }
-
-  // Slabs take more instructions a column than registers, but keep lanes busy and accesses wide.
-  [[nodiscard]] bool beats(const GpuPlan& slabs, const GpuPlan& registers) const {
-    constexpr double kWellFilled = 0.85;
-    const GpuKernel& kernel = registers.kernel;
-    const bool halves = size_of(problem_.dtype) == 2;
-    const int room = room_for_slabs();
-    const int bytes = slabs.grid.slab.warp_bytes;
-    // Narrow accesses to 16-bit floats are so slow that half as many warps still do better.
-    const bool narrow = halves && kernel.access < kPackSize;
-    if (!is_large(problem_) || bytes > (narrow ? 2 * room : room)) return false;
-    if (kernel.access == 1) return problem_.width > kPackSize;
-
-    const int lanes = slabs.launch.threads_x;
-    const int held = registers.launch.threads_x * kernel.packs * kPackSize;
-    const bool idles = static_cast<double>(problem_.width) < kWellFilled * held;
-    if (narrow) return idles || (bytes <= room && (!problem_.backward || lanes < kMostSlabLanes));
-    const bool at_their_best = !problem_.backward && lanes == 1;
-    if (kernel.rotates) return idles || at_their_best;
-    // Rows that are a multiple of 32 bytes apart crowd into a few of shared memory's banks.
-    return halves && idles && at_their_best && problem_.width % 16 != 0;
   }
 
   // Backward's blocks of rows come in sets of this many, which gives each team rows of one head.
@@ -450,7 +390,7 @@ bool repays_rotation(const Problem& problem) {
       (problem.width > 3 * kWidestUnrotated && problem.width < 4 * kWidestUnrotated);
   if (problem.backward && problem.widest_access > 1 && fills_lanes) return false;
   return problem.width > kWidestUnrotated && problem.rows >= kFewestRowsRotated &&
-         is_large(problem);
+         repays_slow_start(problem);
 }
 
 }  // namespace
