@@ -32,19 +32,24 @@ FUSEGRAD_DEVICE void check_ids(const Ids& ids, int64_t (&values)[kCount], int64_
   if (!all_allowed) report_bad_id();
 }
 
+// Calls `read` with the ids as an array of their own type, so that its loads share one branch.
+template <class Read>
+FUSEGRAD_DEVICE void with_array(const Ids& ids, Read read) {
+  if (ids.is_int64) {
+    read(static_cast<const int64_t*>(ids.data));
+  } else {
+    read(static_cast<const int32_t*>(ids.data));
+  }
+}
+
 // Reads the ids at `position(0)`, `position(1)` and so on. One past the end counts as 0.
 template <int kCount, class Position>
 FUSEGRAD_DEVICE void load_ids(const Ids& ids, int64_t end, int64_t (&values)[kCount],
                               Position position) {
-  const auto load_from = [&](const auto* data) {
+  with_array(ids, [&](const auto* data) {
     FUSEGRAD_UNROLL
     for (int i = 0; i < kCount; ++i) values[i] = position(i) < end ? data[position(i)] : 0;
-  };
-  if (ids.is_int64) {
-    load_from(static_cast<const int64_t*>(ids.data));
-  } else {
-    load_from(static_cast<const int32_t*>(ids.data));
-  }
+  });
 }
 
 }  // namespace fusegrad::embedding::gpu

@@ -81,11 +81,7 @@ FUSEGRAD_DEVICE void load_tile(const Sort& sort, int digit, int64_t (&entries)[k
       entries[i] = exists(i) ? data[first + i * kWarpSize] : otherwise;
   };
   if (digit > 0) return load_from(sort.output_of(digit - 1), -1);
-  if (sort.ids.is_int64) {
-    load_from(static_cast<const int64_t*>(sort.ids.data), 0);
-  } else {
-    load_from(static_cast<const int32_t*>(sort.ids.data), 0);
-  }
+  with_array(sort.ids, [&](const auto* data) { load_from(data, 0); });
   const bool has_labels = sort.labels != nullptr && !needs_only_keys;
   uint32_t labels[kItems];
   for (int i = 0; i < kItems; ++i) {

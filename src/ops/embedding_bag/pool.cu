@@ -63,15 +63,10 @@ struct Batch {
   FUSEGRAD_DEVICE Batch(const Pool& pass, const typename Row::Element* columns, int64_t first,
                         int left) {
     int64_t ids[kBatch];
-    const auto load_from = [&](const auto* data) {
+    embedding::gpu::with_array(pass.ids, [&](const auto* data) {
       FUSEGRAD_UNROLL
-      for (int i = 0; i < kBatch; ++i) ids[i] = i < left ? data[i] : pass.padding_idx;
-    };
-    if (pass.ids.is_int64) {
-      load_from(static_cast<const int64_t*>(pass.ids.data) + first);
-    } else {
-      load_from(static_cast<const int32_t*>(pass.ids.data) + first);
-    }
+      for (int i = 0; i < kBatch; ++i) ids[i] = i < left ? (data + first)[i] : pass.padding_idx;
+    });
     FUSEGRAD_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       has_bad_id |= i < left && is_bad(pass.ids, ids[i]);
