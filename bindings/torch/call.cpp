@@ -7,8 +7,10 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <new>
 #include <stdexcept>
 
+#include "blas_threads.h"
 #include "core/alignment.h"
 #include "core/layout.h"
 
@@ -21,6 +23,8 @@ constexpr int64_t kSeedLimit = int64_t{1} << 62;
 constexpr int kMostAllocationFailures = 4;
 // A tensor for this little workspace would take longer to make than the workspace takes to use.
 constexpr size_t kMostHeapBytes = 4096;
+// A tensor's. MKL's rounding may depend on where an operand starts within a cache line.
+constexpr std::align_val_t kHeapAlignment{64};
 
 struct DTypeCode {
   DType dtype;
@@ -118,14 +122,18 @@ TorchCall::TorchCall(const char* op, const Tensor& first)
   }
   context_.allocate = [this](size_t bytes) -> std::shared_ptr<void> {
     if (context_.device == Device::kCpu && bytes <= kMostHeapBytes) {
-      return {::operator new(bytes), [](void* block) { ::operator delete(block); }};
+      return {::operator new(bytes, kHeapAlignment),
+              [](void* block) { ::operator delete(block, kHeapAlignment); }};
     }
     const auto owner =
         std::make_shared<Tensor>(empty({DType::kUInt8, {static_cast<int64_t>(bytes)}}));
     return {owner, owner->mutable_data_ptr()};
   };
   context_.parallel_for = [](int64_t tasks, const TaskRange& run) {
-    torch::stable::parallel_for(0, tasks, 1, run);
+    torch::stable::parallel_for(0, tasks, 1, [&](int64_t begin, int64_t end) {
+      const BlasOnOneThread alone;
+      run(begin, end);
+    });
   };
 }
 

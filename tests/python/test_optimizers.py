@@ -260,6 +260,18 @@ def test_clipping_takes_the_norm_of_all_the_summed_gradients(device, norm_type, 
     assert ours[0].grad.indices().tolist() == [[2, 5]]
 
 
+@pytest.mark.parametrize("norm_type", [1, 2, 3])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+def test_a_long_gradients_norm_is_the_same_at_any_thread_count(norm_type, dtype):
+    weight = torch.zeros(1001, 3001, dtype=dtype, requires_grad=True)
+    weight.grad = torch.randn_like(weight)
+    oracle.assert_same_bits_at_any_thread_count(lambda: [clip_grad_norm_(weight, 1e30, norm_type)])
+    expected = torch.linalg.vector_norm(weight.grad.to(torch.complex128), norm_type)
+    norm = clip_grad_norm_(weight, 1e30, norm_type)
+    assert norm.dtype == dtype.to_real()
+    oracle.assert_rounded(norm, expected)
+
+
 def test_clipping_refuses_what_it_cannot_do():
     table = torch.ones(3, 2)
     table.grad = sparse(torch.tensor([1]), torch.tensor([[torch.inf, 1]]), 3)

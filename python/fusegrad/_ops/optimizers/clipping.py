@@ -12,6 +12,7 @@ from .formula import summed_by_id
 from .update import rows_of
 
 _check = Check("clip_grad_norm_")
+_PIECE = 4096
 
 
 def _entries(grad: Tensor) -> tuple[Tensor, Tensor]:
@@ -24,12 +25,27 @@ def _entries(grad: Tensor) -> tuple[Tensor, Tensor]:
     return ids[None], values
 
 
+def _steady_norm(values: Tensor, norm_type: float) -> Tensor:
+    """A CPU divides a long sum by the number of its threads, so this one is cut into short ones."""
+    dtype, values = values.dtype.to_real(), values.reshape(-1)
+    wide = torch.promote_types(values.dtype, torch.float32)
+    while len(values) > _PIECE:
+        pieces = values[: len(values) // _PIECE * _PIECE].view(-1, _PIECE)
+        norms = torch.linalg.vector_norm(pieces, norm_type, 1, dtype=wide)
+        values = torch.cat([norms.to(wide), values[pieces.numel() :]])
+    return torch.linalg.vector_norm(values, norm_type).to(dtype)
+
+
 def _total_norm(
     parts: list[Tensor], norm_type: float, must_be_finite: bool = False, foreach: bool | None = None
 ) -> Tensor:
     parts = [_entries(each)[1] if each.is_sparse else each for each in parts]
     # The greatest of no values is an error.
     parts = [each if each.numel() else each.new_zeros(1) for each in parts]
+    parts = [
+        _steady_norm(each, norm_type) if each.is_cpu and each.numel() > _PIECE else each
+        for each in parts
+    ]
     return torch.nn.utils.get_total_norm(parts, norm_type, must_be_finite, foreach)
 
 

@@ -114,7 +114,7 @@ def hstu_layer(draw):
     arguments = draw.leaf((rows, width)), draw.integers(edges), length, *weights, heads, size
     # Between the layer's steps, values have the dtype of `x`.
     case = Case(fusegrad.hstu_layer, oracle.hstu_layer, arguments, options, draw.route(PLANS))
-    case = case._replace(narrowing=torch.finfo(draw.dtype).eps, sums_in_pytorch=True)
+    case = case._replace(narrowing=torch.finfo(draw.dtype).eps)
     return on_tensor_cores(draw, case, max(rows, columns, gated, width))
 
 

@@ -66,7 +66,7 @@ def linear_cross_entropy(draw):
     if rows > 200:
         # A chunk of a few rows at a time would take thousands of launches.
         route = " ".join(f"{each}00" if "chunk=" in each else each for each in route.split())
-    case = Case(*functions, arguments, options, route, sums_in_pytorch=True)
+    case = Case(*functions, arguments, options, route)
     return on_tensor_cores(draw, case, max(rows, classes, width))
 
 

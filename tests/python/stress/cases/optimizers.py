@@ -117,7 +117,7 @@ def clip_grad_norm_(draw):
     # As in PyTorch, the norms and the factor have the gradients' dtype, and ATen sums the squares.
     narrowing, chain = 2 * torch.finfo(draw.dtype).eps, sum(each[0].numel() for each in entries)
     case = Case(_clip, _clipped, arguments, {}, narrowing=narrowing, chain=chain, writes=True)
-    return case._replace(sums_in_pytorch=True)
+    return case
 
 
 MAKERS = {f"optim.{kind.__name__}": functools.partial(_optimizer, kind) for kind in _NAMES}
