@@ -96,7 +96,7 @@ FUSEGRAD_DEVICE void write_rotated_partials(Partials<typename Lane::Element> par
     Stored<float, kPackSize>::narrow(sums[pack]).store_run(0, own + column);
   }
   for (int side = 0; side < kEdgeSides; ++side) {
-    const int index = cuda::thread_x();
+    const int index = index_in_edge();
     if (rotated.has(side, index)) own[rotated.column(side, index)] = of_edge[side];
   }
   cuda::sync_block();

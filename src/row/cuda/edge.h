@@ -76,6 +76,12 @@ struct EdgeCursor {
 template <class Lane, class At>
 using EdgeOf = std::conditional_t<Lane::kRotates, EdgeCursor<Lane>, At>;
 
+// The whole team waits for the lanes that have the edge. So they are the last, which have the
+// fewest packs.
+FUSEGRAD_DEVICE int index_in_edge(int turn = 0) {
+  return (turn + 1) * cuda::threads_x() - 1 - cuda::thread_x();
+}
+
 // Calls `visit(turn, at)` wherever the lane has an edge. The team's lanes times `kTurns` must come
 // to a pack's columns.
 template <int kTurns, class Lane, class Visit>
@@ -85,7 +91,7 @@ FUSEGRAD_DEVICE void for_each_edge([[maybe_unused]] const Norm& norm,
   if constexpr (Lane::kRotates) {
     FUSEGRAD_UNROLL
     for (int turn = 0; turn < kTurns; ++turn) {
-      const EdgeCursor<Lane> at{norm, lane, cuda::thread_x() + turn * cuda::threads_x()};
+      const EdgeCursor<Lane> at{norm, lane, index_in_edge(turn)};
       if (at.is_live(0) || at.is_live(1)) visit(turn, at);
     }
   }
