@@ -252,6 +252,21 @@ def test_a_bias_may_rule_classes_out(device, route, dtype, fill):
     assert_near(actual, exactly(*arguments, function=as_pytorch, linear_bias=bias), x)
 
 
+@routes
+@pytest.mark.parametrize(
+    ("fill", "own_weight"), [(-1e9, 0), (torch.finfo(torch.float32).min, 0), (-1e36, 1)]
+)
+def test_smoothing_beside_a_target_that_is_ruled_out(device, route, fill, own_weight):
+    x, head, _ = problem(device, rows=4, classes=1000)
+    target, weight = torch.arange(4, device=device), torch.ones(1000, device=device)
+    bias = torch.zeros_like(weight)
+    bias[0], weight[0] = fill, own_weight
+    options = {"linear_bias": bias, "weight": weight, "label_smoothing": 0.1}
+    with taking(route):
+        actual = results(loss_of, x, head, target, **options)
+    assert_near(actual, exactly(x, head, target, function=as_pytorch, **options), x)
+
+
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_the_error_does_not_grow_with_the_mean_logit(device, smoothing):
     x, head, target = problem(device, classes=5000, width=1)

@@ -46,16 +46,18 @@ class Row {
   Tally<Real> tally() {
     make_logits();
     Tally<Real> tally{.own = target_ < 0 ? 0 : values_[target_]};
-    if (rule_.smoothing != 0) {
-      const Real pivot = tally.pivot();
-      tally.weighted = total([&](int64_t column, int count) {
-        return (load(values_, column, count) - pivot) * weights(column, count);
-      });
-    }
     if (target_ >= 0) values_[target_] = -kInfinity<Real>;
     tally.top = greatest();
     tally.sum = total(
         [&](int64_t column, int count) { return exp(load(values_, column, count) - tally.top); });
+    if (rule_.smoothing != 0) {
+      const Real pivot = tally.pivot();
+      if (target_ >= 0) values_[target_] = tally.own;
+      tally.weighted = total([&](int64_t column, int count) {
+        return (load(values_, column, count) - pivot) * weights(column, count);
+      });
+      if (target_ >= 0) values_[target_] = -kInfinity<Real>;
+    }
     return tally;
   }
 

@@ -49,9 +49,8 @@ struct Tally {
   // The sum of weight * (logit - pivot), if there is smoothing.
   Real weighted;
 
-  [[nodiscard]] FUSEGRAD_INLINE Real pivot() const {
-    return magnitude(own) < kInfinity<Real> ? own : 0;
-  }
+  // No logit is above it, so the terms of `weighted` do not cancel.
+  [[nodiscard]] FUSEGRAD_INLINE Real pivot() const { return greater(top, own); }
   [[nodiscard]] FUSEGRAD_INLINE Real others() const { return top + std::log(sum); }
   // The log of the odds against the target.
   [[nodiscard]] FUSEGRAD_INLINE Real margin() const { return (top - own) + std::log(sum); }
@@ -107,8 +106,11 @@ struct Rule {
     const double surprise = greater(margin, 0.0) + std::log1p(std::exp(-magnitude(margin)));
     const double plain = weight_of<Real>(target) * surprise;
     if (smoothing == 0) return plain;
+    const double of_pivot = tally.own >= tally.top
+                                ? surprise
+                                : std::log(tally.sum + std::exp(double{tally.own} - tally.top));
     return (1 - smoothing) * plain +
-           each_class<double>() * (totals.weight * surprise - tally.weighted);
+           each_class<double>() * (totals.weight * of_pivot - tally.weighted);
   }
 
   // Without the row's `share`, and with the `boost`.

@@ -38,6 +38,8 @@ class Row {
 
   [[nodiscard]] FUSEGRAD_DEVICE Tally<Real> tally() const {
     Tally<Real> tally{-kLargest<Real>, 0, own_logit(), 0};
+    // Of the classes in `tally.weighted`.
+    Real mass = 0;
     const int step = cuda::threads_x();
     for (int first = cuda::thread_x(); first < packs(); first += kInFlight * step) {
       Pack loaded[kInFlight];
@@ -51,15 +53,16 @@ class Row {
       for (int i = 0; i < kInFlight; ++i) {
         const int pack = first + i * step;
         if (pack < pass_.held_packs) held()[pack] = loaded[i];
-        if (pack < packs()) add(tally, loaded[i], pack * kSize);
+        if (pack < packs()) add(tally, mass, loaded[i], pack * kSize);
       }
     }
     const Real top = cuda::reduce_across(tally.top, [](Real a, Real b) { return greater(a, b); });
-    tally.sum = cuda::sum_across(tally.sum * exp(tally.top - top));
-    tally.top = top;
-    if (smooths_) {
-      tally.weighted = cuda::sum_across(tally.weighted) +
-                       pass_.rule.weight_of<Real>(target_) * (tally.own - tally.pivot());
+    raise(tally, mass, top);
+    tally.sum = cuda::sum_across(tally.sum);
+    if (!smooths_) return tally;
+    tally.weighted = cuda::sum_across(tally.weighted);
+    if (target_ >= 0) {
+      tally.weighted += pass_.rule.weight_of<Real>(target_) * (tally.own - tally.pivot());
     }
     return tally;
   }
@@ -80,7 +83,8 @@ class Row {
       for (int i = 0; i < kSize; ++i) values[i] = exp(logits[i] - tally.top) * each;
       for_each_exception(first, [&](int i) { values[i] = slopes.of_own; });
       if (smooths_) {
-        with_weights(first, [&](int i, Real weight) { values[i] += slopes.of_weight * weight; });
+        const Reals weights = weights_from(first);
+        for (int i = 0; i < kSize; ++i) values[i] += slopes.of_weight * weights[i];
       }
       if (cap_ != 0) {
         for (int i = 0; i < kSize; ++i) {
@@ -164,33 +168,44 @@ class Row {
     }
   }
 
-  template <class Visit>
-  FUSEGRAD_DEVICE void with_weights(int first, Visit visit) const {
+  [[nodiscard]] FUSEGRAD_DEVICE Reals weights_from(int first) const {
     const auto* weights = static_cast<const Real*>(pass_.rule.weights);
     Reals loaded;
     for (Real& weight : loaded.words) weight = 1;
     if (weights != nullptr) loaded = Reals::load(weights + first);
-    FUSEGRAD_UNROLL
-    for (int i = 0; i < kSize; ++i) visit(i, loaded[i]);
+    return loaded;
   }
 
-  FUSEGRAD_DEVICE void add(Tally<Real>& tally, const Pack& dots, int first) const {
+  FUSEGRAD_DEVICE void raise(Tally<Real>& tally, Real mass, Real top) const {
+    const Real pivot = tally.pivot();
+    tally.sum *= exp(tally.top - top);
+    tally.top = top;
+    if (smooths_ && mass != 0) tally.weighted += mass * (pivot - tally.pivot());
+  }
+
+  FUSEGRAD_DEVICE void add(Tally<Real>& tally, Real& mass, const Pack& dots, int first) const {
     Real logits[kSize];
     to_logits(dots, first, logits);
-    if (smooths_) {
-      const Real pivot = tally.pivot();
-      for_each_exception(first, [&](int i) { logits[i] = pivot; });
-      Real part = 0;
-      with_weights(first, [&](int i, Real weight) { part += weight * (logits[i] - pivot); });
-      tally.weighted += part;
-    }
     for_each_exception(first, [&](int i) { logits[i] = -kInfinity<Real>; });
     Real top = tally.top;
     for (const Real logit : logits) top = std::fmax(top, logit);
+    raise(tally, mass, top);
     Real part = 0;
     for (const Real logit : logits) part += exp(logit - top);
-    tally.sum = tally.sum * exp(tally.top - top) + part;
-    tally.top = top;
+    tally.sum += part;
+    if (!smooths_) return;
+    const Real pivot = tally.pivot();
+    Reals weights = weights_from(first);
+    for_each_exception(first, [&](int i) {
+      logits[i] = pivot;
+      weights.words[i] = 0;
+    });
+    part = 0;
+    for (int i = 0; i < kSize; ++i) {
+      part += weights[i] * (logits[i] - pivot);
+      mass += weights[i];
+    }
+    tally.weighted += part;
   }
 
   const Softmax& pass_;

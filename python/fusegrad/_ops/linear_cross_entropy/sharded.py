@@ -61,7 +61,7 @@ class ShardedHead:
         surprise = -functional.logsigmoid(own - others)
         losses = counts * surprise
         if smoothing := self.local.label_smoothing:
-            spread = (mass * (own + surprise) - weighted) / self.table.rows
+            spread = (mass * torch.stack([own, others]).logsumexp(0) - weighted) / self.table.rows
             losses = (1 - smoothing) * losses + smoothing * spread
         return losses.masked_fill(self.ignored, 0), counts
 
