@@ -260,6 +260,26 @@ def test_clipping_takes_the_norm_of_all_the_summed_gradients(device, norm_type, 
     assert ours[0].grad.indices().tolist() == [[2, 5]]
 
 
+@pytest.mark.parametrize("route", ["", "portable"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_chance_does_not_round_a_weight_to_infinity(device, route, dtype):
+    info = torch.finfo(dtype)
+    weight = torch.full((5000,), info.max, dtype=dtype, device=device, requires_grad=True)
+    weight.grad = -torch.ones_like(weight)
+    with taking(route):
+        LazyAdamW([weight], lr=info.max * info.eps / 8).step()
+    assert (weight == info.max).all()
+
+
+def test_a_very_long_rows_sum_does_not_drift(device):
+    weight = torch.zeros(1, 2**22, device=device, requires_grad=True)
+    weight.grad = torch.full_like(weight, 0.1)
+    optimizer = RowwiseAdagrad([weight])
+    optimizer.step()
+    expected = weight.grad[:, 0].double().square()
+    torch.testing.assert_close(optimizer.state[weight]["sum"].double(), expected, rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("norm_type", [1, 2, 3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
 def test_a_long_gradients_norm_is_the_same_at_any_thread_count(norm_type, dtype):

@@ -165,14 +165,16 @@ FUSEGRAD_DEVICE void adagrad(const Update& update, const Factors<Wide<T>>& facto
     }
   };
 
-  Real squares = 0;
+  // A lane may take millions of columns.
+  double squares = 0;
   for_each_turn([&](int64_t at, auto& /*old*/) { cuda::prefetch_to_l2(weights + at); },
                 [&](int64_t /*at*/, const auto& /*old*/, const auto& grad) {
                   Real part = 0;
                   for (const Real value : grad) part = std::fma(value, value, part);
                   squares += part;
                 });
-  const Real rate = factors.adagrad(sum_over_team(squares, lanes), update.width, sum);
+  const Real rate =
+      factors.adagrad(sum_over_team(static_cast<Real>(squares), lanes), update.width, sum);
   if (found >= 0 && lane == 0) *sums = sum;
   const uint32_t key = factors.key + static_cast<uint32_t>(id * width);
   for_each_turn([&](int64_t at, auto& old) { old = cuda::Run<T, kAccess>::load(weights + at); },

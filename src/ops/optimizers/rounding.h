@@ -40,7 +40,9 @@ FUSEGRAD_INLINE Float dither(Float value, Bits random) {
     const auto small = bit_cast<Float>((lifted + (random & kDropped)) & ~kDropped) - 0x1p-14F;
     rounded = size < (113U << 23) ? bit_cast<Bits>(small) : rounded;
   }
-  return bit_cast<Float>(size < 0x7F800000U ? rounded | (bits & 0x80000000U) : bits);
+  // Beyond T's largest value the other neighbour is infinity, which chance must not pick.
+  constexpr uint32_t kLargestSize = kIsHalf ? 0x477FE000U : 0x7F7F0000U;
+  return bit_cast<Float>(size < kLargestSize ? rounded | (bits & 0x80000000U) : bits);
 }
 
 }  // namespace fusegrad::optimizers

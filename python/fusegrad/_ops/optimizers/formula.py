@@ -40,7 +40,7 @@ def _dithered(values: Tensor, random: Tensor, dtype: torch.dtype) -> Tensor:
     rounded = cut(sizes)
     if dtype == torch.float16:
         rounded = torch.where(sizes < least, cut(sizes + least) - least, rounded)
-    return torch.where(values.isfinite(), rounded.copysign(values), values)
+    return torch.where(sizes < torch.finfo(dtype).max, rounded.copysign(values), values)
 
 
 def summed_by_id(rows: Rows, table_rows: int) -> Rows:
