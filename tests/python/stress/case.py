@@ -29,8 +29,8 @@ class Case(NamedTuple):
     chain: int = 0
     # How many units in the last place the results' own rounding may cost.
     units: float = 0.5
-    # Whether PyTorch or its BLAS takes a sum, which the CPU splits by the number of threads.
-    sums_in_pytorch: bool = False
+    # Whether BLAS takes a whole sum, which the CPU splits by the number of threads.
+    sums_in_blas: bool = False
     # From our outputs to more options for the formula.
     lend: Callable = lambda outputs: {}
     # Whether the call writes to its arguments.

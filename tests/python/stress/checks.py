@@ -73,7 +73,7 @@ def _bits(tensor):
 def check(case, draw):
     runs = Runs(case, draw)
     most_threads = 3 if draw.device == "cpu" and draw.budget > SMALL else 1
-    with _threads(most_threads if case.sums_in_pytorch else 1):
+    with _threads(most_threads if case.sums_in_blas else 1):
         first, handed = runs()
     with _threads(most_threads):
         second, _ = runs()

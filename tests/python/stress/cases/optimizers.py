@@ -116,8 +116,7 @@ def clip_grad_norm_(draw):
     arguments = entries, draw.one_of(0.5, 30.0), draw.one_of(2.0, 2.0, 3.0, math.inf)
     # As in PyTorch, the norms and the factor have the gradients' dtype, and ATen sums the squares.
     narrowing, chain = 2 * torch.finfo(draw.dtype).eps, sum(each[0].numel() for each in entries)
-    case = Case(_clip, _clipped, arguments, {}, narrowing=narrowing, chain=chain, writes=True)
-    return case
+    return Case(_clip, _clipped, arguments, {}, narrowing=narrowing, chain=chain, writes=True)
 
 
 MAKERS = {f"optim.{kind.__name__}": functools.partial(_optimizer, kind) for kind in _NAMES}

@@ -44,7 +44,7 @@ def _case(draw, ours, formula, shapes, may_autocast=True):
     route = draw.route(products.PLANS, **words)
     chain = max(math.prod(shape) // max(min(shape[-2:], default=1), 1) for shape in shapes)
     chain = max(chain, *(math.prod(shape) for shape in shapes if len(shape) == 1), 1)
-    case = Case(ours, formula, operands, {}, route, chain=chain, sums_in_pytorch=True)
+    case = Case(ours, formula, operands, {}, route, chain=chain, sums_in_blas=True)
     if draw.device == "cuda" and dtype.itemsize == 2 and ours is not fusegrad.dot:
         # Tensor cores truncate their sum after every eight terms or more, always towards zero.
         case = case._replace(narrowing=chain / 8 * torch.finfo(torch.float32).eps)
