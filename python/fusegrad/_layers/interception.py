@@ -1,6 +1,5 @@
 """Notices code that stands between a layer and PyTorch's kernels, and so must see its calls."""
 
-import weakref
 from types import FunctionType
 from typing import Any
 
@@ -10,14 +9,15 @@ from torch.nn import Module, functional
 from torch.utils._device import DeviceContext
 
 from .._core.torch_private import is_exporting
+from .checkpoints import Condition
+from .torch_private import GLOBAL_HOOKS, HOOKS
 
 # What `torch.rsqrt` and its kin are until somebody replaces them.
 builtin_functions: Any = torch._C._VariableFunctions
 function_modes = torch._C._len_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _ALIASES = {"__neg__": "neg", "__pos__": "positive", "__abs__": "abs"}
-# The modules whose latest call was watched, by `id`. A `WeakSet` is slower to ask.
-_last_watched: dict[int, object] = {}
+_watched, _hooked = Condition(), Condition()
 
 
 def _is_written_in(function: object, module_name: str) -> bool:
@@ -89,33 +89,17 @@ def default_device() -> torch.device | None:
     return torch._C._get_function_stack_at(0).device if function_modes() else None
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
-def unpack_hook() -> object | None:
-    """What autograd will ask for the tensors that are saved now. A checkpoint sets one."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks[1] if hooks else None
-
-
-def is_recomputing() -> bool:
-    return in_backward() and unpack_hook() is not None
-
-
 def is_watched(module: Module) -> bool:
     """Whether a mode or an exporter follows this call. They know PyTorch's operators only."""
     if is_dynamo_compiling():
         return is_exporting() or _has_function_mode()
     watched = _dispatch_modes() > 0 or (function_modes() > 0 and _has_function_mode())
-    if not watched and not _last_watched:
+    if not watched and not _watched.notes:
         return False
-    # A checkpoint must save the same tensors both times, though a mode may cover only one.
-    key = id(module)
-    if is_recomputing():
-        return key in _last_watched
-    if watched:
-        _last_watched[key] = weakref.ref(module, lambda _: _last_watched.pop(key, None))
-    else:
-        _last_watched.pop(key, None)
-    return watched
+    return _watched.holds_for(module, watched)
+
+
+def has_hooks(module: Module) -> bool:
+    shared, names = GLOBAL_HOOKS
+    found = any(map(module.__dict__.get, HOOKS)) or any(map(shared.get, names))
+    return _hooked.holds_for(module, found)

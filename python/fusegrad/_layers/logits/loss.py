@@ -1,5 +1,6 @@
 """`F.cross_entropy` of lazy logits, as `linear_cross_entropy` of what they are made from."""
 
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,11 +11,14 @@ from ..._core.dtypes import autocasts, in_own_dtype, widen
 from ..._core.routing import PLAIN_TYPES, are_ordinary
 from ..._core.torch_private import transforms_active
 from ..._ops.linear_cross_entropy import linear_cross_entropy
+from ..checkpoints import in_first_pass, in_second_pass
 from .gradients import Junction, head_node
 from .recipes import Operands, View, evaluated, scale_and_cap
 
 if TYPE_CHECKING:
     from .tensor import LazyLogits
+
+_fusing_checkpoints = weakref.WeakSet[object]()
 
 
 def _suit(logits: Tensor, target: Any, weight: Any) -> bool:
@@ -36,6 +40,13 @@ def _classes_last(logits: Tensor) -> View:
     order = [0, *range(2, logits.dim()), 1]
     shape, strides, offset = View.of(logits)
     return View([shape[dim] for dim in order], [strides[dim] for dim in order], offset)
+
+
+def _may_fuse_in_this_pass() -> bool:
+    """If only a checkpoint's first pass read the logits, its second must compute them too."""
+    if (checkpoint := in_first_pass()) is not None:
+        _fusing_checkpoints.add(checkpoint)
+    return (checkpoint := in_second_pass()) is None or checkpoint in _fusing_checkpoints
 
 
 def fused_cross_entropy(
@@ -62,6 +73,8 @@ def fused_cross_entropy(
     is_tracked = torch.is_grad_enabled() and logits.requires_grad
     head = head_node(logits) if is_tracked else None
     if is_tracked and (head is None or head.is_observed or logits.tracked is None):
+        return None
+    if not _may_fuse_in_this_pass():
         return None
 
     operands = (is_tracked and logits.tracked and logits.tracked.operands) or product.operands()

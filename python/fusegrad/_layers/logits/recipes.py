@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..._core.dtypes import FLOATS, in_own_dtype
-from ..interception import unpack_hook
+from ..checkpoints import unpack_hook
 
 aten = torch.ops.aten
 # A linear layer's input, weight and bias: contiguous, and of one dtype.

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch.nn import Module
 
-from ..._layers.torch_private import CALL_STEPS, COMPILED_CALL, GLOBAL_HOOKS, HOOKS
+from ..._layers.interception import has_hooks
+from ..._layers.torch_private import CALL_STEPS, COMPILED_CALL
 from ..assumptions import is_constant
 from ..refusal import require
 from ..sandbox import Sandbox
@@ -15,8 +16,8 @@ _OWN_STEPS = [(name, getattr(Module, written_as)) for name, written_as in CALL_S
 
 
 def only_runs_forward(module: Module) -> bool:
-    state, kind, (shared, names) = module.__dict__, type(module), GLOBAL_HOOKS
-    if any(map(state.get, (*HOOKS, COMPILED_CALL))) or any(map(shared.get, names)):
+    state, kind = module.__dict__, type(module)
+    if has_hooks(module) or state.get(COMPILED_CALL):
         return False
     return all(getattr(kind, name) is step and name not in state for name, step in _OWN_STEPS)
 

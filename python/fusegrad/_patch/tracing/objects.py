@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..._layers.interception import has_hooks
 from ..._layers.scripting import scriptable_forward
-from ..._layers.torch_private import CALL_STEPS, COMPILED_CALL, GLOBAL_HOOKS, HOOKS
+from ..._layers.torch_private import CALL_STEPS, COMPILED_CALL
 from ..._layers.yielding import PATCHED
 from ..assumptions import ABSENT, Source
 from ..bytecode import objection_in_a_model
@@ -215,9 +216,7 @@ class ModelSandbox(Sandbox):
             is_own = is_own and step.__name__ == written_as and guards.entry(state, name) is ABSENT
             require(is_own, f"{label} has a {name} of its own")
         require(guards.entry(state, COMPILED_CALL) in (None, ABSENT), f"{label} is compiled")
-        for holder, names in ((state, HOOKS), GLOBAL_HOOKS):
-            has_hooks = any(guards.ask(len, guards.entry(holder, name)) for name in names)
-            require(not has_hooks, f"{label} has hooks")
+        require(not guards.ask(has_hooks, real.value), f"{label} has hooks")
         # Those that were constructed as ours take more dtypes than PyTorch's do.
         homes = {kind.__module__ for kind in type(real.value).__mro__}
         is_ours = "fusegrad.nn" in homes and guards.entry(state, PATCHED) is ABSENT

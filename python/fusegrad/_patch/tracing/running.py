@@ -10,7 +10,8 @@ from torch.nn import Module
 
 from ..._core.routing import is_jit_tracing, portable_requested
 from ..._core.torch_private import outside_compile, transforms_active
-from ..._layers.interception import in_backward, is_watched, unpack_hook
+from ..._layers.checkpoints import in_backward, unpack_hook
+from ..._layers.interception import is_watched
 from ..._layers.scripting import Run
 from ..assumptions import ABSENT
 from ..refusal import Refusal
