@@ -325,6 +325,8 @@ class Planner {
       const int size = plan.launch.cluster_size;
       rate *= std::sqrt(static_cast<double>(gpu_.clusters[size] * size) / gpu_.multiprocessors);
     }
+    // All of a cluster's blocks wait for the one that has the edge.
+    if (plan.kernel.rotates && problem_.backward) rate /= 1 + 0.03 * plan.launch.cluster_size;
     if (problem_.backward) return rate * waves_of_sets(plan).share;
     // A block's loads pause while it sums, and only other blocks can fill the gap.
     const int blocks = blocks_per_multiprocessor(plan);
