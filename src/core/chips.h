@@ -35,6 +35,8 @@ struct Chip {
   struct Rows {
     // With this many bytes of loads in flight, a multiprocessor draws its share of memory's rate.
     int ample_bytes_in_flight;
+    // From this many on, blocks that also prefetch must keep in step.
+    int flooding_bytes_in_flight;
     // How far ahead a forward kernel prefetches.
     int prefetch_kibibytes;
     // Whether a cluster is quicker with a rotated row in shared memory than in registers.
@@ -92,7 +94,9 @@ inline constexpr Chip kH100{
     .launch_time = 3,
     .direct_launch_time = 2.5,
     // `bench --op layer_norm --sweep` shows their effect.
-    .rows = {.ample_bytes_in_flight = 44 * 1024, .prefetch_kibibytes = 24},
+    .rows = {.ample_bytes_in_flight = 44 * 1024,
+             .flooding_bytes_in_flight = 40 * 1024,
+             .prefetch_kibibytes = 24},
     // Eager's 65,536 products of 8 x 8 take 210 microseconds, or 0.4 for each block.
     .blas = {.least_tile_time = 0.42,
              .outer_waste = 3,

@@ -95,6 +95,18 @@ TEST(GpuPlanner, GivesAFewRowsToOneBlockBackward) {
   EXPECT_GE(plan(problem(8192, 512, true)).launch.blocks, kHopper.multiprocessors);
 }
 
+TEST(GpuPlanner, KeepsBackwardFromFloodingTheCache) {
+  const auto plan_of = [](DType dtype, int64_t width) {
+    Problem rows = problem(1 << 16, width, true);
+    rows.dtype = dtype;
+    return plan_for_gpu(rows, gpu::kernels<layer_norm::Backward>(dtype), kHopper, kH100);
+  };
+  EXPECT_GT(plan_of(DType::kBFloat16, 1024).launch.blocks, kHopper.multiprocessors);
+  EXPECT_LE(plan_of(DType::kBFloat16, 2048).launch.blocks, kHopper.multiprocessors);
+  EXPECT_GT(plan_of(DType::kBFloat16, 2048).grid.prefetch_rows, 0);
+  EXPECT_EQ(plan_of(DType::kFloat32, 2048).grid.prefetch_rows, 0);
+}
+
 TEST(GpuPlanner, TouchesAMaskOnlyWithDropout) {
   EXPECT_EQ(plan(problem(64, 512)).grid.mask, MaskAccess::kNone);
   EXPECT_EQ(plan(problem(64, 512, false, true)).grid.mask, MaskAccess::kDrawInPlace);
