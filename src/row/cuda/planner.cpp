@@ -252,11 +252,10 @@ class Planner {
           std::min<int64_t>(round_up<int64_t>(wanted, kWarpSize), kernel.resident_threads));
     }
     // Teams in one block keep in step, and so do not flood the cache when they also prefetch.
+    if (lanes > kWarpSize && has_ample_loads(plan, lanes)) return kernel.resident_threads;
     if (prefetches(plan, lanes)) {
-      const bool floods = bytes_in_flight(plan, lanes) >= chip_.rows.flooding_bytes_in_flight;
-      return floods ? kernel.resident_threads : kSmallBlockThreads;
+      return floods(plan, lanes) ? kernel.resident_threads : kSmallBlockThreads;
     }
-    if (lanes > kWarpSize) return kernel.resident_threads;
     // Large blocks write fewer partial sums, but share out a few steps less evenly.
     if (kernel.strip == 1 && steps_for_each_team(kernel, lanes) >= 16)
       return kernel.resident_threads;
@@ -281,15 +280,22 @@ class Planner {
     return bytes_in_flight(plan, lanes) >= chip_.rows.ample_bytes_in_flight;
   }
 
+  // A backward that reads two aligned operands does so little else that it can outrun the memory.
+  [[nodiscard]] bool floods(const GpuPlan& plan, int lanes) const {
+    const int element_bytes = size_of(problem_.dtype);
+    return problem_.backward && plan.storage == Storage::kRegisters && !plan.kernel.rotates &&
+           plan.kernel.access * element_bytes == 16 &&
+           plan.kernel.loaded_bytes <= 2 * kPackSize * element_bytes &&
+           bytes_in_flight(plan, lanes) >= chip_.rows.flooding_bytes_in_flight;
+  }
+
   // Prefetching keeps the memory busy while a team sums, at the price of some instructions.
   [[nodiscard]] bool prefetches(const GpuPlan& plan, int lanes) const {
     if (plan.kernel.loops) return false;
-    // Aligned floats take so few instructions for their bytes that a block hardly pauses.
-    const bool hardly_pauses = problem_.backward && plan.storage == Storage::kRegisters &&
-                               problem_.dtype == DType::kFloat32 && plan.kernel.access > 1;
-    if ((lanes > kWarpSize && !hardly_pauses) || (plan.kernel.rotates && problem_.backward)) {
-      return true;
+    if (problem_.dtype == DType::kFloat32 && floods(plan, lanes)) {
+      return !has_ample_loads(plan, lanes);
     }
+    if (lanes > kWarpSize || (plan.kernel.rotates && problem_.backward)) return true;
     const bool narrow = plan.kernel.access * size_of(problem_.dtype) < 16;
     if (problem_.backward) return !(narrow && problem_.dropout) && !has_ample_loads(plan, lanes);
     if (narrow || problem_.reads_once || steps_for_each_team(plan.kernel, lanes) < 4) return false;

@@ -96,15 +96,16 @@ TEST(GpuPlanner, GivesAFewRowsToOneBlockBackward) {
 }
 
 TEST(GpuPlanner, KeepsBackwardFromFloodingTheCache) {
-  const auto plan_of = [](DType dtype, int64_t width) {
+  const auto plan_of = [](DType dtype, int64_t width, const Chip& chip = kH100) {
     Problem rows = problem(1 << 16, width, true);
     rows.dtype = dtype;
-    return plan_for_gpu(rows, gpu::kernels<layer_norm::Backward>(dtype), kHopper, kH100);
+    return plan_for_gpu(rows, gpu::kernels<layer_norm::Backward>(dtype), kHopper, chip);
   };
   EXPECT_GT(plan_of(DType::kBFloat16, 1024).launch.blocks, kHopper.multiprocessors);
   EXPECT_LE(plan_of(DType::kBFloat16, 2048).launch.blocks, kHopper.multiprocessors);
   EXPECT_GT(plan_of(DType::kBFloat16, 2048).grid.prefetch_rows, 0);
   EXPECT_EQ(plan_of(DType::kFloat32, 2048).grid.prefetch_rows, 0);
+  EXPECT_GT(plan_of(DType::kFloat32, 2048, kH200).grid.prefetch_rows, 0);
 }
 
 TEST(GpuPlanner, TouchesAMaskOnlyWithDropout) {
