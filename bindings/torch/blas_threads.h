@@ -6,6 +6,7 @@
 
 #include <torch/csrc/stable/ops.h>
 
+// NOLINTNEXTLINE(readability-identifier-naming): in lower case it takes a pointer.
 extern "C" [[gnu::weak, gnu::visibility("default")]] int MKL_Set_Num_Threads_Local(int count);
 
 namespace fusegrad::bindings {

@@ -1,7 +1,8 @@
 """Runs small random cases of every kernel under compute-sanitizer, and names what they missed.
 
-memcheck counts a partial `cp.async` as 16 bytes. So it reports Hopper's attention where an
-unaligned head ends an allocation whose size is no multiple of 16.
+Two kernels read 16 bytes at a time and discard what lies beyond a row, which the tools report.
+Hopper's attention does so for unaligned heads: memcheck counts its partial `cp.async` as whole, and
+initcheck sees the neighbours. The cross-entropy's softmax does so for its logits' padding.
 """
 
 import argparse
