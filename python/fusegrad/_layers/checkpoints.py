@@ -62,7 +62,8 @@ def _first_passes() -> Iterator[object]:
     frame = None if torch._C._is_fwd_grad_enabled() else inspect.currentframe()
     while frame is not None:
         code = frame.f_code
-        if code.co_name == "forward" and code.co_argcount > 0:
+        # Reading a frame's locals keeps them alive, so those of modules are passed over.
+        if code.co_name == "forward" and code.co_argcount > 0 and code.co_varnames[0] != "self":
             node = frame.f_locals.get(code.co_varnames[0])
             if _is_reentrant_checkpoint(node):
                 yield node
