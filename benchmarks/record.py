@@ -57,6 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--repeats", type=int, choices=range(1, 10), default=1, help="runs to take the median of")
     add("--checkout", type=Path, help="of generative-recommenders, for Meta's models and kernel")
     add("--ratings", type=Path, help="of ml-latest-small, for the example")
+    add("--machine", help="a name, such as h200, that keeps these rows apart from the usual ones")
     options = parser.parse_args(argv)
     group = offered[options.group]
     if not options.file:
@@ -74,6 +75,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     usual = [name for name in group.contenders if name not in group.by_name_only]
     setting = Setting(device, options.contenders or usual, options.ratings)
     run, status = this_run(device, options.repeats), 0
+    name = f"{options.machine or device.type}/{options.group}"
     with options.file.open("a") as file:
         for row in options.rows or group.rows:
             try:
@@ -82,7 +84,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 print(f"{options.group} {row} failed:\n{traceback.format_exc()}", file=sys.stderr)
                 status = 1
                 continue
-            piece = {"group": f"{device.type}/{options.group}", "row": row, "cells": cells}
+            piece = {"group": name, "row": row, "cells": cells}
             # One write, so that several processes can share the file.
             file.write(json.dumps(piece | {"run": run}) + "\n")
             file.flush()

@@ -35,6 +35,11 @@ def _named(group: str, *keys: str) -> list[Row]:
     return [Row(group, key, f"`{group.partition('/')[2]}` {spelled(key)}") for key in keys]
 
 
+def _on_slower_cpu(row: Row, label: str = "") -> Row:
+    """For a step that waits for the host, and so has figures from two kinds of CPU."""
+    return row._replace(group=row.group.replace("cuda", "slower-cpu"), label=label or row.label)
+
+
 def _quality(group: str, key: str, label: str, metric: str) -> Row:
     formats = f"{{{metric}:.3f}} ± {{{metric}_sd:.3f}}", f"{{{metric}:.3f}}"
     return Row(group, key, label, formats=formats)
@@ -45,6 +50,7 @@ def _fact(group: str, key: str, label: str, form: str) -> Row:
 
 
 _SHORT, _LOSS = "128x200x4x64", "131263x256x25600"
+_SHORT_LAYERS = Row("cuda/layers", "200", spelled(_SHORT))
 _SWEEP = "{forward:.1f} / {backward:.1f}; {behind:.0f} of {times:.0f} lose over 5%"
 _FACTS = [
     ("cuda/product_sweep", "all", "random products' mean speed-up", _SWEEP),
@@ -55,6 +61,7 @@ _FACTS = [
         "sm_90 attention over the general kernel",
         "{least}–{most}×",
     ),
+    ("h200/widths", "4096", "`layer_norm` of 4,096, percent of an H200's copy rate", _PERCENTS[0]),
     ("cuda/checks", "Meta's HSTU", "patched HSTU's relative gradient error", "{gradients:.0e}"),
     ("cpu/checks", "example", "the example's, against Meta's model", "{float32:.0e}"),
     ("cpu/checks", "SmolLM2", "patched SmolLM2-135M's losses differ by", "{difference:.0e}"),
@@ -89,6 +96,14 @@ TABLES = {
         ],
         _STEP,
     ),
+    "slower_cpu": Table(
+        "model",
+        _WAYS,
+        [_on_slower_cpu(row) for row in (META_HSTU, PADDED_HSTU, DLRM, SMALL_LLAMA)],
+        ["{ms:.1f}"],
+        "Short steps wait for the host. Here they are, at their best settings, on a CPU that takes "
+        "twice as long for a small call.",
+    ),
     "llama": Table(
         "model",
         _WAYS,
@@ -101,8 +116,10 @@ TABLES = {
         "batch × length × heads × size",
         {"meta": "Meta", "patched": "`patch`", "module": "`nn.HSTULayer`"},
         [
-            Row("cuda/layers", shape.split("x")[1], spelled(shape))
-            for shape in (_SHORT, "512x1024x4x64", "64x4096x4x128")
+            _SHORT_LAYERS,
+            _on_slower_cpu(_SHORT_LAYERS, "on a slower CPU"),
+            Row("cuda/layers", "1024", spelled("512x1024x4x64")),
+            Row("cuda/layers", "4096", spelled("64x4096x4x128")),
         ],
         _SMALL_STEP,
     ),

@@ -47,9 +47,10 @@ def test_every_table_has_its_region():
 
 
 def test_every_row_that_is_shown_can_be_recorded():
+    machines = {"cuda": "cuda", "cpu": "cpu", "h200": "cuda", "slower-cpu": "cuda"}
     offered = {
-        (f"{device}/{name}", row)
-        for device in ("cuda", "cpu")
+        (f"{machine}/{name}", row)
+        for machine, device in machines.items()
         for name, group in groups.groups(torch.device(device)).items()
         for row in group.rows
     }
@@ -112,6 +113,10 @@ def test_a_recorded_row_reaches_its_table(tmp_path, monkeypatch):
     ours, eager = cells["fusegrad"].measures, cells["eager"].measures
     assert ours["speed_up"] == pytest.approx(eager["ms"] / ours["ms"], rel=1e-3)
     assert f"float32 | {ours['ms']:.1f}, " in markdown(TABLES["cpu"], read([file]))
+    flags = ["--rows", row, "--contenders", "fusegrad", "--machine", "laptop"]
+    assert record.main(["layer_norm", str(file), *flags]) == 0
+    assert read([file])["cpu/layer_norm", row] == cells
+    assert "fusegrad" in read([file])["laptop/layer_norm", row]
 
 
 def test_a_gpus_result_keeps_both_directions():
