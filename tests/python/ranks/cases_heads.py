@@ -73,6 +73,13 @@ def test_on_two_dimensions(grid, layout):
     assert_all_match(grid, GRIDS[layout])
 
 
+def test_smoothing_beside_a_target_that_is_ruled_out(mesh):
+    given = operands(LAYOUTS["classes"], 7)
+    target, bias, weight = (tensor.detach() for tensor, _ in given[2:])
+    target[0, 0], bias[0], weight[0] = 0, -1e30, 0
+    assert_matches(ours, formula, mesh, *given, count=False, label_smoothing=0.2)
+
+
 def traffic(mesh, layout, classes, batch):
     x, head, *others = (spread(t, mesh, at) for t, at in operands(layout, classes, batch))
 
